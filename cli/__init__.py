@@ -1,0 +1,1 @@
+"""Commands, terminal tables and the HTML report."""

@@ -1,0 +1,1 @@
+"""Triton and torch kernels, each beside its plain torch reference."""

@@ -1,0 +1,1 @@
+"""Measuring a device: the timer, telemetry, one module per probe, and whole-model replay."""

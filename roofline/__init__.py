@@ -1,0 +1,1 @@
+"""From measurements to forecasts: operations, profiles, calibration, memory, scheduling and fleets."""

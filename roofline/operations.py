@@ -1,0 +1,262 @@
+"""The vocabulary shared by probes and planner. An operation knows its shape, FLOPs and bytes, once.
+
+`traffic` is the least that must cross the memory pins (or the link, for transfers): read plus written.
+"""
+
+from functools import cache
+from typing import Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ..catalog.dtypes import BYTES_PER_ELEMENT, Dtype
+
+ACTIVATION_BYTES = 2
+# Zipf exponent of expert popularity in the MoE probe and in published MoE timings: mildly skewed.
+PROBE_ROUTING_SKEW = 0.7
+
+
+class _Operation(msgspec.Struct, frozen=True, tag_field="op", omit_defaults=True):
+    dtype: Dtype
+
+    @property
+    def name(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def flops(self) -> float:
+        return 0.0
+
+    @property
+    def traffic(self) -> float:
+        return 0.0
+
+
+class Gemm(_Operation, frozen=True, tag="gemm"):
+    """Activations [m, k] times weights [n, k]. `dtype` is the weights'."""
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * self.m * self.n * self.k
+
+    @property
+    def traffic(self) -> float:
+        return self.n * self.k * BYTES_PER_ELEMENT[self.dtype] + self.m * (self.k + self.n) * ACTIVATION_BYTES
+
+
+class DecodeAttention(_Operation, frozen=True, tag="decode_attention"):
+    """One new token for each sequence, against a paged cache of `dtype`. A window limits how far back it looks."""
+
+    batch: int
+    context: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+
+    @property
+    def attended(self) -> int:
+        return min(self.context, self.window or self.context)
+
+    @property
+    def flops(self) -> float:
+        return 4.0 * self.batch * self.attended * self.q_heads * self.head_dim
+
+    @property
+    def traffic(self) -> float:
+        cached = self.attended * self.kv_heads * BYTES_PER_ELEMENT[self.dtype]
+        return 2 * self.batch * self.head_dim * (cached + self.q_heads * ACTIVATION_BYTES)
+
+
+class MlaDecode(_Operation, frozen=True, tag="mla_decode"):
+    """Decode with latent attention: all heads share one cached vector a token, which is both key and value."""
+
+    batch: int
+    context: int
+    q_heads: int
+    latent_dim: int
+    rope_dim: int
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * self.batch * self.context * self.q_heads * (2 * self.latent_dim + self.rope_dim)
+
+    @property
+    def traffic(self) -> float:
+        cached = self.context * (self.latent_dim + self.rope_dim) * BYTES_PER_ELEMENT[self.dtype]
+        return self.batch * (cached + self.q_heads * (2 * self.latent_dim + self.rope_dim) * ACTIVATION_BYTES)
+
+
+class PrefillAttention(_Operation, frozen=True, tag="prefill_attention"):
+    """Causal attention of `tokens` new tokens a sequence, which follow `context` tokens already cached."""
+
+    batch: int
+    tokens: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    context: int = 0
+    window: int | None = None
+
+    @property
+    def flops(self) -> float:
+        pairs = self._pairs_up_to(self.context + self.tokens) - self._pairs_up_to(self.context)
+        return 4.0 * self.batch * pairs * self.q_heads * self.head_dim
+
+    @property
+    def traffic(self) -> float:
+        keys = self.tokens + min(self.context, self.window or self.context)
+        cached = keys * self.kv_heads * BYTES_PER_ELEMENT[self.dtype]
+        return 2 * self.batch * self.head_dim * (cached + self.tokens * self.q_heads * ACTIVATION_BYTES)
+
+    def _pairs_up_to(self, length: int) -> float:
+        """Query-key pairs in the first `length` positions: a triangle, then a band as wide as the window."""
+        band = min(length, self.window or length)
+        return band * (band + 1) / 2 + (length - band) * band
+
+
+class Moe(_Operation, frozen=True, tag="moe"):
+    """The routed experts of one layer, from routing to the weighted sum. `dtype` is the experts'."""
+
+    tokens: int
+    hidden: int
+    expert_ffn: int
+    experts: int
+    top_k: int
+    gated: bool = True
+    skew: float = PROBE_ROUTING_SKEW
+
+    @property
+    def params_per_expert(self) -> int:
+        return (3 if self.gated else 2) * self.hidden * self.expert_ffn
+
+    @property
+    def experts_touched(self) -> float:
+        """The expected number of experts that at least one token picks."""
+        return float(-np.expm1(-self.tokens * expert_rates(self.experts, self.top_k, self.skew)).sum())
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * self.tokens * self.top_k * self.params_per_expert
+
+    @property
+    def traffic(self) -> float:
+        weights = self.experts_touched * self.params_per_expert * BYTES_PER_ELEMENT[self.dtype]
+        return weights + 2 * self.tokens * self.hidden * ACTIVATION_BYTES
+
+
+@cache
+def expert_rates(experts: int, top_k: int, skew: float) -> NDArray[np.float64]:
+    """Zipf rates r such that a token picks expert i with probability 1 - exp(-r[i]), and `top_k` experts in all."""
+    popularity = np.arange(1, experts + 1, dtype=np.float64) ** -skew
+    if top_k >= experts:
+        return np.full(experts, np.inf)
+    scale = 0.0
+    for _ in range(40):  # Newton's method, which rises steadily to the root of a concave function
+        missed = np.exp(-scale * popularity)
+        scale += (top_k - (1 - missed).sum()) / (popularity * missed).sum()
+    return scale * popularity
+
+
+class _Transfer(_Operation, frozen=True):
+    bytes: int
+
+    @property
+    def traffic(self) -> float:
+        return self.bytes
+
+
+class Read(_Transfer, frozen=True, tag="read"):
+    pass
+
+
+class Write(_Transfer, frozen=True, tag="write"):
+    pass
+
+
+class Copy(_Transfer, frozen=True, tag="copy"):
+    pass
+
+
+class Triad(_Transfer, frozen=True, tag="triad"):
+    pass
+
+
+class L2Read(_Transfer, frozen=True, tag="l2_read"):
+    """Reading a buffer that stays in the cache: the one operation allowed to beat the pins."""
+
+
+class HostToDevice(_Transfer, frozen=True, tag="host_to_device"):
+    pass
+
+
+class AllReduce(_Transfer, frozen=True, tag="all_reduce"):
+    """`bytes` is the size of the tensor that each of `gpus` cards holds."""
+
+    gpus: int
+
+
+SmallKernel = Literal["add_rmsnorm", "rope_cache", "silu_mul", "quantize_fp8"]
+
+
+class Elementwise(_Transfer, frozen=True, tag="elementwise"):
+    """One of a layer's small kernels, on activations that the kernel before it may have left in the cache."""
+
+    kernel: SmallKernel | None = None
+    tokens: int | None = None
+
+
+class Launch(_Operation, frozen=True, tag="launch"):
+    """An empty kernel, replayed in a CUDA graph or launched eagerly from Python."""
+
+    mode: Literal["graph", "eager"] = "graph"
+
+
+Operation = (
+    Gemm
+    | DecodeAttention
+    | MlaDecode
+    | PrefillAttention
+    | Moe
+    | Read
+    | Write
+    | Copy
+    | Triad
+    | L2Read
+    | HostToDevice
+    | AllReduce
+    | Elementwise
+    | Launch
+)
+
+
+def add_rmsnorm(tokens: int, hidden: int) -> Elementwise:
+    """Reads the branch and the residual; writes their sum and its norm."""
+    return Elementwise("bf16", 4 * tokens * hidden * ACTIVATION_BYTES, "add_rmsnorm", tokens)
+
+
+def rope_cache(tokens: int, q_heads: int, kv_heads: int, head_dim: int) -> Elementwise:
+    """Reads queries, keys and values; writes the rotated queries, and keys and values to the cache."""
+    return Elementwise(
+        "bf16", 2 * tokens * (q_heads + 2 * kv_heads) * head_dim * ACTIVATION_BYTES, "rope_cache", tokens
+    )
+
+
+def silu_mul(tokens: int, width: int) -> Elementwise:
+    """Reads gate and up; writes their product."""
+    return Elementwise("bf16", 3 * tokens * width * ACTIVATION_BYTES, "silu_mul", tokens)
+
+
+def quantize_fp8(tokens: int, width: int) -> Elementwise:
+    """Reads 16 bits an element; writes 8."""
+    return Elementwise("bf16", tokens * width * (ACTIVATION_BYTES + 1), "quantize_fp8", tokens)
+
+
+def beats_the_pins(op: Operation, seconds: float, pin_bandwidth: float) -> bool:
+    """Whether a timing that should have come from memory must have been served by the cache."""
+    return not isinstance(op, L2Read | Elementwise) and op.traffic / seconds > pin_bandwidth
