@@ -1,0 +1,19 @@
+"""Open-weight models: one description, and the ways to get it."""
+
+from .blocks import Attention, DenseMlp, Experts, LatentAttention, Mixer, Mlp, Recurrent
+from .description import KvDtype, Layer, Model
+from .formats import Linear
+
+__all__ = [
+    "Attention",
+    "DenseMlp",
+    "Experts",
+    "KvDtype",
+    "LatentAttention",
+    "Layer",
+    "Linear",
+    "Mixer",
+    "Mlp",
+    "Model",
+    "Recurrent",
+]

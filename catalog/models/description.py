@@ -1,0 +1,173 @@
+"""A model as a list of layers. Parameters, weight bytes, cache sizes, shards and step times all derive from it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from ..dtypes import BYTES_PER_ELEMENT, Dtype
+from .blocks import Block, Count, Experts, Mixer, Mlp, Recurrent, Size
+from .formats import FORMATS, Linear, WeightFormat
+
+KvDtype = Literal["bf16", "fp16", "fp8", "int8"]
+
+
+class Layer(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
+    """Usually one mixer and one MLP. Either may be absent; where there are two, they run side by side and are summed."""
+
+    hidden: int
+    mixers: tuple[Mixer, ...]
+    mlps: tuple[Mlp, ...]
+    norms: int = 2  # vectors of the hidden size; a LayerNorm with a bias counts twice
+    other_params: int = 0
+    dtype: Dtype = "bf16"  # of whatever is not quantised
+    quantized: tuple[tuple[str, WeightFormat], ...] = ()  # by the linear layer's name
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return *self.mixers, *self.mlps
+
+    @cached_property
+    def linears(self) -> tuple[Linear, ...]:
+        """The matrices that every token passes through, in order: all but the routed experts'."""
+        return self._as_stored(linear for block in self.blocks for linear in block.linears(self.hidden))
+
+    @property
+    def experts(self) -> Experts | None:
+        return next((mlp for mlp in self.mlps if isinstance(mlp, Experts)), None)
+
+    @cached_property
+    def expert_linears(self) -> tuple[Linear, ...]:
+        """The matrices of one routed expert."""
+        return self._as_stored(self.experts.one_expert(self.hidden)) if self.experts else ()
+
+    @property
+    def params(self) -> int:
+        return self._params_with(self.experts.held if self.experts else 0)
+
+    @property
+    def active_params(self) -> int:
+        return self._params_with(self.experts.top_k if self.experts else 0)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        routed = self.experts.held * sum(linear.bytes for linear in self.expert_linears) if self.experts else 0
+        small = int(self._small_params * BYTES_PER_ELEMENT[self.dtype])
+        return sum(linear.bytes for linear in self.linears) + routed + small
+
+    @property
+    def state_bytes(self) -> int:
+        """Recurrent state for one sequence, whatever its length."""
+        return sum(mixer.state_bytes for mixer in self.mixers if isinstance(mixer, Recurrent))
+
+    def kv_bytes(self, context: int, kv_dtype: Dtype = "bf16") -> int:
+        """The cache of one sequence, capped at the window."""
+        caching = (mixer for mixer in self.mixers if not isinstance(mixer, Recurrent))
+        elements = sum(mixer.cached_per_token * min(context, mixer.window or context) for mixer in caching)
+        return elements * int(BYTES_PER_ELEMENT[kv_dtype])
+
+    @property
+    def _small_params(self) -> int:
+        return self.norms * self.hidden + self.other_params + sum(block.small_params for block in self.blocks)
+
+    def _params_with(self, experts: int) -> int:
+        routed = experts * sum(linear.params for linear in self.expert_linears)
+        return sum(linear.params for linear in self.linears) + routed + self._small_params
+
+    def _as_stored(self, linears: Iterable[Linear]) -> tuple[Linear, ...]:
+        formats = dict(self.quantized)
+        return tuple(replace(linear, format=formats.get(linear.name, FORMATS[self.dtype])) for linear in linears)
+
+
+class Tower(msgspec.Struct, frozen=True):
+    """A vision or audio encoder with its projector. It takes memory, but no part in a text step."""
+
+    params: Count
+    split_params: Count = 0  # those in its transformer layers, which tensor parallelism divides
+
+
+class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unknown_fields=True):
+    name: str
+    family: str
+    hidden: Size
+    vocab: Size
+    layers: tuple[Layer, ...]
+    max_context: Size | None = None  # the trained length, where it is known
+    tied: bool = False
+    embedding_params: Count = 0  # tables beside the vocabulary's: learned positions, per-layer embeddings
+    other_params: Count = 0  # the final norm and the like
+    towers: tuple[Tower, ...] = ()
+    dtype: Dtype = "bf16"  # of whatever is not quantised
+    quantization: str | None = None  # as the checkpoint names it: "awq", "fp8" ...
+    quantized_on_load: bool = False  # the precision was asked for, and is not the checkpoint's own
+    head_format: WeightFormat | None = None
+    kv_dtype: KvDtype | None = None  # declared by the checkpoint
+    checkpoint_bytes: int | None = None  # what an engine loads, counted from the real tensors
+    estimated: str | None = None  # why the architecture is a guess
+
+    @cached_property
+    def kinds(self) -> tuple[tuple[Layer, int], ...]:
+        """Each distinct layer, and how many there are of it."""
+        return tuple(Counter(self.layers).items())
+
+    @property
+    def head(self) -> Linear:
+        return Linear("head", self.vocab, self.hidden, format=self.head_format or FORMATS[self.dtype])
+
+    @property
+    def is_moe(self) -> bool:
+        return any(layer.experts for layer, _ in self.kinds)
+
+    @cached_property
+    def weights(self) -> Dtype:
+        """The precision that most of the layers' weights are in."""
+        params: Counter[Dtype] = Counter()
+        for layer, count in self.kinds:
+            for linear in layer.linears:
+                params[linear.dtype] += count * linear.params
+            for linear in layer.expert_linears:
+                params[linear.dtype] += count * linear.params * (layer.experts.held if layer.experts else 0)
+        return params.most_common(1)[0][0]
+
+    @property
+    def params_total(self) -> int:
+        return sum(count * layer.params for layer, count in self.kinds) + self._outer_params + self.tower_params
+
+    @property
+    def params_active(self) -> int:
+        """The text model, less the routed experts that a token does not use."""
+        return sum(count * layer.active_params for layer, count in self.kinds) + self._outer_params
+
+    @property
+    def tower_params(self) -> int:
+        return sum(tower.params for tower in self.towers)
+
+    @property
+    def weight_bytes(self) -> int:
+        """What an engine loads: tied weights once, and no multi-token-prediction layers."""
+        return self.checkpoint_bytes or self.computed_bytes
+
+    @cached_property
+    def computed_bytes(self) -> int:
+        plain = self.vocab * self.hidden + self.embedding_params + self.other_params + self.tower_params
+        outer = int(plain * BYTES_PER_ELEMENT[self.dtype]) + (0 if self.tied else self.head.bytes)
+        return sum(count * layer.weight_bytes for layer, count in self.kinds) + outer
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(count * layer.state_bytes for layer, count in self.kinds)
+
+    def kv_bytes(self, context: int, kv_dtype: Dtype = "bf16") -> int:
+        """The cache of one sequence: windowed layers capped at their window, recurrent state apart."""
+        return sum(count * layer.kv_bytes(context, kv_dtype) for layer, count in self.kinds)
+
+    def cache_dtype(self, asked: Dtype | None = None) -> Dtype:
+        """The precision that an engine caches in: as asked, else as the checkpoint declares, else the model's own."""
+        return asked or self.kv_dtype or self.dtype
+
+    @property
+    def _outer_params(self) -> int:
+        return (2 - self.tied) * self.vocab * self.hidden + self.embedding_params + self.other_params
