@@ -1,0 +1,62 @@
+"""The `roofcast` command: its subcommands, and the one place where an error becomes a line and an exit code."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from ..catalog.errors import InputError, RoofcastError
+from .terminal import note, say
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+# One line a command, in the order of --help. Each module leaves its heavy imports until it runs.
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"roofcast {version('roofcast')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _roofcast(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
+) -> None:
+    """Measure a GPU, and forecast how an open-weight LLM will serve on it."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit code: 0 done, 1 a true "no", 2 bad input or no device."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    words = [word for word in given if word != "--debug"]  # so that it may stand anywhere
+    try:
+        return int(app(words or ["--help"], prog_name="roofcast", standalone_mode=False) or 0)
+    except Exception as error:
+        if "--debug" in given:
+            raise
+        message, exit_code = _explain(error)
+        note(message, "red")
+        return exit_code
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    match error:
+        case RoofcastError():
+            return str(error), error.exit_code
+        case typer.TyperException():
+            return " ".join(error.format_message().split()), InputError.exit_code
+        case typer.Abort():
+            return "Stopped.", InputError.exit_code
+    return f"Unexpected {type(error).__name__}: {error}. Add --debug for the traceback.", InputError.exit_code

@@ -1,0 +1,81 @@
+"""Terminal output. Whatever passes through here is text: never markup, never an escape sequence."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..catalog.files import GIB
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNBOUNDED = 10_000
+
+Cell = str | Text
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(_CONTROL.sub("\ufffd", text), style=style)
+
+
+def say(text: str = "", style: str = "") -> None:
+    """A line of the result. It is never wrapped, so that a command or a path can be copied whole."""
+    out.print(plain(text, style), soft_wrap=True)
+
+
+def note(text: str, style: str = "") -> None:
+    """One line on standard error."""
+    err.print(plain(" ".join(text.splitlines()), style), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    note(f"Warning: {text}", "yellow")
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell]], left: int = 1) -> None:
+    """The first `left` columns are labels; the rest are figures, set to the right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, column in enumerate(columns):
+        table.add_column(plain(column), justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    if title:
+        say(title, "bold")
+    if not out.is_terminal:  # a file or a pipe has no right edge to fold at
+        table.width = out.measure(table, options=out.options.update_width(_UNBOUNDED)).maximum
+    out.print(table, crop=False)
+    say()
+
+
+def print_json(data: object) -> None:
+    sys.stdout.write(msgspec.json.format(msgspec.json.encode(data, enc_hook=_builtin)).decode() + "\n")
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.2f} GiB"
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 10 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{figure(seconds * scale)} {unit}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or the whole number where that has more."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 or value == 0 else f"{value:#.3g}"
+
+
+def _builtin(value: object) -> object:
+    """Numpy's scalars and arrays as numbers and lists, and paths as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
