@@ -1,5 +1,9 @@
+import os
+
 import pytest
 from hypothesis import settings
+
+from hardware import HAS_GPU
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -11,3 +15,14 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("ROOFCAST_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     return tmp_path / "home"
+
+
+def pytest_configure():
+    # Triton reads this when it is first imported.
+    if not HAS_GPU:
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA card")

@@ -1,0 +1,61 @@
+"""FP8 matmul with a scale for each 128 x 128 block of weights and each 128 activations, as in DeepSeek-V3."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from .elementwise import FP8_MAX
+from .launch import await_inputs, chip_of, launch_early
+from .tiles import locate_tile
+
+BLOCK = 128
+
+_BLOCK = tl.constexpr(BLOCK)
+
+
+def quantize_blocks(matrix: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """e4m3 values, and an FP32 scale for each block of `rows` x 128: 1 for activations, 128 for weights."""
+    blocks = matrix.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, rows))
+    scales = blocks.abs().amax((1, 3), keepdim=True).float().clamp(min=1e-12) / FP8_MAX
+    return (blocks / scales).to(torch.float8_e4m3fn).reshape(matrix.shape), scales[:, 0, :, 0].contiguous()
+
+
+def block_fp8_matmul(x: Tensor, weights: Tensor, x_scales: Tensor, weight_scales: Tensor) -> Tensor:
+    """x [m, k] times the transpose of weights [n, k], in BF16."""
+    (m, k), n, chip = x.shape, len(weights), chip_of(x.device)
+    block_m = min(max(triton.next_power_of_2(m), 16), 64)
+    block_n = 128 if triton.cdiv(m, block_m) * n // 128 >= chip.sms else 64
+    out = x.new_empty(m, n, dtype=torch.bfloat16)
+    launch_early(
+        _block_fp8_matmul, (triton.cdiv(m, block_m) * n // block_n,), chip,
+        x, weights, x_scales, weight_scales, out, m, n, k,
+        BLOCK_M=block_m, BLOCK_N=block_n, STAGES=4 if block_n == 128 else 6,
+    )  # fmt: skip
+    return out
+
+
+def block_fp8_matmul_reference(x: Tensor, weights: Tensor, x_scales: Tensor, weight_scales: Tensor) -> Tensor:
+    weight_scales = weight_scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+    return functional.linear(x.float() * x_scales.repeat_interleave(BLOCK, 1), weights.float() * weight_scales)
+
+
+@triton.jit(do_not_specialize=["m"])
+def _block_fp8_matmul(
+    x: tl.tensor, weights: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor, out: tl.tensor,
+    m: int, n: int, k: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Transposed, as in W4A16, so that a few tokens do not pad a whole tile."""
+    tile_m, tile_n = locate_tile(tl.program_id(0), tl.cdiv(m, BLOCK_M), n // BLOCK_N)
+    tokens, rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M), tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    steps, depth = k // _BLOCK, tl.arange(0, _BLOCK)[None, :]
+    await_inputs(ARCH)
+    product = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in tl.range(steps, num_stages=STAGES):
+        inputs = tl.load(x + tokens[:, None] * k + step * _BLOCK + depth, tokens[:, None] < m, 0.0)
+        tile = tl.load(weights + rows[:, None] * k + step * _BLOCK + depth)
+        scales = tl.load(x_scales + tokens * steps + step, tokens < m, 0.0)
+        scales *= tl.load(weight_scales + tile_n * BLOCK_N // _BLOCK * steps + step)
+        product += tl.dot(tile, inputs.T) * scales[None, :]
+    tl.store(out + tokens[None, :].to(tl.int64) * n + rows[:, None], product, tokens[None, :] < m)
