@@ -27,6 +27,14 @@ def home() -> Path:
     return user_data_path("roofcast", appauthor=False)
 
 
+def is_file(path: Path) -> bool:
+    """`Path.is_file` for a name that a user typed, which may be too long or lead through a locked folder."""
+    try:
+        return path.is_file()
+    except OSError:
+        return False
+
+
 @contextmanager
 def open_text(path: Path, limit: int = DEFAULT_LIMIT) -> Iterator[TextIO]:
     """Stream a UTF-8 or UTF-16 file of at most `limit` bytes, with any line ending.

@@ -7,6 +7,9 @@ from typing import Annotated
 import typer
 
 from ..catalog.errors import InputError, RoofcastError
+from .calibrate import calibrate
+from .cases import Question
+from .step import step
 from .terminal import note, say
 
 app = typer.Typer(
@@ -17,6 +20,8 @@ app = typer.Typer(
 )
 
 # One line a command, in the order of --help. Each module leaves its heavy imports until it runs.
+app.command()(calibrate)
+app.command(cls=Question)(step)
 
 
 def _print_version(asked: bool) -> None:

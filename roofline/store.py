@@ -40,9 +40,7 @@ def load_profile(path: Path) -> Profile:
     try:
         version = msgspec.json.decode(text, type=_Versioned).format_version
         if version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has profile format {version}, and this roofcast reads up to {FORMAT_VERSION}. Upgrade roofcast."
-            )
+            raise InputError(f"{path} has format version {version}, newer than {FORMAT_VERSION}. Upgrade roofcast.")
         profile = msgspec.json.decode(text, type=Profile)
     except (msgspec.DecodeError, RecursionError) as error:
         read_json(path)  # which names the line, if the fault is in the syntax

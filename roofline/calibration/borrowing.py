@@ -1,0 +1,75 @@
+"""What stands in for a timing that nobody made: a kindred kernel, or the nearest measured card."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from math import log2
+
+from ...catalog.dtypes import Dtype
+from ...catalog.gpus import Gpu, load_gpus
+from ..store import shipped_ids, shipped_profile
+from .evidence import Evidence
+
+_WEIGHTED = ("gemm", "moe")
+_DECODING = ("decode_attention", "mla_decode")
+_PLAIN: tuple[Dtype, ...] = ("bf16", "fp16", "fp32")
+_DEQUANTISED: tuple[Dtype, ...] = ("int4",)
+_SAME_WEIGHTS: dict[Dtype, tuple[Dtype, ...]] = {"bf16": ("fp16",), "fp16": ("bf16",)}
+_SAME_CACHE: dict[Dtype, tuple[Dtype, ...]] = {**_SAME_WEIGHTS, "int8": ("fp8",)}
+_KINDRED_DTYPES: dict[Dtype, tuple[Dtype, ...]] = {
+    "fp8": ("fp8-block",),
+    "fp8-block": ("fp8",),
+    "int8": ("fp8",),
+    "mxfp4": ("nvfp4",),
+    "nvfp4": ("mxfp4",),
+}
+_KINDRED_OPERATIONS = {
+    "mla_decode": ("decode_attention",),
+    "copy": ("triad", "read"),
+    "triad": ("copy",),
+    "l2_read": ("read",),
+}
+
+
+def equivalents(name: str, dtype: Dtype) -> tuple[Dtype, ...]:
+    """The dtypes whose timings count as timings of this one, since one kernel serves them at one speed."""
+    if name in _WEIGHTED + _DECODING:
+        return dtype, *(_SAME_WEIGHTS if name in _WEIGHTED else _SAME_CACHE).get(dtype, ())
+    return dtype, *_PLAIN
+
+
+def stand_ins(name: str, dtype: Dtype, gpu: Gpu, own: Sequence[Evidence]) -> Iterator[tuple[Evidence, str, Dtype]]:
+    """Where to look, best first, for an operation that the card's own profiles lack."""
+    wanted, kindred = equivalents(name, dtype), _KINDRED_DTYPES.get(dtype, ())
+    if name in _WEIGHTED and dtype not in _PLAIN and not gpu.is_native(dtype):
+        wanted = kindred = _DEQUANTISED
+    if any(evidence.profile.device.kind == "cpu" for evidence in own):
+        kindred += _PLAIN  # any timing of a CPU tells more about it than a GPU's does
+    for operation in (name, *_KINDRED_OPERATIONS.get(name, ())):
+        for dtypes_here, dtypes_elsewhere in ((kindred, wanted + kindred), (_PLAIN, _PLAIN)):
+            yield from ((evidence, operation, other) for other in dtypes_here for evidence in own)
+            for donor in donors(gpu, over_links=name == "all_reduce"):
+                yield from ((shipped_evidence(donor), operation, other) for other in dtypes_elsewhere)
+
+
+def donors(gpu: Gpu, over_links: bool = False) -> list[str]:
+    """The other measured cards, nearest first: by architecture, then by bandwidth."""
+
+    def distance(gpu_id: str) -> tuple[bool, float]:
+        donor = load_gpus()[gpu_id]
+        architecture = abs(_generation(gpu) - _generation(donor)) if gpu.compute_capability else 0
+        unlike_link = over_links and donor.has_nvlink != gpu.has_nvlink
+        return unlike_link, architecture + abs(log2(gpu.bandwidth / donor.bandwidth)) / 2
+
+    return sorted(set(shipped_ids()) - {gpu.id}, key=distance)
+
+
+@cache
+def shipped_evidence(gpu_id: str) -> Evidence:
+    profile = shipped_profile(gpu_id)
+    assert profile is not None
+    return Evidence(profile)
+
+
+def _generation(gpu: Gpu) -> float:
+    major, minor = gpu.compute_capability or (0, 0)
+    return major + minor / 10

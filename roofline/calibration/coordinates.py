@@ -1,0 +1,63 @@
+"""Where an operation lies on its surface: a shape, which a model fixes, and a load, which the batch sets.
+
+Both are logarithms. A shape is scaled so that kernels about one unit apart stop resembling each other.
+"""
+
+from math import ceil, log2
+from typing import get_args
+
+from ..operations import (
+    AllReduce,
+    DecodeAttention,
+    Elementwise,
+    Gemm,
+    Launch,
+    MlaDecode,
+    Moe,
+    Operation,
+    PrefillAttention,
+    SmallKernel,
+)
+
+Shape = tuple[float, ...]
+
+TILE_ROWS = 64
+# Rows that only pad a tile cost their arithmetic, but no loads or stores.
+_COST_OF_PADDING = 0.75
+_UNRELATED = 10.0
+_KERNEL_SHAPES = {
+    kernel: tuple(_UNRELATED * (kernel == other) for other in get_args(SmallKernel))
+    for kernel in (*get_args(SmallKernel), None)
+}
+
+
+def coordinates(op: Operation) -> tuple[Shape, float]:
+    match op:
+        case Gemm():
+            return (log2(op.n) / 3, log2(op.k) / 3), log2(charged_rows(op.m))
+        case DecodeAttention():
+            streams = op.batch * op.kv_heads
+            layout = (log2(streams) / 4, log2(op.q_heads / op.kv_heads) / 4, log2(op.head_dim) / 2, bool(op.window) / 4)
+            return layout, log2(streams * op.attended * op.head_dim)
+        case MlaDecode():
+            width = op.latent_dim + op.rope_dim
+            layout = (log2(op.batch) / 4, log2(op.q_heads) / 4, log2(width) / 2, 0.0)
+            return layout, log2(op.batch * op.context * width / 2)
+        case PrefillAttention():
+            heads = op.batch * op.q_heads
+            keys_per_query = op.flops / (4 * heads * op.tokens * op.head_dim)
+            return (log2(heads) / 4, log2(op.head_dim) / 2), log2(keys_per_query)
+        case Moe():
+            return (log2(op.hidden) / 3, log2(op.expert_ffn) / 3, log2(op.experts / op.top_k) / 3), log2(op.tokens)
+        case AllReduce():
+            return (log2(op.gpus),), log2(op.bytes)
+        case Elementwise():
+            return _KERNEL_SHAPES[op.kernel], log2(op.bytes)
+        case Launch():
+            return (_UNRELATED * (op.mode == "eager"),), 0.0
+    return (0.0,), log2(op.bytes)
+
+
+def charged_rows(m: int) -> float:
+    """A matmul pays for whole tiles, so its time climbs in stairs: 257 rows cost far more than 256."""
+    return m if m <= TILE_ROWS else m + _COST_OF_PADDING * (ceil(m / TILE_ROWS) * TILE_ROWS - m)

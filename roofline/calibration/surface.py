@@ -1,0 +1,142 @@
+"""The time of one kind of operation at any shape and load, from its timings at a few.
+
+A three-constant law gives the trend, and keeps extrapolation physical. What the law misses is interpolated:
+linearly along the load, and by Gaussian-process regression across shapes. A measured point comes back exactly.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import exp
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...catalog.gpus import Gpu
+from ..datasheet import ideal_times
+from ..operations import Gemm, Operation
+from .coordinates import Shape, charged_rows, coordinates
+
+Array = NDArray[np.float64]
+Times = TypeVar("Times", float, Array)
+
+_OVERLAP = 3.0  # how sharp the roofline's corner is: 1 would add the two times, infinity take the longer
+_USUAL_LAW = (3e-6, 1 / 0.85, 1 / 0.65)  # settles only what the timings leave open
+_TRUST_IN_USUAL = (0.02, 0.1, 0.1)
+_OUTLIER = 0.1
+_QUIRK = 0.2  # the variance that is a shape's own, over the variance that it shares with its neighbours
+_MOST_KNOTS = 96
+_MOST_SHAPES = 400
+
+
+@dataclass(frozen=True)
+class Law:
+    """A fixed cost, plus a rounded maximum of the two datasheet times, each stretched by a factor."""
+
+    latency: float
+    memory_stretch: float
+    compute_stretch: float
+
+    def seconds(self, memory: Times, compute: Times) -> Times:
+        powers = (self.memory_stretch * memory) ** _OVERLAP + (self.compute_stretch * compute) ** _OVERLAP
+        seconds: Times = self.latency + powers ** (1 / _OVERLAP)
+        return seconds
+
+    @classmethod
+    def fit(cls, memory: Array, compute: Array, seconds: Array) -> "Law":
+        """Gauss-Newton on logarithms, with Huber weights. Importing scipy would take most of a plan's second."""
+        usual, trust = np.log(_USUAL_LAW), np.square(_TRUST_IN_USUAL)
+        constants = usual.copy()
+        for _ in range(25):
+            law = cls(*np.exp(constants))
+            predicted = law.seconds(memory, compute)
+            error = np.log(seconds / predicted)
+            work = predicted - law.latency
+            memory_share = (law.memory_stretch * memory / np.maximum(work, 1e-30)) ** _OVERLAP
+            slopes = np.stack([predicted - work, work * memory_share, work * (1 - memory_share)]) / predicted
+            weighted = slopes * _OUTLIER / np.maximum(abs(error), _OUTLIER)
+            step = np.linalg.solve(weighted @ slopes.T + np.diag(trust), weighted @ error + trust * (usual - constants))
+            constants += step.clip(-1, 1)
+            if abs(step).max() < 1e-3:
+                break
+        return cls(*np.exp(constants).tolist())
+
+
+class Surface:
+    def __init__(self, timings: Mapping[Operation, float], gpu: Gpu) -> None:
+        bounds = np.array([_charged_times(op, gpu) for op in timings])
+        seconds = np.array(list(timings.values()))
+        self.law = Law.fit(bounds[:, 0], bounds[:, 1], seconds)
+        misses = np.log(seconds / self.law.seconds(bounds[:, 0], bounds[:, 1]))
+
+        curves: dict[Shape, dict[float, float]] = defaultdict(dict)
+        for op, miss in zip(timings, misses.tolist(), strict=True):
+            shape, load = coordinates(op)
+            curves[shape][load] = min(miss, curves[shape].get(load, miss))
+        shapes = _thinned(sorted(curves), _MOST_SHAPES)
+        self._shapes = np.array(shapes)
+        self._box = self._shapes.min(axis=0), self._shapes.max(axis=0)
+        self._knots = _thinned(sorted({load for shape in shapes for load in curves[shape]}), _MOST_KNOTS)
+        self._means, self._weights = self._regress(np.array([self._at_knots(curves[shape]) for shape in shapes]))
+        self._curves: dict[Shape, list[float]] = {}
+
+    def seconds(self, op: Operation, gpu: Gpu) -> float:
+        """On a `gpu` other than the measured one, latency is kept and the rest scales with the datasheet."""
+        shape, load = coordinates(op)
+        return self.law.seconds(*_charged_times(op, gpu)) * exp(_interpolate(load, self._knots, self._curve(shape)))
+
+    def covers(self, op: Operation) -> bool:
+        """Whether `op` is near enough to what was measured for its estimate to stand against a real timing."""
+        shape, load = coordinates(op)
+        return self._knots[0] <= load <= self._knots[-1] and bool(self._distances(np.array(shape)).min() <= 1)
+
+    def _at_knots(self, curve: dict[float, float]) -> Array:
+        loads = sorted(curve)
+        return np.interp(self._knots, loads, [curve[load] for load in loads], left=np.nan, right=np.nan)
+
+    def _regress(self, misses: Array) -> tuple[Array, Array]:
+        """For each knot, over the shapes whose curves reach it: the mean miss, and each shape's pull away from it."""
+        covariance = _covariance(np.array([self._distances(shape) for shape in self._shapes]))
+        means, weights = np.nanmean(misses, axis=0), np.zeros_like(misses)
+        for knot, column in enumerate(misses.T):
+            known = ~np.isnan(column)
+            weights[known, knot] = np.linalg.solve(covariance[np.ix_(known, known)], column[known] - means[knot])
+        return means, weights
+
+    def _curve(self, shape: Shape) -> list[float]:
+        if shape not in self._curves:
+            likeness = _covariance(self._distances(np.clip(shape, *self._box)))
+            self._curves[shape] = (self._means + likeness @ self._weights).tolist()
+        return self._curves[shape]
+
+    def _distances(self, shape: Array) -> Array:
+        distances: Array = np.sqrt(np.square(self._shapes - shape).sum(axis=1))
+        return distances
+
+
+def _covariance(distances: Array) -> Array:
+    return np.exp(-distances) + _QUIRK * (distances == 0)
+
+
+def _charged_times(op: Operation, gpu: Gpu) -> tuple[float, float]:
+    memory, compute = ideal_times(op, gpu)
+    return memory, compute * charged_rows(op.m) / op.m if isinstance(op, Gemm) else compute
+
+
+def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:
+    """`numpy.interp` for one point, at a tenth of its cost."""
+    above = bisect_right(xs, x)
+    if not 0 < above < len(xs):
+        return ys[0 if above == 0 else -1]
+    below = above - 1
+    return ys[below] + (ys[above] - ys[below]) * (x - xs[below]) / (xs[above] - xs[below])
+
+
+Item = TypeVar("Item")
+
+
+def _thinned(items: list[Item], most: int) -> list[Item]:
+    """Evenly spaced items, which bound the cost of an enormous table."""
+    return items if len(items) <= most else [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]

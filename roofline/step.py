@@ -1,0 +1,167 @@
+"""The GPU time of one forward pass over a mixed batch. Nothing that the engine does on the host is in it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+import msgspec
+
+from ..catalog.dtypes import MATH_UNIT, Dtype
+from ..catalog.models import Layer, Model
+from .calibration import Calibration, Provenance
+from .forward import Chunk, Work, chunk_work, decode_work, handover_work, head_work, token_work
+from .operations import Gemm, Operation
+from .sharding import Stage, shard
+
+__all__ = ["Batch", "Chunk", "Cost", "Stepper"]
+
+GPUS_PER_HOST = 8
+_REMEMBERED = 2**15
+
+
+class Batch(msgspec.Struct, frozen=True):
+    """`decodes` sequences that each add a token to a mean of `context`, and the prompts that share their step."""
+
+    decodes: int = 0
+    context: int = 0
+    chunks: tuple[Chunk, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        return self.decodes + sum(chunk.count * chunk.tokens for chunk in self.chunks)
+
+    @property
+    def sequences(self) -> int:
+        return self.decodes + sum(chunk.count for chunk in self.chunks)
+
+
+class Cost(msgspec.Struct, frozen=True):
+    name: str
+    op: Operation
+    count: int
+    seconds: float  # of all `count` together
+    source: Provenance
+
+
+class Stepper:
+    """Times batches of one model on one group of GPUs.
+
+    A pass is the sum of four remembered parts, for callers that keep tables of their own: `token_seconds`,
+    `head_seconds`, `decode_seconds`, and `chunk_seconds` for each chunk.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        calibration: Calibration,
+        tp: int = 1,
+        pp: int = 1,
+        expert_parallel: bool = False,
+        kv_dtype: Dtype | None = None,
+    ) -> None:
+        self.model = model
+        self.calibration = calibration
+        self.tp = tp
+        self.kv_dtype = model.cache_dtype(kv_dtype)
+        self.stages = shard(model, tp, pp, expert_parallel)
+        self._kinds = list(Counter(layer for stage in self.stages for layer in stage.layers).items())
+        self.token_seconds = lru_cache(_REMEMBERED)(self._token_seconds)
+        self.head_seconds = lru_cache(_REMEMBERED)(self._head_seconds)
+        self.decode_seconds = lru_cache(_REMEMBERED)(self._decode_seconds)
+        self.chunk_seconds = lru_cache(_REMEMBERED)(self._chunk_seconds)
+
+    def seconds(self, batch: Batch) -> float:
+        """Through every pipeline stage in turn."""
+        attention = self.decode_seconds(batch.decodes, batch.context) + sum(map(self.chunk_seconds, batch.chunks))
+        return self.token_seconds(batch.tokens) + self.head_seconds(batch.sequences) + attention
+
+    def stage_seconds(self, batch: Batch) -> float:
+        """In the slowest stage, which sets the pace of a full pipeline."""
+        if len(self.stages) == 1:
+            return self.seconds(batch)
+        layers = {layer: self._total(self._layer_work(layer, batch)) for layer, _ in self._kinds}
+        return max(
+            sum(count * layers[layer] for layer, count in stage.kinds) + self._total(self._exit_work(stage, batch))
+            for stage in self.stages
+        )
+
+    def breakdown(self, batch: Batch) -> list[Cost]:
+        """`seconds`, operation by operation."""
+        counts: Counter[Work] = Counter()
+        for layer, count in self._kinds:
+            for work in self._layer_work(layer, batch):
+                counts[work] += count
+        counts.update(work for stage in self.stages for work in self._exit_work(stage, batch))
+        seconds, source = self.calibration.seconds, self.calibration.source_of
+        return [Cost(name, op, count, count * seconds(op), source(op)) for (name, op), count in counts.items()]
+
+    def joules(self, batch: Batch) -> float | None:
+        """Over all the GPUs while they work, if the card's power was measured."""
+        energy = 0.0
+        for cost in self.breakdown(batch):
+            if (watts := self.calibration.watts(cost.op)) is None:
+                return None
+            energy += watts * cost.seconds
+        return self.tp * energy
+
+    def caveats(self, batch: Batch) -> list[str]:
+        """What a reader of the time should know: borrowed efficiency, and formats that the card only emulates."""
+        calibration, gpu = self.calibration, self.calibration.gpu
+        ops = [cost.op for cost in self.breakdown(batch)]
+        borrowed = {_kind(op): calibration.origin_of(op) for op in ops if calibration.source_of(op) == "borrowed"}
+        caveats = []
+        for origin in dict.fromkeys(borrowed.values()):
+            kinds = ", ".join(kind for kind in borrowed if borrowed[kind] == origin)
+            caveats.append(f"Not measured on this card: {kinds}. Efficiency is {origin}.")
+        if self.model.weights != "fp32" and not gpu.is_native(self.model.weights):
+            caveats.append(f"{gpu.name} keeps {self.model.weights} weights small but computes on them at 16 bits.")
+        if self.tp > GPUS_PER_HOST:
+            caveats.append(f"TP {self.tp} spans hosts, but all-reduce is timed as if within one: expect slower.")
+        return caveats
+
+    def _token_seconds(self, tokens: int) -> float:
+        if not tokens:
+            return 0.0
+        layers = sum(count * self._total(self._token_work(layer, tokens)) for layer, count in self._kinds)
+        return layers + sum(self._total(handover_work(tokens, self.model.hidden)) for _ in self.stages[1:])
+
+    def _head_seconds(self, sequences: int) -> float:
+        head = self.stages[-1].head
+        return self._total(head_work(head, sequences, self.tp)) if head and sequences else 0.0
+
+    def _decode_seconds(self, decodes: int, context: int) -> float:
+        return sum(count * self._total(self._decode_work(layer, decodes, context)) for layer, count in self._kinds)
+
+    def _chunk_seconds(self, chunk: Chunk) -> float:
+        return sum(count * self._total(chunk_work(layer, chunk, self.kv_dtype)) for layer, count in self._kinds)
+
+    def _layer_work(self, layer: Layer, batch: Batch) -> Iterator[Work]:
+        yield from self._token_work(layer, batch.tokens)
+        yield from self._decode_work(layer, batch.decodes, batch.context)
+        for chunk in batch.chunks:
+            yield from chunk_work(layer, chunk, self.kv_dtype)
+
+    def _token_work(self, layer: Layer, tokens: int) -> Iterable[Work]:
+        return token_work(layer, tokens, self.tp, self._needs_cast) if tokens else ()
+
+    def _decode_work(self, layer: Layer, decodes: int, context: int) -> Iterable[Work]:
+        return decode_work(layer, decodes, max(1, context), self.kv_dtype) if decodes else ()
+
+    def _exit_work(self, stage: Stage, batch: Batch) -> Iterable[Work]:
+        if not batch.tokens:
+            return ()
+        if stage.head:
+            return head_work(stage.head, batch.sequences, self.tp)
+        return handover_work(batch.tokens, self.model.hidden)
+
+    def _needs_cast(self, gemm: Gemm) -> bool:
+        narrow = MATH_UNIT[gemm.dtype] in ("fp8", "int8", "fp4") and self.calibration.gpu.is_native(gemm.dtype)
+        return narrow and not self.calibration.includes_cast(gemm)
+
+    def _total(self, works: Iterable[Work]) -> float:
+        return sum(self.calibration.seconds(work.op) for work in works)
+
+
+def _kind(op: Operation) -> str:
+    name = "small kernels" if op.name == "elementwise" else op.name.replace("_", " ")
+    return f"{op.dtype} {name}" if op.name in ("gemm", "moe", "decode_attention") else name
