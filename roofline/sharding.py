@@ -65,7 +65,8 @@ def _obstacle(model: Model, tp: int, expert_parallel: bool) -> str | None:
     for layer, _ in model.kinds:
         for mixer in layer.mixers:
             if mixer.heads % tp:
-                return f"does not divide the {mixer.heads} {'recurrent' if isinstance(mixer, Recurrent) else 'query'} heads"
+                kind = "recurrent" if isinstance(mixer, Recurrent) else "query"
+                return f"does not divide the {mixer.heads} {kind} heads"
             if isinstance(mixer, Attention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
                 return f"can neither split nor replicate the {mixer.kv_heads} KV heads"
         for mlp in layer.mlps:
@@ -108,6 +109,6 @@ def _split_mlp(mlp: Mlp, tp: int, expert_parallel: bool) -> Mlp:
 def _outer_bytes(model: Model, head: Linear, tp: int, first: bool, last: bool) -> float:
     """All that lies outside the layers. A pipeline needs tied embeddings at both of its ends."""
     towers = sum(tower.params - tower.split_params * (1 - 1 / tp) for tower in model.towers)
-    params = first * (head.params + model.embedding_params / tp + towers) + last * model.other_params
+    params = first * (head.params + model.embedding_params / tp + towers) + last * model.final_params
     own_head = last and not (model.tied and first)
     return params * BYTES_PER_ELEMENT[model.dtype] + own_head * head.bytes

@@ -3,6 +3,7 @@
 from .blocks import Attention, DenseMlp, Experts, LatentAttention, Mixer, Mlp, Recurrent
 from .description import KvDtype, Layer, Model
 from .formats import Linear
+from .loading import catalog_models, load_model
 
 __all__ = [
     "Attention",
@@ -16,4 +17,6 @@ __all__ = [
     "Mlp",
     "Model",
     "Recurrent",
+    "catalog_models",
+    "load_model",
 ]

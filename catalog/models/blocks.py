@@ -13,7 +13,7 @@ Size = Annotated[int, msgspec.Meta(gt=0, le=2**31)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**48)]
 
 
-class _Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag=True):
     @property
     def small_params(self) -> int:
         return 0

@@ -16,13 +16,13 @@ KvDtype = Literal["bf16", "fp16", "fp8", "int8"]
 
 
 class Layer(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
-    """Usually one mixer and one MLP. Either may be absent; where there are two, they run side by side and are summed."""
+    """Usually one mixer and one MLP. Either may be absent; two of a kind run side by side, and are summed."""
 
     hidden: int
     mixers: tuple[Mixer, ...]
     mlps: tuple[Mlp, ...]
-    norms: int = 2  # vectors of the hidden size; a LayerNorm with a bias counts twice
-    other_params: int = 0
+    norms: Count = 2  # vectors of the hidden size; a LayerNorm with a bias counts twice
+    other_params: Count = 0
     dtype: Dtype = "bf16"  # of whatever is not quantised
     quantized: tuple[tuple[str, WeightFormat], ...] = ()  # by the linear layer's name
 
@@ -98,7 +98,8 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
     max_context: Size | None = None  # the trained length, where it is known
     tied: bool = False
     embedding_params: Count = 0  # tables beside the vocabulary's: learned positions, per-layer embeddings
-    other_params: Count = 0  # the final norm and the like
+    norms: Count = 1  # vectors of the hidden size, outside the layers
+    other_params: Count = 0
     towers: tuple[Tower, ...] = ()
     dtype: Dtype = "bf16"  # of whatever is not quantised
     quantization: str | None = None  # as the checkpoint names it: "awq", "fp8" ...
@@ -142,6 +143,11 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
         return sum(count * layer.active_params for layer, count in self.kinds) + self._outer_params
 
     @property
+    def final_params(self) -> int:
+        """The final norm, and whatever else is neither a layer, an embedding nor the head."""
+        return self.norms * self.hidden + self.other_params
+
+    @property
     def tower_params(self) -> int:
         return sum(tower.params for tower in self.towers)
 
@@ -152,7 +158,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
 
     @cached_property
     def computed_bytes(self) -> int:
-        plain = self.vocab * self.hidden + self.embedding_params + self.other_params + self.tower_params
+        plain = self.vocab * self.hidden + self.embedding_params + self.final_params + self.tower_params
         outer = int(plain * BYTES_PER_ELEMENT[self.dtype]) + (0 if self.tied else self.head.bytes)
         return sum(count * layer.weight_bytes for layer, count in self.kinds) + outer
 
@@ -170,4 +176,4 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
 
     @property
     def _outer_params(self) -> int:
-        return (2 - self.tied) * self.vocab * self.hidden + self.embedding_params + self.other_params
+        return (2 - self.tied) * self.vocab * self.hidden + self.embedding_params + self.final_params

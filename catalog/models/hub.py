@@ -1,0 +1,71 @@
+"""A model on the Hugging Face Hub. Only its config and the headers of its weights are fetched, and both are cached."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+
+from ..errors import InputError
+from ..files import home, read_json, write_atomic
+from .checkpoint import SIDECARS, Tensor, loaded_bytes, other_runtime, read_config, with_real_size
+from .description import Model
+
+
+def load_from_hub(repo: str, hint: str = "") -> Model:
+    """`hint` is a clause that suggests another name, for when this one leads nowhere."""
+    try:
+        config = Path(hf_hub_download(repo, "config.json"))
+    except Exception as error:  # the client also lets its HTTP library's own errors through
+        raise _explain(repo, error, hint) from error
+    if not {"quantization_config", "compression_config"} & set(read_json(config)):
+        for sidecar in SIDECARS:
+            with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
+                hf_hub_download(repo, sidecar, revision=config.parent.name)
+    model = read_config(repo, config)
+    return with_real_size(model, _real_bytes(model, commit=config.parent.name))
+
+
+def _real_bytes(model: Model, commit: str) -> int:
+    """Zero where the headers cannot be had: the config alone then gives the size, and the answer says so."""
+    cached = home() / "hub" / f"{commit}.json"
+    with suppress(InputError, TypeError, ValueError):
+        return int(read_json(cached))
+    try:
+        files = HfApi().get_safetensors_metadata(model.name, revision=commit).files_metadata.values()
+    except Exception:
+        return 0
+    tensors = (
+        Tensor(name, info.dtype, info.shape, info.data_offsets[1] - info.data_offsets[0])
+        for file in files
+        for name, info in file.tensors.items()
+    )
+    real = loaded_bytes(model, tensors)
+    with suppress(InputError):
+        write_atomic(cached, str(real))
+    return real
+
+
+def _explain(repo: str, error: Exception, hint: str) -> InputError:
+    match error:
+        case errors.GatedRepoError():
+            return InputError(
+                f"{repo} is gated. Accept its licence at {constants.ENDPOINT}/{repo}, then run `hf auth login`."
+            )
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return InputError(f"The Hub has no model {repo!r}, or it is private and needs `hf auth login`.{hint}")
+        case errors.RemoteEntryNotFoundError() if _holds_gguf(repo):
+            return other_runtime(repo, "GGUF")
+        case errors.RemoteEntryNotFoundError():
+            return InputError(f"{repo} has no config.json, so its architecture is unknown.{hint}")
+    refusal = next((e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError)), None)
+    if refusal:
+        cause = f"the Hub answered with HTTP {refusal.response.status_code}"
+    else:
+        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the Hub cannot be reached"
+    return InputError(f"{repo} is not in the catalog or the cache, and {cause}.{hint} A config.json works offline.")
+
+
+def _holds_gguf(repo: str) -> bool:
+    with suppress(Exception):
+        return any(name.endswith(".gguf") for name in HfApi().list_repo_files(repo))
+    return False

@@ -1,0 +1,73 @@
+"""From what a user types as MODEL to its description."""
+
+import os
+import re
+from functools import lru_cache
+from pathlib import Path
+
+from ..dtypes import Dtype
+from ..errors import InputError, did_you_mean
+from .builtin import catalog_model, catalog_names, look_up, model_of_size
+from .checkpoint import load_checkpoint, other_runtime
+from .description import Model
+from .quantization import with_weights
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_URL = re.compile(r"^(https?://)?(huggingface|hf)\.co/")
+
+
+def load_model(name: str | Path, weights: Dtype | None = None) -> Model:
+    """`name` is a folder or a config.json, a catalog name, a bare size, or a Hub id, tried in that order.
+
+    `weights` puts the linear layers at another precision than the checkpoint's.
+    """
+    model = _find(_HUB_URL.sub("", str(name).strip()))
+    return with_weights(model, weights) if weights else model
+
+
+def catalog_models() -> list[Model]:
+    return [catalog_model(name) for name in catalog_names()]
+
+
+def _find(name: str) -> Model:
+    if not name:
+        raise InputError("No model is named. Give a catalog name, a Hub id, a folder or a config.json.")
+    if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 - pathlib raises on odd names
+        return _from_disk(Path(path), _last_change(Path(path)))
+    if model := look_up(name) or model_of_size(name):
+        return model
+    if re.search(r"[-_.]gguf\b", name, re.IGNORECASE):
+        raise other_runtime(name, "GGUF")
+    if name.casefold().startswith("mlx-community/"):
+        raise other_runtime(name, "MLX")
+    if _HUB_ID.fullmatch(name) and not name.endswith(".json"):
+        return _from_hub(name)
+    if "/" in name or name.endswith(".json"):
+        raise InputError(f"There is no file or folder {name!r:.200}.")
+    raise InputError(
+        f"Unknown model {name!r:.200}.{_suggest(name)} See `roofcast list models`, or give a Hub id or a folder."
+    )
+
+
+@lru_cache(maxsize=128)
+def _from_disk(path: Path, _version: tuple[object, ...]) -> Model:
+    return load_checkpoint(path)
+
+
+def _last_change(path: Path) -> tuple[object, ...]:
+    """Differs whenever the files do, so that a long-lived process never sees a stale model."""
+    files = (path, path.parent, path / "config.json")
+    return path.resolve(), *(
+        (s.st_mtime_ns, s.st_size) for s in (file.stat() for file in files if os.access(file, os.F_OK))
+    )
+
+
+@lru_cache(maxsize=128)
+def _from_hub(repo: str) -> Model:
+    from .hub import load_from_hub
+
+    return load_from_hub(repo, _suggest(repo))
+
+
+def _suggest(name: str) -> str:
+    return did_you_mean(name, [known if "/" in name else known.rpartition("/")[2] for known in catalog_names()])

@@ -1,0 +1,79 @@
+"""Giving a model's linear layers their storage formats, from a checkpoint's scheme or as a what-if."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import msgspec
+from msgspec.structs import replace
+
+from ..dtypes import Dtype
+from ..errors import InputError
+from .description import KvDtype, Layer, Model
+from .formats import FORMATS, WeightFormat
+from .patterns import Patterns, module_paths
+
+
+class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    format: WeightFormat
+    only: tuple[str, ...] | None = None  # None: every linear layer
+
+
+class Scheme(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A module that `skip` covers stays as it is. Any other takes the first rule that covers it."""
+
+    name: str
+    rules: tuple[Rule, ...]
+    skip: tuple[str, ...] = ()
+    head: WeightFormat | None = None
+    kv_dtype: KvDtype | None = None
+    doubt: str | None = None
+
+
+def quantize(model: Model, scheme: Scheme) -> Model:
+    skipped = Patterns(scheme.skip)
+    rules = [(rule.format, None if rule.only is None else Patterns(rule.only)) for rule in scheme.rules]
+
+    def format_of(index: int, linear: str) -> WeightFormat | None:
+        paths = module_paths(model.family, index, linear)
+        if scheme.skip and skipped.cover(paths):
+            return None
+        return next((format for format, only in rules if only is None or only.cover(paths)), None)
+
+    return replace(
+        model,
+        layers=tuple(_with_formats(layer, index, format_of) for index, layer in enumerate(model.layers)),
+        quantization=scheme.name,
+        head_format=None if model.tied else scheme.head,
+        kv_dtype=scheme.kv_dtype,
+        estimated=model.estimated or scheme.doubt,
+    )
+
+
+@lru_cache(maxsize=128)
+def with_weights(model: Model, weights: Dtype) -> Model:
+    """The model with its layers' linears at another precision. A checkpoint already in that one stays as it is."""
+    if weights not in FORMATS:
+        raise InputError(f"There is no weight precision {weights!r}. Choose from {', '.join(FORMATS)}.")
+    if weights in (model.weights, model.weights.removesuffix("-block")):
+        return model
+    format = FORMATS[weights]
+    quantized = format.bits < 16
+    dtype = model.dtype if quantized else weights
+    layers = {
+        layer: _with_formats(replace(layer, dtype=dtype), 0, lambda *_: format if quantized else None)
+        for layer, _ in model.kinds
+    }
+    return replace(
+        model,
+        layers=tuple(layers[layer] for layer in model.layers),
+        dtype=dtype,
+        quantization=weights if quantized else None,
+        quantized_on_load=quantized,
+        head_format=None,
+        checkpoint_bytes=None,
+    )
+
+
+def _with_formats(layer: Layer, index: int, format_of: Callable[[int, str], WeightFormat | None]) -> Layer:
+    names = [linear.name for linear in (*layer.linears, *layer.expert_linears) if linear.quantizable]
+    return replace(layer, quantized=tuple((name, format) for name in names if (format := format_of(index, name))))
