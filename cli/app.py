@@ -9,6 +9,7 @@ import typer
 from ..catalog.errors import InputError, RoofcastError
 from .calibrate import calibrate
 from .cases import Question
+from .model import model
 from .step import step
 from .terminal import note, say
 
@@ -21,6 +22,7 @@ app = typer.Typer(
 
 # One line a command, in the order of --help. Each module leaves its heavy imports until it runs.
 app.command()(calibrate)
+app.command(cls=Question)(model)
 app.command(cls=Question)(step)
 
 
