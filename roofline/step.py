@@ -16,6 +16,8 @@ from .sharding import Stage, shard
 __all__ = ["Batch", "Chunk", "Cost", "Stepper"]
 
 GPUS_PER_HOST = 8
+# Timed alone, a tiny kernel repeats with its code and parameters cached. Between others it takes about this long.
+SHORTEST_KERNEL = 2.5e-6
 _REMEMBERED = 2**15
 
 
@@ -92,7 +94,7 @@ class Stepper:
             for work in self._layer_work(layer, batch):
                 counts[work] += count
         counts.update(work for stage in self.stages for work in self._exit_work(stage, batch))
-        seconds, source = self.calibration.seconds, self.calibration.source_of
+        seconds, source = self._in_a_step, self.calibration.source_of
         return [Cost(name, op, count, count * seconds(op), source(op)) for (name, op), count in counts.items()]
 
     def joules(self, batch: Batch) -> float | None:
@@ -159,7 +161,11 @@ class Stepper:
         return narrow and not self.calibration.includes_cast(gemm)
 
     def _total(self, works: Iterable[Work]) -> float:
-        return sum(self.calibration.seconds(work.op) for work in works)
+        return sum(self._in_a_step(work.op) for work in works)
+
+    def _in_a_step(self, op: Operation) -> float:
+        seconds = self.calibration.seconds(op)
+        return seconds if self.calibration.spec else max(seconds, SHORTEST_KERNEL)
 
 
 def _kind(op: Operation) -> str:

@@ -165,7 +165,8 @@ class Calibration:
         """Peaks that carry over how this card compares with the donor on BF16 matmuls: a power limit that holds
         those back holds back the borrowed kernel too."""
         basis, theirs = self._basis(Gemm("bf16", 1, 1, 1)), donor.fit("gemm", "bf16")
-        assert basis and theirs
+        if not (basis and theirs):
+            return self.gpu
         ours = basis.fit.surface.law
         memory = theirs.surface.law.memory_stretch / ours.memory_stretch
         compute = theirs.surface.law.compute_stretch / ours.compute_stretch

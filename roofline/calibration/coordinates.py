@@ -6,7 +6,10 @@ Both are logarithms. A shape is scaled so that kernels about one unit apart stop
 from math import ceil, log2
 from typing import get_args
 
+from ...catalog.gpus import Gpu
+from ..datasheet import ideal_times
 from ..operations import (
+    ACTIVATION_BYTES,
     AllReduce,
     DecodeAttention,
     Elementwise,
@@ -34,7 +37,7 @@ _KERNEL_SHAPES = {
 def coordinates(op: Operation) -> tuple[Shape, float]:
     match op:
         case Gemm():
-            return (log2(op.n) / 3, log2(op.k) / 3), log2(charged_rows(op.m))
+            return (log2(op.n) / 3, log2(op.k) / 3), log2(_charged_rows(op.m))
         case DecodeAttention():
             streams = op.batch * op.kv_heads
             layout = (log2(streams) / 4, log2(op.q_heads / op.kv_heads) / 4, log2(op.head_dim) / 2, bool(op.window) / 4)
@@ -44,11 +47,10 @@ def coordinates(op: Operation) -> tuple[Shape, float]:
             layout = (log2(op.batch) / 4, log2(op.q_heads) / 4, log2(width) / 2, 0.0)
             return layout, log2(op.batch * op.context * width / 2)
         case PrefillAttention():
-            heads = op.batch * op.q_heads
-            keys_per_query = op.flops / (4 * heads * op.tokens * op.head_dim)
-            return (log2(heads) / 4, log2(op.head_dim) / 2), log2(keys_per_query)
+            return (log2(op.batch * op.q_heads) / 4, log2(op.head_dim) / 2), log2(_keys_per_query(op))
         case Moe():
-            return (log2(op.hidden) / 3, log2(op.expert_ffn) / 3, log2(op.experts / op.top_k) / 3), log2(op.tokens)
+            sparsity = op.experts / op.top_k
+            return (log2(op.hidden) / 3, log2(op.expert_ffn) / 3, log2(sparsity) / 3), log2(op.tokens / sparsity)
         case AllReduce():
             return (log2(op.gpus),), log2(op.bytes)
         case Elementwise():
@@ -58,6 +60,25 @@ def coordinates(op: Operation) -> tuple[Shape, float]:
     return (0.0,), log2(op.bytes)
 
 
-def charged_rows(m: int) -> float:
+def charged_times(op: Operation, gpu: Gpu) -> tuple[float, float]:
+    """The two datasheet times, with the padding and the staging that no real kernel avoids."""
+    memory, compute = ideal_times(op, gpu)
+    match op:
+        case Gemm():
+            return memory, compute * _charged_rows(op.m) / op.m
+        case PrefillAttention():  # tiles on the diagonal are computed whole, then masked
+            return memory, compute * (1 + TILE_ROWS / _keys_per_query(op))
+        case Moe():  # each pick's rows are written out between the kernels, and each expert's last tile is half empty
+            picks = op.tokens * op.top_k
+            staged = picks * (3 * op.hidden + 6 * op.expert_ffn) * ACTIVATION_BYTES
+            return memory + staged / gpu.bandwidth, compute * (1 + TILE_ROWS / 2 * op.experts_touched / picks)
+    return memory, compute
+
+
+def _charged_rows(m: int) -> float:
     """A matmul pays for whole tiles, so its time climbs in stairs: 257 rows cost far more than 256."""
     return m if m <= TILE_ROWS else m + _COST_OF_PADDING * (ceil(m / TILE_ROWS) * TILE_ROWS - m)
+
+
+def _keys_per_query(op: PrefillAttention) -> float:
+    return op.flops / (4 * op.batch * op.q_heads * op.tokens * op.head_dim)

@@ -1,29 +1,23 @@
 """Which of a profile's timings count: cold, usable by an engine, sustained, and from the fastest provider."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ...catalog.dtypes import MATH_UNIT, Dtype, MathUnit
 from ..datasheet import hardware_of, ideal_times, pin_bandwidth
-from ..operations import DecodeAttention, Gemm, MlaDecode, Moe, Operation, beats_the_pins
+from ..operations import Gemm, Operation, beats_the_pins
 from ..profile import Measurement, Profile, Source
-from .coordinates import coordinates
+from .providers import Rows, best_of, contenders, engine_could_use, grouped, padded_where_faster, provider
 from .surface import Surface
 
 # Large GEMMs on an H100 run this much faster in a burst than under its power cap. A profile with both has its own.
 USUAL_BURST_GAIN = 1.12
-_OUTCLASSED = 1.15  # slower than a rival by more than interpolation could be wrong
+_NARROW_SHARE = 0.94  # of peak that an H100 sustains at 8 bits, over the share that it sustains at 16
 _LATENCY_BOUND = 0.25  # of the time goes on bytes, so it matters little where they came from
 _ENGINES = ("vllm", "sglang", "trtllm", "tensorrt")
-
-Key = TypeVar("Key", bound=Hashable)
-Rows = Sequence[Measurement]
 
 
 @dataclass(frozen=True)
@@ -52,12 +46,13 @@ class Evidence:
         """The one timing that stands for each measured operation."""
         rows = self.cold(name, dtype)
         if (name, dtype) == ("moe", "fp8"):  # a kernel for block scales serves a single scale too
-            rows += [replace(row, op=replace(row.op, dtype=dtype)) for row in self.cold(name, "fp8-block")]
-        providers = [[self._sustained(row) for row in best_of(own)] for own in grouped(rows, _provider).values()]
-        return _padded_where_faster(best_of(self._contenders(providers)))
+            blocked = self.cold(name, "fp8-block")
+            rows += [replace(row, op=replace(row.op, dtype=dtype), impl=f"{row.impl} block") for row in blocked]
+        providers = [[self._sustained(row) for row in best_of(own)] for own in grouped(rows, provider).values()]
+        return padded_where_faster(best_of(contenders(providers, self.gpu)))
 
     def cold(self, name: str, dtype: Dtype) -> list[Measurement]:
-        providers = grouped(self._rows.get((name, dtype), ()), _provider)
+        providers = grouped(self._rows.get((name, dtype), ()), provider)
         return [row for rows in providers.values() for row in self._without_cache_hits(rows)]
 
     @cached_property
@@ -70,11 +65,8 @@ class Evidence:
 
     def _fitted(self, rows: Rows) -> Fit:
         source: Source = "probed" if any(row.source == "probed" for row in rows) else "published"
-        by_engines = sum(_provider(row).startswith(_ENGINES) for row in rows)
-        return Fit(self._surface(rows), source, includes_cast=2 * by_engines > len(rows))
-
-    def _surface(self, rows: Rows) -> Surface:
-        return Surface({row.op: row.seconds for row in rows}, self.gpu)
+        by_engines = sum(provider(row).startswith(_ENGINES) for row in rows)
+        return Fit(Surface(rows, self.gpu), source, includes_cast=2 * by_engines > len(rows))
 
     def _without_cache_hits(self, rows: Rows) -> list[Measurement]:
         """A provider that once beat the pins left its operands in L2, so its other small timings are suspect too."""
@@ -97,44 +89,18 @@ class Evidence:
 
     @cached_property
     def _sustained_rates(self) -> dict[MathUnit, float]:
-        gemms = [row for (name, _), rows in self._rows.items() if name == "gemm" for row in rows]
-        large = [row for row in gemms if _is_large(row.op) and self.gpu.is_native(row.op.dtype)]
-        gain = burst_gain(large) or USUAL_BURST_GAIN
-        rates = {}
-        for unit, rows in grouped(large, lambda row: MATH_UNIT[row.op.dtype]).items():
-            held = [row for row in rows if row.timing == "sustained"]
-            rates[unit] = typical_rate(held) if held else typical_rate(rows) / gain
+        """FLOP/s under the power cap: as measured, or else from the 16-bit rate, which every card has."""
+        gemms = (row for name, dtype in self._rows if name == "gemm" for row in self.cold(name, dtype))
+        by_unit = grouped((row for row in gemms if is_large_gemm(row.op)), lambda row: MATH_UNIT[row.op.dtype])
+        held = {unit: [row for row in rows if row.timing == "sustained"] for unit, rows in by_unit.items()}
+        rates = {unit: typical_rate(rows) for unit, rows in held.items() if rows}
+        gain = burst_gain([row for rows in by_unit.values() for row in rows]) or USUAL_BURST_GAIN
+        for unit in sorted(by_unit.keys() - rates.keys()):  # bf16 comes first
+            rates[unit] = typical_rate(by_unit[unit]) / gain
+            if unit in self.gpu.peaks and unit != "bf16" and "bf16" in rates:
+                allowed = _NARROW_SHARE * self.gpu.peaks[unit] * rates["bf16"] / self.gpu.peaks["bf16"]
+                rates[unit] = max(rates[unit], allowed)
         return rates
-
-    def _contenders(self, providers: list[list[Measurement]]) -> Iterable[Measurement]:
-        """Leave out a provider where it is outclassed, lest it stand for the shapes that only it has run."""
-        if len(providers) < 2:
-            return providers[0] if providers else []
-        surfaces = [self._surface(rows) for rows in providers]
-        kept = []
-        for rows, own in zip(providers, surfaces, strict=True):
-            rivals = [surface for surface in surfaces if surface is not own]
-            for alike in grouped(rows, lambda row: round(coordinates(row.op)[1])).values():
-                lags = [self._lag(row, rivals) for row in alike]
-                outclassed = median(lags) > _OUTCLASSED
-                kept += [row for row, lag in zip(alike, lags, strict=True) if lag <= 1 or not outclassed]
-        return kept
-
-    def _lag(self, row: Measurement, rivals: list[Surface]) -> float:
-        estimates = [rival.seconds(row.op, self.gpu) for rival in rivals if rival.covers(row.op)]
-        return row.seconds / min(estimates, default=row.seconds)
-
-
-def engine_could_use(row: Measurement) -> bool:
-    """Engines keep their caches in pages."""
-    contiguous = any(word in _provider(row) for word in ("unpaged", "contiguous"))
-    return not (contiguous and isinstance(row.op, DecodeAttention | MlaDecode))
-
-
-def best_of(rows: Iterable[Measurement]) -> list[Measurement]:
-    """For each operation the fastest timing, where any sustained one outranks the rest."""
-    same_op = grouped(rows, lambda row: row.op).values()
-    return [min(rivals, key=lambda row: (row.timing != "sustained", row.seconds)) for rivals in same_op]
 
 
 def typical_rate(rows: Rows) -> float:
@@ -149,30 +115,6 @@ def burst_gain(rows: Rows) -> float | None:
     return max(1.0, median(row.seconds / bursts[row.op, row.impl] for row in held)) if held else None
 
 
-def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], Key]) -> dict[Key, list[Measurement]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return groups
-
-
-def _provider(row: Measurement) -> str:
-    return row.impl.casefold()
-
-
-def _is_large(op: Operation) -> bool:
+def is_large_gemm(op: Operation) -> bool:
     """Compute-bound on any card, with tiles enough for every SM."""
     return isinstance(op, Gemm) and op.m >= 1024 and min(op.n, op.k) >= 4096
-
-
-def _padded_where_faster(rows: list[Measurement]) -> list[Measurement]:
-    """An engine pads a batch that falls on a slow path, so no batch costs more than a larger one by a wide margin."""
-    if not rows or not isinstance(rows[0].op, Gemm | Moe):
-        return rows
-    padded = []
-    for curve in grouped(rows, lambda row: coordinates(row.op)[0]).values():
-        larger = float("inf")
-        for row in sorted(curve, key=lambda row: -row.op.flops):
-            padded.append(replace(row, seconds=larger) if row.seconds > _OUTCLASSED * larger else row)
-            larger = padded[-1].seconds
-    return padded

@@ -6,7 +6,7 @@ linearly along the load, and by Gaussian-process regression across shapes. A mea
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import exp
 from typing import TypeVar
@@ -15,18 +15,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...catalog.gpus import Gpu
-from ..datasheet import ideal_times
-from ..operations import Gemm, Operation
-from .coordinates import Shape, charged_rows, coordinates
+from ..operations import Operation
+from ..profile import Measurement
+from .coordinates import Shape, charged_times, coordinates
 
 Array = NDArray[np.float64]
 Times = TypeVar("Times", float, Array)
 
 _OVERLAP = 3.0  # how sharp the roofline's corner is: 1 would add the two times, infinity take the longer
 _USUAL_LAW = (3e-6, 1 / 0.85, 1 / 0.65)  # settles only what the timings leave open
-_TRUST_IN_USUAL = (0.02, 0.1, 0.1)
+_TRUST_IN_USUAL = (0.02, 0.15, 0.15)
+_LEAST_LATENCY = 1.2e-6  # an empty kernel in a CUDA graph
 _OUTLIER = 0.1
 _QUIRK = 0.2  # the variance that is a shape's own, over the variance that it shares with its neighbours
+_NEAR = 2.0
 _MOST_KNOTS = 96
 _MOST_SHAPES = 400
 
@@ -59,21 +61,22 @@ class Law:
             weighted = slopes * _OUTLIER / np.maximum(abs(error), _OUTLIER)
             step = np.linalg.solve(weighted @ slopes.T + np.diag(trust), weighted @ error + trust * (usual - constants))
             constants += step.clip(-1, 1)
+            constants[0] = max(constants[0], np.log(_LEAST_LATENCY))
             if abs(step).max() < 1e-3:
                 break
         return cls(*np.exp(constants).tolist())
 
 
 class Surface:
-    def __init__(self, timings: Mapping[Operation, float], gpu: Gpu) -> None:
-        bounds = np.array([_charged_times(op, gpu) for op in timings])
-        seconds = np.array(list(timings.values()))
+    def __init__(self, rows: Sequence[Measurement], gpu: Gpu) -> None:
+        bounds = np.array([charged_times(row.op, gpu) for row in rows])
+        seconds = np.array([row.seconds for row in rows])
         self.law = Law.fit(bounds[:, 0], bounds[:, 1], seconds)
         misses = np.log(seconds / self.law.seconds(bounds[:, 0], bounds[:, 1]))
 
         curves: dict[Shape, dict[float, float]] = defaultdict(dict)
-        for op, miss in zip(timings, misses.tolist(), strict=True):
-            shape, load = coordinates(op)
+        for row, miss in zip(rows, misses.tolist(), strict=True):
+            shape, load = coordinates(row.op)
             curves[shape][load] = min(miss, curves[shape].get(load, miss))
         shapes = _thinned(sorted(curves), _MOST_SHAPES)
         self._shapes = np.array(shapes)
@@ -85,12 +88,12 @@ class Surface:
     def seconds(self, op: Operation, gpu: Gpu) -> float:
         """On a `gpu` other than the measured one, latency is kept and the rest scales with the datasheet."""
         shape, load = coordinates(op)
-        return self.law.seconds(*_charged_times(op, gpu)) * exp(_interpolate(load, self._knots, self._curve(shape)))
+        return self.law.seconds(*charged_times(op, gpu)) * exp(_interpolate(load, self._knots, self._curve(shape)))
 
     def covers(self, op: Operation) -> bool:
         """Whether `op` is near enough to what was measured for its estimate to stand against a real timing."""
         shape, load = coordinates(op)
-        return self._knots[0] <= load <= self._knots[-1] and bool(self._distances(np.array(shape)).min() <= 1)
+        return self._knots[0] <= load <= self._knots[-1] and bool(self._distances(np.array(shape)).min() <= _NEAR)
 
     def _at_knots(self, curve: dict[float, float]) -> Array:
         loads = sorted(curve)
@@ -118,11 +121,6 @@ class Surface:
 
 def _covariance(distances: Array) -> Array:
     return np.exp(-distances) + _QUIRK * (distances == 0)
-
-
-def _charged_times(op: Operation, gpu: Gpu) -> tuple[float, float]:
-    memory, compute = ideal_times(op, gpu)
-    return memory, compute * charged_rows(op.m) / op.m if isinstance(op, Gemm) else compute
 
 
 def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:

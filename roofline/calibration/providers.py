@@ -1,0 +1,92 @@
+"""Choosing among the kernels that ran an operation: the fastest of those that an engine would run."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from statistics import median
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ...catalog.gpus import Gpu
+from ..operations import DecodeAttention, Gemm, MlaDecode, Moe
+from ..profile import Measurement
+from .coordinates import coordinates
+from .surface import Surface
+
+_OUTCLASSED = 1.15  # slower than a rival by more than interpolation could be wrong
+
+Key = TypeVar("Key", bound=Hashable)
+Rows = Sequence[Measurement]
+
+
+def provider(row: Measurement) -> str:
+    return row.impl.casefold()
+
+
+def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], Key]) -> dict[Key, list[Measurement]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return dict(groups)
+
+
+def engine_could_use(row: Measurement) -> bool:
+    """Engines keep their caches in pages."""
+    contiguous = any(word in provider(row) for word in ("unpaged", "contiguous"))
+    return not (contiguous and isinstance(row.op, DecodeAttention | MlaDecode))
+
+
+def best_of(rows: Iterable[Measurement]) -> list[Measurement]:
+    """For each operation the fastest timing, where any sustained one outranks the rest."""
+    same_op = grouped(rows, lambda row: row.op).values()
+    return [min(rivals, key=lambda row: (row.timing != "sustained", row.seconds)) for rivals in same_op]
+
+
+def contenders(providers: Sequence[Rows], gpu: Gpu) -> list[Measurement]:
+    """The rows that may stand for their shapes. A provider's own grid must not decide where it counts."""
+    if len(providers) < 2:
+        return [row for rows in providers for row in rows]
+    first_choice = [rows for rows in providers if not _is_understudy(rows)]
+    if 0 < len(first_choice) < len(providers):
+        leads = contenders(first_choice, gpu)
+        cover = Surface(best_of(leads), gpu)
+        understudies = contenders([rows for rows in providers if _is_understudy(rows)], gpu)
+        return leads + [row for row in understudies if not cover.covers(row.op)]
+    surfaces = [Surface(rows, gpu) for rows in providers]
+    return [
+        row
+        for rows, own in zip(providers, surfaces, strict=True)
+        for row in _not_outclassed(rows, [surface for surface in surfaces if surface is not own], gpu)
+    ]
+
+
+def padded_where_faster(rows: list[Measurement]) -> list[Measurement]:
+    """An engine pads a batch that falls on a slow path, so none costs much more than a larger one."""
+    if not rows or not isinstance(rows[0].op, Gemm | Moe):
+        return rows
+    padded = []
+    for curve in grouped(rows, lambda row: coordinates(row.op)[0]).values():
+        larger = float("inf")
+        for row in sorted(curve, key=lambda row: -row.op.flops):
+            padded.append(replace(row, seconds=larger) if row.seconds > _OUTCLASSED * larger else row)
+            larger = padded[-1].seconds
+    return padded
+
+
+def _is_understudy(rows: Rows) -> bool:
+    """Whether a provider counts only where no other ran: engines do not ship it, or its timing method is unknown."""
+    ours = provider(rows[0]) == "triton" and rows[0].source == "probed"
+    return ours or "int4pack" in provider(rows[0]) or not any(row.timing for row in rows)
+
+
+def _not_outclassed(rows: Rows, rivals: list[Surface], gpu: Gpu) -> Iterator[Measurement]:
+    """At a load where a provider usually lags, only the shapes where it leads are kept."""
+
+    def lag(row: Measurement) -> float:
+        estimates = [rival.seconds(row.op, gpu) for rival in rivals if rival.covers(row.op)]
+        return row.seconds / min(estimates, default=row.seconds)
+
+    for alike in grouped(rows, lambda row: round(coordinates(row.op)[1])).values():
+        lags = [lag(row) for row in alike]
+        outclassed = median(lags) > _OUTCLASSED
+        yield from (row for row, own in zip(alike, lags, strict=True) if own <= 1 or not outclassed)
