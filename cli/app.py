@@ -10,8 +10,10 @@ from ..catalog.errors import InputError, RoofcastError
 from .calibrate import calibrate
 from .cases import Question
 from .model import model
+from .plan import plan
 from .step import step
 from .terminal import note, say
+from .validate import validate
 
 app = typer.Typer(
     add_completion=False,
@@ -24,6 +26,8 @@ app = typer.Typer(
 app.command()(calibrate)
 app.command(cls=Question)(model)
 app.command(cls=Question)(step)
+app.command(cls=Question)(plan)
+app.command()(validate)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,1 @@
+"""From traffic to a fleet: a simulated scheduler over calibrated step times."""

@@ -1,0 +1,166 @@
+"""How many replicas carry the traffic within its targets, and what happens when some are lost."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from ...catalog.errors import InfeasibleError
+from ..calibration import Calibration
+from .bounds import MAX_REPLICAS
+from .forecast import METRIC_NAMES
+from .goals import Miss, Sizing, Targets, nearest_workable
+from .replica import Replica
+from .workload import Workload
+
+# An option that is sure to cost this many times the best so far is not worth simulating, even as a runner-up.
+_WORTH_SHOWING = 2.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A layout, and what one of its GPUs costs an hour."""
+
+    replica: Replica
+    price: float | None
+
+    @property
+    def family(self) -> tuple[Calibration, str]:
+        """Its card and precision."""
+        return self.replica.calibration, self.replica.deployment.model.weights
+
+
+@dataclass(frozen=True)
+class Sized:
+    candidate: Candidate
+    serving: int  # replicas, not counting spares
+    binding: Workload  # the scenario that needs the most
+
+
+class Outage(msgspec.Struct, frozen=True, kw_only=True):
+    """The design load on what is left, in the scenario that suffers most."""
+
+    lost: str
+    replicas_left: int
+    holds: bool
+    utilisation: float | None = None
+    problems: tuple[str, ...] = ()
+
+
+class Search:
+    def __init__(self, scenarios: Sequence[Workload], targets: Targets, sizing: Sizing) -> None:
+        self.scenarios = scenarios
+        self.targets = targets
+        self.sizing = sizing
+
+    def rank(self, candidates: Sequence[Candidate]) -> list[Sized]:
+        """The best first. Each card's and precision's best is always among them."""
+        found: list[Sized] = []
+        for candidate in sorted(candidates, key=lambda candidate: candidate.replica.gpus):
+            rivals = [self._gpus(sized) for sized in found if sized.candidate.family == candidate.family]
+            most = int(_WORTH_SHOWING * min(rivals) / candidate.replica.gpus) if rivals else MAX_REPLICAS
+            if sized := self._size(candidate, most):
+                found.append(sized)
+        if not found:
+            raise InfeasibleError(self._why_not(candidates))
+        return sorted(found, key=self._merit)
+
+    def problems(self, replica: Replica, workload: Workload, replicas: int) -> list[str]:
+        """Why so many replicas fail the scenario, if they do."""
+        problems = []
+        if (load := replica.utilisation(workload, replicas)) and load >= 1:
+            problems.append(
+                f"overload: {workload.design_rate:,.4g} requests/s arrive, and"
+                f" {replicas * replica.capacity(workload):,.3g} can be served, so the queue grows without end"
+            )
+        elif self.targets.limits:
+            problems += map(str, self.targets.misses(replica.serve(workload, replicas)))
+        if replicas < _replicas_for_conversations(replica, workload):
+            problems.append(f"the pools hold only {replicas * replica.requests_that_fit(workload):,} conversations")
+        return problems
+
+    def outages(self, replica: Replica, replicas: int) -> list[Outage]:
+        per_node = max(1, self.sizing.gpus_per_node // replica.gpus)
+        losses = {"one replica": 1, "one node": min(per_node, replicas)}
+        return [self._outage(replica, lost, replicas - count) for lost, count in losses.items()]
+
+    def _outage(self, replica: Replica, lost: str, left: int) -> Outage:
+        if not left:
+            return Outage(lost=lost, replicas_left=0, holds=False, problems=("nothing is left to serve",))
+        problems = max((self.problems(replica, workload, left) for workload in self.scenarios), key=len)
+        load = max(replica.utilisation(workload, left) or 0 for workload in self.scenarios) or None
+        return Outage(lost=lost, replicas_left=left, holds=not problems, utilisation=load, problems=tuple(problems))
+
+    def _size(self, candidate: Candidate, most: int) -> Sized | None:
+        replica = candidate.replica
+        if most < 1:
+            return None
+        needs = {workload: self._for_load(replica, workload) for workload in self.scenarios}
+        binding = max(needs, key=lambda workload: needs[workload])
+        count: int | None = self.sizing.replicas or math.ceil(needs[binding])
+        if self.sizing.replicas:
+            binding = max(needs, key=lambda w: (bool(self.problems(replica, w, self.sizing.replicas or 1)), needs[w]))
+        elif self.targets.limits:
+            for workload in sorted(needs, key=lambda workload: -needs[workload]):
+                least, count = count, count and self._for_targets(replica, workload, count, most)
+                binding = binding if count == least else workload
+        return Sized(candidate, count, binding) if count and count <= most else None
+
+    def _for_load(self, replica: Replica, workload: Workload) -> float:
+        share = (replica.utilisation(workload, 1) or 0) / self.sizing.utilisation
+        return max(share, _replicas_for_conversations(replica, workload), 1e-9)
+
+    def _for_targets(self, replica: Replica, workload: Workload, least: int, most: int) -> int | None:
+        def holds(replicas: int) -> bool:
+            return not self.targets.misses(replica.serve(workload, replicas, headroom=1 / self.sizing.utilisation))
+
+        if least > most or holds(least):
+            return least
+        if self.targets.misses(replica.serve_alone(workload)):
+            return None
+        return _first_that_holds(holds, least, most)
+
+    def _gpus(self, sized: Sized) -> int:
+        return (sized.serving + self.sizing.spare) * sized.candidate.replica.gpus
+
+    def _merit(self, sized: Sized) -> tuple[float, ...]:
+        """Among equals in price and count, the one with the most room for growth, or else the simplest."""
+        replica, gpus = sized.candidate.replica, self._gpus(sized)
+        cost = gpus * (sized.candidate.price or 1)
+        fails = bool(self.sizing.replicas and self.problems(replica, sized.binding, sized.serving))
+        order = (gpus, cost) if self.sizing.objective == "gpus" else (cost, gpus)
+        return fails, *order, replica.utilisation(sized.binding, sized.serving) or 0, replica.deployment.pp
+
+    def _why_not(self, candidates: Sequence[Candidate]) -> str:
+        def idle_misses(replica: Replica) -> list[Miss]:
+            misses = [miss for w in self.scenarios for miss in self.targets.misses(replica.serve_alone(w))]
+            return list({miss.metric: miss for miss in sorted(misses, key=lambda miss: miss.forecast_ms)}.values())
+
+        outcomes = {candidate.replica: idle_misses(candidate.replica) for candidate in candidates}
+        fastest = min(outcomes, key=lambda r: max((m.forecast_ms / m.target_ms for m in outcomes[r]), default=0))
+        if not (misses := outcomes[fastest]):
+            return f"This load needs more than {MAX_REPLICAS:,} replicas. Check the rate, and the targets' units."
+        nearest = " and ".join(f"{METRIC_NAMES[m.metric]} {nearest_workable(m):,.10g} ms" for m in misses)
+        return (
+            f"The target cannot be met by any number of GPUs, because even with no other request to serve, on the"
+            f" fastest layout ({fastest}), {' and '.join(map(str, misses))}. The nearest workable target is {nearest};"
+            " a faster card, a smaller model, fewer bits or shorter requests would go lower."
+        )
+
+
+def _replicas_for_conversations(replica: Replica, workload: Workload) -> float:
+    return (workload.conversations or 0) * (1 + workload.growth) / replica.requests_that_fit(workload)
+
+
+def _first_that_holds(holds: Callable[[int], bool], fails: int, most: int) -> int | None:
+    """Gallops up from a count that fails, then bisects."""
+    stride = max(1, fails // 4)
+    while fails < most and not holds(enough := min(most, fails + stride)):
+        fails, stride = enough, 2 * stride
+    if fails >= most:
+        return None
+    while enough - fails > 1:
+        middle = (fails + enough) // 2
+        fails, enough = (fails, middle) if holds(middle) else (middle, enough)
+    return enough

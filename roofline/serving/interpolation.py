@@ -1,0 +1,45 @@
+"""Stand-ins for costly functions of a step's shape, which evaluate them only at the few knots that a run comes near."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache
+
+# Two knots an octave, and the first count past each small tile edge, where a matmul's time takes a stair step.
+_KNOTS = sorted({1, 33, 65, 129, 257, 513} | {2**n for n in range(32)} | {3 * 2**n for n in range(3, 31)})
+
+
+def curve(function: Callable[[int], float]) -> Callable[[int], float]:
+    """Of a count from 1 up."""
+    exact = cache(function)
+
+    @cache
+    def between_knots(count: int) -> float:
+        index = bisect_left(_KNOTS, count)
+        below, above = _KNOTS[index - 1], _KNOTS[index]
+        if count == above:
+            return exact(count)
+        return exact(below) + (exact(above) - exact(below)) * (count - below) / (above - below)
+
+    return between_knots
+
+
+def surface(function: Callable[[int, int], float]) -> Callable[[int, float], float]:
+    """Of a count and a context. Attention is close to linear in the context, so one knot an octave is enough."""
+
+    @cache
+    def at_context(context: int) -> Callable[[int], float]:
+        return curve(lambda count: function(count, context))
+
+    @cache
+    def line(count: int, octave: int) -> tuple[float, float]:
+        if not octave:
+            return at_context(0)(count), 0.0
+        low = 2 ** (octave - 1)
+        slope = (at_context(2 * low)(count) - at_context(low)(count)) / low
+        return at_context(low)(count) - slope * low, slope
+
+    def between_knots(count: int, context: float) -> float:
+        intercept, slope = line(count, int(context).bit_length())
+        return intercept + slope * context
+
+    return between_knots

@@ -1,0 +1,42 @@
+"""The ways of spreading one replica over GPUs that are worth trying."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from msgspec.structs import replace
+
+from ...catalog.errors import InputError
+from ..fitting import host_tps, require_fit, smallest_tp
+from ..memory import Deployment, budget
+from ..sharding import valid_tps
+from .setup import Setup
+
+_MOST_STAGES = 16
+
+
+def smallest_layout(deployment: Deployment, setup: Setup) -> Deployment:
+    """Raises InfeasibleError, with the remedies, if nothing fits."""
+    if not setup.tp:
+        deployment = replace(deployment, tp=smallest_tp(deployment) or host_tps(deployment)[-1])
+    require_fit(deployment)
+    return deployment
+
+
+def layouts_to_search(deployment: Deployment, setup: Setup, gpus_per_node: int) -> list[Deployment]:
+    """Each TP within a node, with the fewest pipeline stages that fit and, within a node, a few more."""
+    legal = valid_tps(deployment.model, deployment.expert_parallel)
+    depths = 2 if deployment.gpu.has_nvlink else 4  # over PCIe, stages are often a better use of cards than TP
+    layouts: list[Deployment] = []
+    for tp in [setup.tp] if setup.tp else [tp for tp in legal if tp <= gpus_per_node]:
+        fitting = list(islice(_pipelines_that_fit(replace(deployment, tp=tp), setup), depths))
+        layouts += fitting[:1] + [layout for layout in fitting[1:] if tp * layout.pp <= gpus_per_node]
+    return layouts or [smallest_layout(deployment, setup)]
+
+
+def _pipelines_that_fit(deployment: Deployment, setup: Setup) -> Iterator[Deployment]:
+    for pp in [setup.pp] if setup.pp else range(1, _MOST_STAGES + 1):
+        # An illegal layout is passed over here. If none is left, `smallest_layout` says what is wrong.
+        with suppress(InputError):
+            if budget(layout := replace(deployment, pp=pp)).fits:
+                yield layout

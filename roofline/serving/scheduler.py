@@ -1,0 +1,249 @@
+"""Continuous batching on one replica, simulated over any step-time function.
+
+Decoding sequences all advance together, so they are kept as running totals and a heap of finishing steps. A step
+costs the same to simulate whatever the batch, and a stretch of pure decoding is taken in one jump.
+"""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ...catalog.schedulers import Policy
+
+Chunk = tuple[int, int]  # the prompt tokens to compute, and the tokens already in the cache before them
+StepTime = Callable[[int, float, Sequence[Chunk]], float]  # of decoding sequences, their mean context, and chunks
+_Obstacle = Literal["KV pool", "sequence limit"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Server:
+    """All that the scheduler knows of model, card and engine."""
+
+    step_time: StepTime
+    footprint: Callable[[int], int]  # the pool bytes that a sequence of so many tokens holds, in whole blocks
+    pool: int
+    max_sequences: int
+    max_tokens: int
+    policy: Policy
+    microbatches: int = 1  # in flight at once, each with its own token budget: one for each pipeline stage
+    intake_seconds: float = 0.0  # the front end takes in one request at a time
+    intake_seconds_per_token: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    prompt: int
+    reply: int
+    sent: float = 0.0
+    cached: int = 0  # leading prompt tokens that the prefix cache supplies
+    # The simulation fills in the rest.
+    queued: float = math.nan
+    started: float = math.nan
+    first_token: float = math.nan
+    finished: float = math.nan
+    generated: int = 0  # like `held`, as of the step at which it `joined` the decoding batch
+    computed: int = 0
+    held: int = 0
+    growth: int = 0  # bytes a step: the blocks that its reply will take, spread evenly
+    joined: int = 0
+
+
+@dataclass(slots=True)
+class Totals:
+    """What the server did. The integrals are over busy time."""
+
+    busy_seconds: float = 0.0
+    prefill_seconds: float = 0.0  # in steps that held any prompt tokens
+    prefill_steps: int = 0
+    prefill_tokens: int = 0
+    output_tokens: int = 0
+    batch_integral: float = 0.0
+    context_integral: float = 0.0
+    pool_integral: float = 0.0
+    peak_pool: int = 0
+    preemptions: int = 0
+    seconds_short_of_pool: float = 0.0
+    seconds_short_of_slots: float = 0.0
+
+
+class Simulation:
+    """Serves `requests` at their `sent` times or, given `clients`, each as soon as a client is free."""
+
+    def __init__(self, server: Server, requests: Sequence[Request], clients: int | None = None) -> None:
+        self.server = server
+        self.requests = requests
+        self.totals = Totals()
+        self.now = 0.0
+        self.pool_used = 0
+        self._arriving: deque[Request] = deque()
+        self._waiting: deque[Request] = deque()
+        self._prefilling: Request | None = None  # the one whose prompt the last step left unfinished
+        self._decoding: dict[int, Request] = {}  # by ticket, oldest first
+        self._finishing: list[tuple[int, int]] = []  # a heap of (step, ticket)
+        self._tickets = self._step = self._context = self._growth = 0
+        self._intake_free = self._last_step_began = 0.0
+        self._obstacle: _Obstacle | None = None
+        self._unsent = deque(requests[clients:] if clients else ())
+        for request in requests[:clients]:
+            self._send(request, request.sent)
+
+    def run(self, until: int | None = None) -> Totals:
+        """Runs until the first `until` requests have finished; those after them only keep up the load."""
+        for request in self.requests[:until]:
+            while math.isnan(request.finished):
+                self._advance()
+        return self.totals
+
+    def _advance(self) -> None:
+        # An engine that overlaps host and device chose this step's batch while the last one ran.
+        horizon = self._last_step_began if self.server.policy.overlaps else self.now
+        while self._arriving and self._arriving[0].queued <= horizon:
+            self._waiting.append(self._arriving.popleft())
+        while self.pool_used + self._growth > self.server.pool:
+            self._preempt()
+        self._obstacle = None
+        if (self._prefilling or self._waiting) and (batch := self._choose_prefills()):
+            self._prefill(batch)
+        elif self._decoding:
+            self._decode_stretch()
+        else:
+            self.now = self._last_step_began = max(self.now, self._arriving[0].queued)
+
+    def _send(self, request: Request, time: float) -> None:
+        intake = self.server.intake_seconds + self.server.intake_seconds_per_token * request.prompt
+        request.sent = time
+        request.queued = self._intake_free = max(time, self._intake_free) + intake
+        self._arriving.append(request)
+
+    def _choose_prefills(self) -> list[tuple[Request, Chunk]]:
+        """First come, first served, within the token budget."""
+        server, policy = self.server, self.server.policy
+        budget = server.max_tokens * server.microbatches - (len(self._decoding) if policy.mixes else 0)
+        batch: list[tuple[Request, Chunk]] = []
+        running = len(self._decoding) + (self._prefilling is not None)
+        while budget > 0 and (self._prefilling or self._waiting):
+            request = self._prefilling or self._waiting[0]
+            needed = request.prompt + request.generated - (request.computed or request.cached)
+            if needed > budget and batch and not policy.chunks:
+                break
+            if request is not self._prefilling:
+                if not self._admit(request, running):
+                    break
+                running += 1
+            tokens = min(needed, budget, server.max_tokens) if policy.chunks else needed
+            self._prefilling = request if tokens < needed else None
+            batch.append((request, (tokens, request.computed)))
+            request.computed += tokens
+            budget -= tokens
+        return batch
+
+    def _admit(self, request: Request, running: int) -> bool:
+        server = self.server
+        if running >= server.max_sequences:
+            self._obstacle = "sequence limit"
+            return False
+        final = server.footprint(request.prompt + request.reply)
+        held = server.footprint(request.prompt + request.generated) if server.policy.preempts else final
+        if self.pool_used + self._growth + held > server.pool or final > server.pool:
+            if not running:
+                raise ValueError(f"a request of {request.prompt + request.reply} tokens can never fit the pool")
+            self._obstacle = "KV pool"
+            return False
+        self._waiting.popleft()
+        self.pool_used += held
+        request.held, request.growth = held, (final - held) // (request.reply - request.generated)
+        request.computed = request.cached
+        if math.isnan(request.started):
+            request.started = self.now
+        return True
+
+    def _prefill(self, batch: list[tuple[Request, Chunk]]) -> None:
+        decodes = len(self._decoding) if self.server.policy.mixes else 0
+        chunks = [chunk for _, chunk in batch]
+        seconds = self.server.step_time(decodes, self._context / decodes if decodes else 0.0, chunks)
+        self._elapse(1, seconds, decodes)
+        self.totals.prefill_seconds += seconds
+        self.totals.prefill_steps += 1
+        for request, (tokens, cached) in batch:
+            self.totals.prefill_tokens += tokens
+            if cached + tokens == request.prompt + request.generated:
+                self._start_decoding(request)
+        self._retire()
+
+    def _decode_stretch(self) -> None:
+        """Jumps to the next event: a reply ends, the pool fills, or a request arrives."""
+        server, decodes = self.server, len(self._decoding)
+        context = self._context / decodes
+        steps = self._finishing[0][0] - self._step
+        if self._growth:
+            steps = min(steps, (server.pool - self.pool_used) // self._growth)
+        if steps > 1 and self._arriving and not self._waiting:
+            until_arrival = (self._arriving[0].queued - self.now) / server.step_time(decodes, context, ())
+            steps = max(1, min(steps, math.ceil(until_arrival) + server.policy.overlaps))
+        self._elapse(steps, server.step_time(decodes, context + (steps - 1) / 2, ()), decodes)
+        self._retire()
+
+    def _elapse(self, steps: int, step_seconds: float, decodes: int) -> None:
+        seconds, totals = steps * step_seconds, self.totals
+        self.now += seconds
+        self._last_step_began = self.now - step_seconds
+        grown = 0
+        if decodes:
+            grown = steps * self._growth
+            self._step += steps
+            self._context += steps * decodes
+            self.pool_used += grown
+            totals.output_tokens += steps * decodes
+        totals.busy_seconds += seconds
+        totals.batch_integral += seconds * len(self._decoding)
+        totals.context_integral += seconds * (self._context - steps * decodes / 2)
+        totals.pool_integral += seconds * (self.pool_used - grown / 2)
+        totals.peak_pool = max(totals.peak_pool, self.pool_used)
+        if self._obstacle == "KV pool":
+            totals.seconds_short_of_pool += seconds
+        elif self._obstacle:
+            totals.seconds_short_of_slots += seconds
+
+    def _start_decoding(self, request: Request) -> None:
+        """The step that completes a prompt also yields a token."""
+        if not request.generated:
+            request.first_token = self.now
+        request.generated += 1
+        request.joined = self._step
+        self.totals.output_tokens += 1
+        self._context += request.prompt + request.generated
+        self._growth += request.growth
+        self._tickets += 1
+        self._decoding[self._tickets] = request
+        heapq.heappush(self._finishing, (self._step + request.reply - request.generated, self._tickets))
+
+    def _retire(self) -> None:
+        while self._finishing and self._finishing[0][0] <= self._step:
+            # A preempted request leaves its old ticket in the heap.
+            if request := self._decoding.pop(heapq.heappop(self._finishing)[1], None):
+                self._release(request)
+                request.finished = self.now
+                if self._unsent:
+                    self._send(self._unsent.popleft(), self.now)
+
+    def _preempt(self) -> None:
+        """The newest request gives up its blocks and goes back to the head of the queue, to be recomputed."""
+        if self._prefilling:
+            request, self._prefilling = self._prefilling, None
+            self.pool_used -= request.held
+        else:
+            request = self._decoding.popitem()[1]
+            self._release(request)
+        request.computed = 0
+        self._waiting.appendleft(request)
+        self.totals.preemptions += 1
+
+    def _release(self, request: Request) -> None:
+        steps = self._step - request.joined
+        request.generated += steps
+        self.pool_used -= request.held + steps * request.growth
+        self._context -= request.prompt + request.generated
+        self._growth -= request.growth

@@ -1,0 +1,1 @@
+"""Predictions held against the results of real benchmarks."""

@@ -1,0 +1,102 @@
+"""A measured run, joined to the set-up that it ran on, so that it can be forecast."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ...catalog.errors import InputError, RoofcastError
+from ...catalog.models import load_model
+from ...catalog.schedulers import Overheads
+from ..calibration import Calibration, calibrate
+from ..memory import Deployment
+from ..serving.fitted import engine_constants
+from ..serving.forecast import Latency, Throughput
+from ..serving.layouts import smallest_layout
+from ..serving.replica import Replica
+from ..serving.setup import Setup
+from .results import Means, Run
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    measured: float
+    predicted: float
+    low: float
+    high: float
+    error: float  # of the prediction, as a share of the measurement
+
+
+class Validation(msgspec.Struct, frozen=True, kw_only=True):
+    run: str
+    setup: str
+    input_len: int
+    output_len: int
+    concurrency: int | None
+    rate: float | None
+    calibration: str
+    engine_overheads: str
+    metrics: dict[str, Comparison]  # of those that were measured
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    run: Run
+    deployment: Deployment
+    calibration: Calibration
+    assumed: tuple[str, ...] = ()
+
+    def predict(self, overheads: Overheads) -> Means:
+        served = Replica(self.deployment, self.calibration, overheads).serve(self.run.workload, 1)
+        latencies = served.statistic("ttft_ms", "mean"), served.statistic("tpot_ms", "mean")
+        return Means(*latencies, served.requests_per_s * served.mean_reply)
+
+    def validate(self) -> Validation:
+        deployment, workload = self.deployment, self.run.workload
+        constants = engine_constants(deployment.engine)
+        replica = Replica(deployment, self.calibration, constants.overheads)
+        forecast = replica.forecast(workload, 1)
+        measured = msgspec.structs.asdict(self.run.measured)
+        return Validation(
+            run=workload.name,
+            setup=f"{deployment.model.name} on {replica}, {deployment.engine.title} {deployment.engine.version}",
+            input_len=round(workload.mean_input),
+            output_len=round(workload.mean_output),
+            concurrency=workload.concurrency,
+            rate=workload.rate,
+            calibration=self.calibration.description,
+            engine_overheads=constants.origin,
+            metrics={name: _compare(value, getattr(forecast, name)) for name, value in measured.items() if value},
+            warnings=[*self.assumed, *constants.warnings, *self.calibration.warnings, *replica.caveats],
+        )
+
+
+def benchmark_of(run: Run, given: Mapping[str, Any]) -> Benchmark:
+    """`given` holds `model`, `gpu` and fields of Setup. It outranks the file; between them they must name both."""
+    facts = run.server | dict(given)
+    if lacking := [f"--{name}" for name in ("model", "gpu") if name not in facts]:
+        raise InputError(
+            f"{run.workload.name} does not say what it ran on: add {' and '.join(lacking)} (and --tp, --engine and"
+            " --weights, unless they were the defaults)."
+        )
+    try:
+        setup = msgspec.convert(facts, Setup, strict=False)
+        calibration = calibrate(str(facts["gpu"]))
+        deployment = setup.deploy(load_model(str(facts["model"]), setup.weights), calibration.gpu, run.workload.longest)
+        deployment = smallest_layout(deployment, setup)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{run.workload.name} states an impossible set-up: {error}.") from error
+    except RoofcastError as error:
+        raise type(error)(f"{run.workload.name}: {error}") from error
+    if run.workload.mean_length > deployment.max_model_len:
+        raise InputError(
+            f"{run.workload.name}: its requests exceed the context of {deployment.max_model_len:,} tokens."
+        )
+    defaults = {"tp": deployment.tp, "engine": deployment.engine.name, "engine_version": deployment.engine.version}
+    assumed = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in defaults.items() if name not in facts)
+    return Benchmark(run, deployment, calibration, (f"Assuming {assumed}: say if it was otherwise.",) * bool(assumed))
+
+
+def _compare(measured: float, forecast: Latency | Throughput) -> Comparison:
+    return Comparison(measured, forecast.mean, forecast.low, forecast.high, forecast.mean / measured - 1)

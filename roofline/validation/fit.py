@@ -1,0 +1,105 @@
+"""Fits an engine's overheads to the user's benchmarks, and tests the fit on runs that it did not see."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ...catalog.errors import InputError
+from ...catalog.schedulers import Overheads, find_overheads
+from .benchmark import Benchmark
+from .results import Means
+
+Array = NDArray[np.float64]
+
+# For each constant: how far hosts and versions usually move it, and its least and greatest believable values.
+_FREE = {
+    "step_ms": (1.5, 0, 100),
+    "sequence_us": (30, 0, 2000),
+    "launch_us": (400, 0, 20_000),
+    "request_ms": (8, 0, 1000),
+    "decode_factor": (0.12, 0.5, 4),
+    "prefill_factor": (0.15, 0.5, 4),
+}
+_SCALE, _LEAST, _MOST = np.array(list(_FREE.values()), dtype=float).T
+_NOISE = np.array([0.1, 0.03, 0.05])  # between repeats of one benchmark, in each of Means' fields
+_ROUNDS = 4
+_FOLDS = 5
+
+
+class Fit(msgspec.Struct, frozen=True, kw_only=True):
+    """Errors are mean absolute shares. `left_out` forecasts each run with constants fitted without it."""
+
+    overheads: Overheads
+    shipped: Overheads
+    error_shipped: Means
+    error_fitted: Means
+    error_left_out: Means
+
+
+def fit_overheads(benchmarks: Sequence[Benchmark]) -> Fit:
+    if len(benchmarks) < 2:
+        raise InputError("--fit needs at least two runs, so that one can be left out to test it. Vary the concurrency.")
+    if len({benchmark.deployment.engine.name for benchmark in benchmarks}) > 1:
+        raise InputError("--fit takes the runs of one engine at a time.")
+    problem = _Problem(benchmarks)
+    everything = np.arange(len(benchmarks))
+    folds = [everything[fold::_FOLDS] for fold in range(min(_FOLDS, len(benchmarks)))]
+    left_out = [problem.misses(problem.solve(np.setdiff1d(everything, fold)), fold) for fold in folds]
+    constants = problem.solve(everything)
+    return Fit(
+        overheads=problem.overheads(constants),
+        shipped=problem.shipped,
+        error_shipped=_mean_error(problem.first_misses),
+        error_fitted=_mean_error(problem.misses(constants, everything)),
+        error_left_out=_mean_error(np.concatenate(left_out)),
+    )
+
+
+class _Problem:
+    """Least squares on log ratios, pulled towards the shipped constants, which settle what the runs leave open.
+
+    A simulation is rough at small scales, so slopes are taken once, over wide steps, and serve every round and fold.
+    """
+
+    def __init__(self, benchmarks: Sequence[Benchmark]) -> None:
+        self.benchmarks = benchmarks
+        self.shipped = find_overheads(benchmarks[0].deployment.engine)
+        self.start = np.array([getattr(self.shipped, name) for name in _FREE])
+        everything = np.arange(len(benchmarks))
+        self.first_misses = self.misses(self.start, everything)
+        moved = [self.misses(self.start + step, everything) for step in np.diag(_SCALE)]
+        self.slopes = np.nan_to_num(np.stack([(misses - self.first_misses) / _NOISE for misses in moved], axis=-1))
+
+    def overheads(self, constants: Array) -> Overheads:
+        return msgspec.structs.replace(self.shipped, **dict(zip(_FREE, constants.round(3).tolist(), strict=True)))
+
+    def misses(self, constants: Array, runs: NDArray[np.intp]) -> Array:
+        """log(predicted / measured) by run and metric; NaN where there is nothing to compare."""
+        overheads, chosen = self.overheads(constants), [self.benchmarks[run] for run in runs]
+        predicted = np.array([msgspec.structs.astuple(benchmark.predict(overheads)) for benchmark in chosen])
+        measured = np.array([msgspec.structs.astuple(benchmark.run.measured) for benchmark in chosen], dtype=float)
+        return np.asarray(np.log(np.where(predicted > 0, predicted, np.nan) / measured))
+
+    def solve(self, runs: NDArray[np.intp]) -> Array:
+        from scipy.optimize import lsq_linear
+
+        design = np.vstack([self.slopes[runs].reshape(-1, len(_FREE)), np.eye(len(_FREE))])
+        constants, tried = self.start, []
+        for _ in range(_ROUNDS + 1):
+            misses = self.misses(constants, runs) if tried else self.first_misses[runs]
+            residuals = np.concatenate([np.nan_to_num(misses / _NOISE).ravel(), (constants - self.start) / _SCALE])
+            tried.append((residuals @ residuals, constants))
+            step = lsq_linear(
+                design, -residuals, bounds=((_LEAST - constants) / _SCALE, (_MOST - constants) / _SCALE)
+            ).x
+            if abs(step).max() < 0.05:
+                break
+            constants = (constants + step * _SCALE).clip(_LEAST, _MOST)
+        return min(tried, key=lambda attempt: attempt[0])[1]
+
+
+def _mean_error(misses: Array) -> Means:
+    known = [np.abs(np.expm1(column[~np.isnan(column)])) for column in misses.T]
+    return Means(*(float(errors.mean()) if len(errors) else None for errors in known))

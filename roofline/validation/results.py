@@ -1,0 +1,234 @@
+"""Reads what the benchmark tools write: `vllm bench serve`, SGLang's bench_serving, guidellm and aiperf."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...catalog.errors import InputError
+from ...catalog.files import MIB, read_json
+from ..serving.trace_file import json_lines
+from ..serving.workload import Workload
+
+MAX_BYTES = 256 * MIB
+MAX_RUNS = 500
+GUIDELLM_FORMAT = 2
+_EVENLY_SPACED = 1000.0  # as a burstiness
+_MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
+
+# Each fact about the server, under the names that SGLang's `server_info` and vLLM's `--metadata` give it.
+_SERVER_FACTS = {
+    "model": ("model_path", "model", "model_id"),
+    "gpu": ("gpu",),
+    "engine": ("engine",),
+    "engine_version": ("engine_version", "version"),
+    "tp": ("tp", "tp_size", "tensor_parallel_size"),
+    "pp": ("pp", "pp_size", "pipeline_parallel_size"),
+    "expert_parallel": ("expert_parallel",),
+    "weights": ("weights",),
+    "kv_dtype": ("kv_dtype", "kv_cache_dtype"),
+    "memory_fraction": ("memory_fraction", "mem_fraction_static", "gpu_memory_utilization"),
+    "max_model_len": ("max_model_len", "context_length"),
+    "max_num_seqs": ("max_num_seqs", "max_running_requests"),
+    "max_num_batched_tokens": ("max_num_batched_tokens", "chunked_prefill_size"),
+}
+
+
+class Means(msgspec.Struct, frozen=True):
+    ttft_ms: float | None
+    tpot_ms: float | None
+    output_tok_s: float | None
+
+
+class Run(msgspec.Struct, frozen=True):
+    """One benchmark. `server` holds whatever the file says of the set-up: `model`, `gpu` and fields of Setup."""
+
+    workload: Workload
+    measured: Means
+    server: dict[str, Any]
+
+
+def read_runs(path: Path) -> list[Run]:
+    runs: list[Run] = []
+    documents = _documents(path)
+    try:
+        for document in documents:
+            runs += _runs_in(document)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    if not 0 < len(runs) <= MAX_RUNS:
+        raise InputError(f"{path} holds {len(runs)} runs, and must hold from 1 to {MAX_RUNS}.")
+    names = [path.name] if len(runs) == 1 else [f"{path.name} #{number + 1}" for number in range(len(runs))]
+    replace = msgspec.structs.replace
+    return [replace(run, workload=replace(run.workload, name=name)) for run, name in zip(runs, names, strict=True)]
+
+
+def _documents(path: Path) -> list[Any]:
+    try:
+        document = read_json(path, MAX_BYTES)
+    except InputError as error:
+        if "Extra data" not in str(error):  # which is how JSON Lines fail as JSON
+            raise
+        return [document for _, document in json_lines(path, MAX_BYTES)]
+    return document if isinstance(document, list) else [document]
+
+
+def _runs_in(document: Any) -> list[Run]:
+    if _number(document, "mean_ttft_ms", "mean_tpot_ms", "output_throughput") or _find(document, "completed") == 0:
+        return [_bench_serve(document)]
+    if isinstance(benchmarks := _find(document, "benchmarks"), list):
+        if (version := _number(document, "metadata.version") or 1) > GUIDELLM_FORMAT:
+            raise InputError(f"guidellm's format {version:g} is newer than this roofcast reads. Upgrade roofcast.")
+        return [_guidellm(benchmark) for benchmark in benchmarks]
+    if _find(document, "input_config"):
+        return [_aiperf(document)]
+    raise InputError("this is not a result of vllm bench serve, SGLang's bench_serving, guidellm or aiperf.")
+
+
+def _bench_serve(result: dict[str, Any]) -> Run:
+    """SGLang's tool descends from vLLM's, and keeps its names."""
+    completed = _required(result, "completed")
+    rate, clients = _number(result, "request_rate"), _number(result, "max_concurrency")
+    if rate and clients and (_number(result, "request_throughput") or 0) >= 0.9 * rate:
+        clients = None  # the cap was not what held the load back
+    workload = _workload(
+        _required(result, "total_input_tokens") / completed,
+        _required(result, "total_output_tokens") / completed,
+        completed,
+        rate=rate,
+        clients=clients,
+        burstiness=min(_number(result, "burstiness") or 1.0, _EVENLY_SPACED),
+        spread=_length_spread(result),
+    )
+    measured = Means(*(_number(result, key) for key in ("mean_ttft_ms", "mean_tpot_ms", "output_throughput")))
+    return Run(workload, measured, _server(result))
+
+
+def _length_spread(result: dict[str, Any]) -> float:
+    """SGLang draws each length from `random_range_ratio` of its nominal value up to all of it."""
+    ratio = result.get("random_range_ratio")
+    if isinstance(ratio, int | float) and 0 <= ratio <= 1 and result.get("dataset_name", "random") == "random":
+        return (1 - ratio) / (1 + ratio)
+    return _number(result, "length_spread") or 0.0
+
+
+def _server(result: dict[str, Any]) -> dict[str, Any]:
+    info = _find(result, "server_info.server_args", "server_info")
+    stated = result | info if isinstance(info, dict) else result
+    facts = {fact: _find(stated, *keys) for fact, keys in _SERVER_FACTS.items()}
+    if not facts["engine"] and (info or str(result.get("backend")).startswith("sglang")):
+        facts["engine"] = "sglang"
+    elif not facts["engine"] and "num_prompts" in result:
+        facts["engine"] = "vllm"
+    if stated.get("quantization") == "fp8":
+        facts["weights"] = "fp8"
+    if (_number(stated, "ep_size") or 1) > 1:
+        facts["expert_parallel"] = True
+    if isinstance(facts["kv_dtype"], str):
+        facts["kv_dtype"] = facts["kv_dtype"].partition("_")[0].replace("bfloat16", "bf16")
+    return {fact: value for fact, value in facts.items() if value not in (None, "auto", -1)}
+
+
+def _guidellm(benchmark: Any) -> Run:
+    def mean(metric: str) -> str:
+        return f"metrics.{metric}.successful.mean"
+
+    strategy = _find(benchmark, "config.strategy", "args.strategy", "scheduler.strategy")
+    kind = _find(strategy, "type_")
+    paced = kind in ("constant", "poisson")
+    clients = _number(strategy, "streams") or _number(benchmark, "metrics.request_concurrency.successful.max")
+    workload = _workload(
+        _required(benchmark, mean("prompt_token_count")),
+        _required(benchmark, mean("output_token_count")),
+        _required(benchmark, "metrics.request_totals.successful", "request_totals.successful"),
+        rate=_required(strategy, "rate") if paced else None,
+        clients=None if paced else 1 if kind == "synchronous" else clients,
+        burstiness=_EVENLY_SPACED if kind == "constant" else 1.0,
+    )
+    # Its "time per output token" counts the first token too; everyone else's is its inter-token latency.
+    metrics = ("time_to_first_token_ms", "inter_token_latency_ms", "output_tokens_per_second")
+    model = _find(benchmark, "config.backend.model", "worker.backend_model")
+    return Run(workload, Means(*(_number(benchmark, mean(metric)) for metric in metrics)), _model_only(model))
+
+
+def _aiperf(result: dict[str, Any]) -> Run:
+    records = result.get("records", result)
+
+    def milliseconds(*names: str) -> float | None:
+        record = _find(records, *names)
+        value, unit = _number(record, "avg"), str(_find(record, "unit"))
+        if value and unit not in _MILLISECONDS:
+            raise InputError(f"{names[0]} is in {unit!r}, which is not a known unit of time.")
+        return value and value * _MILLISECONDS[unit]
+
+    load = _find(result, "input_config.loadgen")
+    rate = _number(load, "request_rate")
+    workload = _workload(
+        _required(records, "input_sequence_length.avg"),
+        _required(records, "output_sequence_length.avg"),
+        _required(records, "request_count.avg"),
+        rate=rate,
+        clients=None if rate else _number(load, "concurrency") or 1,
+        burstiness=_EVENLY_SPACED if _find(load, "request_rate_mode") == "constant" else 1.0,
+    )
+    measured = Means(
+        milliseconds("time_to_first_token", "ttft"),
+        milliseconds("inter_token_latency"),
+        _number(records, "output_token_throughput.avg"),
+    )
+    models = _find(result, "input_config.endpoint.model_names")
+    return Run(workload, measured, _model_only(models[0] if models and isinstance(models, list) else None))
+
+
+def _workload(
+    prompt: float,
+    reply: float,
+    requests: float,
+    *,
+    rate: float | None,
+    clients: float | None,
+    burstiness: float,
+    spread: float = 0.0,
+) -> Workload:
+    """With neither a rate nor a limit on clients, every request was sent at once."""
+    paced = rate is not None and clients is None
+    return Workload(
+        input_len=max(1, round(prompt)),
+        output_len=max(1, round(reply)),
+        length_spread=spread,
+        requests=round(requests),
+        rate=rate if paced else None,
+        burstiness=burstiness if paced else 1.0,
+        concurrency=None if paced else round(min(clients or requests, requests)),
+    )
+
+
+def _model_only(model: Any) -> dict[str, Any]:
+    return {"model": model} if model else {}
+
+
+def _find(document: Any, *paths: str) -> Any:
+    """The value at the first of these dotted paths that has one."""
+    for path in paths:
+        value = document
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            return value
+    return None
+
+
+def _number(document: Any, *paths: str) -> float | None:
+    """A positive, finite number. The tools write `inf` for no limit, and 0 or NaN for what they did not measure."""
+    try:
+        value = float(_find(document, *paths))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return value if 0 < value < math.inf else None
+
+
+def _required(document: Any, *paths: str) -> float:
+    if value := _number(document, *paths):
+        return value
+    raise InputError(f"{paths[0]} is missing or not above zero. Did any request succeed?")
