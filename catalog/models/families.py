@@ -1,6 +1,6 @@
 """From a Hugging Face config to a model, by the recipe of its family."""
 
-from collections.abc import Iterable
+import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,22 +17,16 @@ _MLPS: dict[str, type[Mlp]] = {"dense": DenseMlp, "experts": Experts}
 
 
 def describe(name: str, config: Config) -> Model:
-    """The unquantised model. An unknown family is read as a common decoder, and marked as estimated."""
-    outer_type = str(config.get("model_type") or "").lower()
+    """The unquantised model. Where its family or an encoder is not recognised, it is marked as estimated."""
+    model_type = str(config.get("model_type") or "").lower()
     nested = text_config(config)
-    text = _inherit(config, nested) if nested is not None else config
-    families = load_recipes("families")
-    family = _family([str(text.get("model_type")).lower(), f"{outer_type}_text", outer_type])
-    recipe = families[family or "unknown"]
+    text = config if nested is None else _inherit(config, nested)
+    recipe, family_doubt = _recognise(model_type, config, text)
     if nested is not None:
         text = {**recipe.get("nested_defaults", {}), **text}
-    if family is None:
-        _require_decoder(config, outer_type)
-    model = build(name, outer_type or "unknown", recipe, text)
-    towers, doubt = _towers(config, outer_type, model.hidden)
-    if family is None:
-        doubt = f"its type, {outer_type or 'unnamed'}, is not a known family, so it is read as a common decoder"
-    return replace(model, towers=towers, estimated=model.estimated or doubt)
+    model = build(name, model_type or _class_of(config), recipe, text)
+    towers, tower_doubt = _towers(config, model_type, model.hidden)
+    return replace(model, towers=towers, estimated=family_doubt or model.estimated or tower_doubt)
 
 
 def build(name: str, family: str, recipe: Recipe, config: Config) -> Model:
@@ -41,7 +35,10 @@ def build(name: str, family: str, recipe: Recipe, config: Config) -> Model:
     if type(depth) is not int or not 1 <= depth <= MAX_LAYERS:
         raise formulas.refusal("layers", "count")
     model = formulas.build("model", Model, name=name, family=family, layers=())
-    return replace(model, layers=tuple(_layer(formulas, index, model) for index in range(depth)))
+    layers = tuple(_layer(formulas, index, model) for index in range(depth))
+    if not any(layer.mixers for layer in layers):
+        raise InputError("none of its layers has attention or a recurrent mixer.")
+    return replace(model, layers=layers)
 
 
 def text_config(config: Config) -> Config | None:
@@ -55,16 +52,35 @@ def _inherit(outer: Config, text: Config) -> Config:
     return {**shared, **text}
 
 
-def _family(candidates: Iterable[str]) -> str | None:
-    return next((name for name in candidates if name != "unknown" and name in load_recipes("families")), None)
+def _recognise(model_type: str, config: Config, text: Config) -> tuple[Recipe, str | None]:
+    """The recipe to read `text` by, and a reason for doubt unless the config's type and class both point to it."""
+    families = {name: recipe for name, recipe in load_recipes("families").items() if not name.startswith("_")}
+    types = (str(text.get("model_type")).lower(), f"{model_type}_text", model_type)
+    by_type = next((families[name] for name in types if name in families), None)
+    stem = _class_of(config)
+    by_class = next((families[name] for name in families if name.removesuffix("_text").replace("_", "") == stem), None)
+    if by_type:
+        agrees = by_class or not stem or stem[:3] == model_type[:3]
+        return by_type, None if agrees else f"its class, {stem:.40}, is not known to be a {model_type:.40} model"
+    doubt = f"its type, {model_type or 'unnamed':.40}, is not a known family, so it is read as"
+    if by_class:
+        return by_class, f"{doubt} its class, {stem}, suggests" if model_type else None
+    _require_decoder(config, model_type)
+    return load_recipes("families")["_unknown"], f"{doubt} a common decoder"
+
+
+def _class_of(config: Config) -> str:
+    """`qwen3moe`, where the architecture is Qwen3MoeForCausalLM."""
+    found = re.search(r"(\w+?)(For[A-Z]|LMHead|Model\b)", str(config.get("architectures")))
+    return found[1].lower().replace("_", "") if found else ""
 
 
 def _require_decoder(config: Config, model_type: str) -> None:
-    classes = str(config.get("architectures") or "")
-    generates = any(suffix in classes for suffix in ("CausalLM", "LMHeadModel", "ConditionalGeneration"))
-    encoder = model_type.endswith(("bert", "berta")) or "MaskedLM" in classes or "Classification" in classes
-    if config.get("is_encoder_decoder") or (encoder and not generates):
-        raise InputError(f"{model_type or 'it'} is not a decoder-only language model, the only kind that is planned.")
+    classes = str(config.get("architectures"))
+    generates = re.search("CausalLM|LMHeadModel|ConditionalGeneration", classes)
+    encodes = "bert" in model_type or re.search("MaskedLM|Classification", classes)
+    if config.get("is_encoder_decoder") or (encodes and not generates):
+        raise InputError(f"{model_type or 'it':.40} is not a decoder-only language model, and only those are planned.")
 
 
 def _layer(formulas: Formulas, index: int, model: Model) -> Layer:
@@ -75,10 +91,7 @@ def _layer(formulas: Formulas, index: int, model: Model) -> Layer:
 
     shared = (formulas.build("shared", DenseMlp, role="shared"),) if formulas.applies("shared") else ()
     bare = formulas.build("layer", Layer, hidden=model.hidden, dtype=model.dtype, mixers=(), mlps=())
-    layer = replace(bare, mixers=present(_MIXERS), mlps=present(_MLPS) + shared)
-    if not layer.blocks:
-        raise InputError(f"layer {index} is of no known kind.")
-    return layer
+    return replace(bare, mixers=present(_MIXERS), mlps=present(_MLPS) + shared)
 
 
 def _towers(config: Config, model_type: str, hidden: int) -> tuple[tuple[Tower, ...], str | None]:
@@ -90,6 +103,6 @@ def _towers(config: Config, model_type: str, hidden: int) -> tuple[tuple[Tower, 
         recipe = recipes.get(f"{model_type}_{sense}")
         if recipe is None:
             doubt = f"its {sense} encoder is not a known one, so it is sized as a plain transformer"
-        formulas = Formulas(recipe or recipes["encoder"], {**own, "text_width": hidden, "outer": config})
+        formulas = Formulas(recipe or recipes["_encoder"], {**own, "text_width": hidden, "outer": config})
         towers.append(formulas.build("tower", Tower))
     return tuple(towers), doubt

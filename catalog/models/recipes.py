@@ -43,7 +43,7 @@ class Formulas:
         self.layer = 0
         self._recipe, self._config = recipe, config
         self._keys_read: dict[str, Any] = {}
-        functions = {"bool": bool, "int": int, "len": len, "max": max, "min": min}
+        functions = {"bool": bool, "int": int, "len": len, "max": max, "min": min, "own_value": self._own_value}
         self._evaluator = EvalWithCompoundTypes(names=lambda node: self._look_up(node.id), functions=functions)
 
     def value(self, section: str, field: str) -> Any:
@@ -77,6 +77,10 @@ class Formulas:
 
     def _evaluate(self, formula: Any) -> Any:
         return self._evaluator.eval(formula, _parse(formula)) if isinstance(formula, str) else formula
+
+    def _own_value(self, value: Any) -> Any:
+        """For a key that holds either one value or a value for each layer."""
+        return value[self.layer] if isinstance(value, list) else value
 
     def _look_up(self, name: str) -> Any:
         if name == "i":
