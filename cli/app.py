@@ -9,8 +9,10 @@ import typer
 from ..catalog.errors import InputError, RoofcastError
 from .calibrate import calibrate
 from .cases import Question
+from .listing import list_known
 from .model import model
 from .plan import plan
+from .show import show
 from .step import step
 from .terminal import note, say
 from .validate import validate
@@ -24,6 +26,8 @@ app = typer.Typer(
 
 # One line a command, in the order of --help. Each module leaves its heavy imports until it runs.
 app.command()(calibrate)
+app.command()(show)
+app.command("list")(list_known)
 app.command(cls=Question)(model)
 app.command(cls=Question)(step)
 app.command(cls=Question)(plan)

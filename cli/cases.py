@@ -9,12 +9,13 @@ import typer
 from typer.core import TyperCommand
 
 from ..catalog.errors import InputError, RoofcastError, did_you_mean
-from ..catalog.files import MIB
+from ..catalog.files import MIB, is_file
 from ..roofline.tables import Row, column_key, open_table
 from .options import Json
 from .terminal import note, print_json, print_table, warn
 
 MOST_CASES = 10_000
+_MAY_NAME_FILES = ("model", "gpu", "trace", "workload")  # relative to the table, if not to the working folder
 _GIVEN = "roofcast.given"
 _NUMERIC_METAVARS = {"N": Row.integer, "X": Row.number}
 
@@ -105,16 +106,13 @@ class Question(TyperCommand):
         text = row.text(column)
         if read := _NUMERIC_METAVARS.get(param.metavar or ""):
             return param.name, read(row, column)
-        if param.name == "model" and not _exists(Path(text)) and _exists(path.parent / text):
+        if param.name in _MAY_NAME_FILES and not _names_a_file(Path(text)) and _names_a_file(path.parent / text):
             text = str(path.parent / text)
         return param.name, [text] if param.multiple else text
 
 
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:
-        return False
+def _names_a_file(path: Path) -> bool:
+    return is_file(path) or is_file(path / "config.json")
 
 
 def _shared_options() -> list[Any]:

@@ -42,7 +42,7 @@ class Work(NamedTuple):
     op: Operation
 
 
-def token_work(layer: Layer, tokens: int, tp: int, needs_cast: Callable[[Gemm], bool]) -> Iterator[Work]:
+def token_work(layer: Layer, tokens: int, tp: int, skew: float, needs_cast: Callable[[Gemm], bool]) -> Iterator[Work]:
     """All that treats tokens alike, whichever sequence they belong to."""
     for linear in layer.linears:
         gemm = Gemm(linear.dtype, tokens, linear.n, linear.k)
@@ -66,7 +66,7 @@ def token_work(layer: Layer, tokens: int, tp: int, needs_cast: Callable[[Gemm], 
             case DenseMlp():
                 yield Work("activation", silu_mul(tokens, block.ffn))
             case Experts():
-                yield Work("experts", _busiest_experts(block, layer.expert_linears[0], tokens))
+                yield Work("experts", _busiest_experts(block, layer.expert_linears[0], tokens, skew))
     for _ in filter(None, (layer.mixers, layer.mlps)):
         yield Work("norm", add_rmsnorm(tokens, layer.hidden))
         if tp > 1:
@@ -157,9 +157,9 @@ def _expand_cached_latents(layer: Layer, chunk: Chunk) -> Iterator[Work]:
             yield Work(linear.name, Gemm(linear.dtype, chunk.count * chunk.context, linear.n, linear.k))
 
 
-def _busiest_experts(experts: Experts, first: Linear, tokens: int) -> Moe:
+def _busiest_experts(experts: Experts, first: Linear, tokens: int, skew: float) -> Moe:
     """Under expert parallelism a step waits for the GPU that was dealt the most, by the expected binomial maximum."""
     picks, ranks = tokens * experts.top_k, experts.ranks
     dealt = min(picks, picks / ranks + sqrt(picks / ranks * (1 - 1 / ranks) * log(ranks)))
     top_k = min(experts.held, ceil(dealt / tokens))
-    return Moe(first.dtype, round(dealt / top_k), first.k, experts.ffn, experts.held, top_k, experts.gated)
+    return Moe(first.dtype, round(dealt / top_k), first.k, experts.ffn, experts.held, top_k, experts.gated, skew)

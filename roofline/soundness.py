@@ -1,12 +1,20 @@
-"""Which timings can be believed."""
+"""Values that no real device or timing could have, which a damaged or mistyped file might."""
 
 import msgspec
 
 from .operations import AllReduce, Moe, PrefillAttention
-from .profile import Measurement
+from .profile import Device, Measurement
 
 _LARGEST_DIMENSION = 2**44
 _SECONDS = (1e-9, 1e4)
+
+
+def device_problem(device: Device) -> str | None:
+    for field in ("memory_bytes", "l2_bytes", "sm_count", "power_limit_w", "pcie_width", "max_pcie_generation"):
+        most = 64 if "pcie" in field else _LARGEST_DIMENSION
+        if not 0 <= (value := getattr(device, field) or 0) <= most:
+            return f"the device's {field} cannot be {value:,}."
+    return None
 
 
 def measurement_problem(measurement: Measurement) -> str | None:
@@ -22,4 +30,6 @@ def measurement_problem(measurement: Measurement) -> str | None:
         return "an all-reduce needs 2 or more gpus."
     if not _SECONDS[0] <= measurement.seconds <= _SECONDS[1]:
         return f"the time is {measurement.seconds * 1e6:g} us, but must be from a nanosecond to a few hours."
+    if min(measurement.joules or 0, measurement.spread or 0) < 0:
+        return "joules and spread cannot be negative."
     return None

@@ -10,7 +10,7 @@ from ..catalog.dtypes import MATH_UNIT, Dtype
 from ..catalog.models import Layer, Model
 from .calibration import Calibration, Provenance
 from .forward import Chunk, Work, chunk_work, decode_work, handover_work, head_work, token_work
-from .operations import Gemm, Operation
+from .operations import PROBE_ROUTING_SKEW, Gemm, Operation
 from .sharding import Stage, shard
 
 __all__ = ["Batch", "Chunk", "Cost", "Stepper"]
@@ -46,7 +46,7 @@ class Cost(msgspec.Struct, frozen=True):
 
 
 class Stepper:
-    """Times batches of one model on one group of GPUs.
+    """Times batches of one model on one group of GPUs. `routing_skew` is the Zipf exponent of experts' popularity.
 
     A pass is the sum of four remembered parts, for callers that keep tables of their own: `token_seconds`,
     `head_seconds`, `decode_seconds`, and `chunk_seconds` for each chunk.
@@ -60,10 +60,12 @@ class Stepper:
         pp: int = 1,
         expert_parallel: bool = False,
         kv_dtype: Dtype | None = None,
+        routing_skew: float = PROBE_ROUTING_SKEW,
     ) -> None:
         self.model = model
         self.calibration = calibration
         self.tp = tp
+        self.routing_skew = routing_skew
         self.kv_dtype = model.cache_dtype(kv_dtype)
         self.stages = shard(model, tp, pp, expert_parallel)
         self._kinds = list(Counter(layer for stage in self.stages for layer in stage.layers).items())
@@ -144,7 +146,7 @@ class Stepper:
             yield from chunk_work(layer, chunk, self.kv_dtype)
 
     def _token_work(self, layer: Layer, tokens: int) -> Iterable[Work]:
-        return token_work(layer, tokens, self.tp, self._needs_cast) if tokens else ()
+        return token_work(layer, tokens, self.tp, self.routing_skew, self._needs_cast) if tokens else ()
 
     def _decode_work(self, layer: Layer, decodes: int, context: int) -> Iterable[Work]:
         return decode_work(layer, decodes, max(1, context), self.kv_dtype) if decodes else ()

@@ -1,6 +1,7 @@
 """Profiles on disk: the user's store, and those that ship with roofcast."""
 
 import secrets
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
@@ -13,7 +14,7 @@ from ..catalog.errors import InputError
 from ..catalog.files import home, read_json, read_text, write_atomic
 from ..catalog.gpus import slug
 from .profile import FORMAT_VERSION, Device, Profile
-from .soundness import measurement_problem
+from .soundness import device_problem, measurement_problem
 
 _SHIPPED = Path(catalog.__file__).with_name("profiles")
 
@@ -35,6 +36,11 @@ class _Versioned(msgspec.Struct):
     format_version: int
 
 
+class _Heading(msgspec.Struct):
+    created: datetime
+    device: Device
+
+
 def load_profile(path: Path) -> Profile:
     text = read_text(path)
     try:
@@ -46,8 +52,7 @@ def load_profile(path: Path) -> Profile:
         read_json(path)  # which names the line, if the fault is in the syntax
         raise InputError(f"{path} is not a roofcast profile: {error}.") from error
     _check_shapes(path, profile)
-    if profile.created.tzinfo is None:
-        profile.created = profile.created.replace(tzinfo=UTC)
+    profile.created = _aware(profile.created)
     return profile
 
 
@@ -76,10 +81,20 @@ def new_profile_path(device: Device) -> Path:
 
 def stored_profiles() -> list[Stored]:
     """The store, newest first, and after them the files that are damaged."""
-    oldest = datetime.min.replace(tzinfo=UTC)
-    found = [_stored(path) for path in sorted(store_folder().glob("*.json"))]
-    found.sort(key=lambda stored: stored.profile.created if stored.profile else oldest)
-    return found[::-1]
+    return sorted(search_store(lambda device: True), key=lambda stored: stored.profile is None)
+
+
+def search_store(wanted: Callable[[Device], bool]) -> Iterator[Stored]:
+    """The files too damaged to say what they are of, then the wanted profiles, newest first and read on demand."""
+    found = []
+    for path in sorted(store_folder().glob("*.json")):
+        try:
+            heading = msgspec.json.decode(read_text(path), type=_Heading)
+            if wanted(heading.device):
+                found.append((_aware(heading.created), path.stat().st_mtime_ns, path))
+        except (InputError, OSError, RecursionError, msgspec.DecodeError):
+            yield _stored(path)
+    yield from (_stored(path) for *_, path in sorted(found, reverse=True))
 
 
 def shipped_ids() -> list[str]:
@@ -92,6 +107,10 @@ def shipped_profile(gpu_id: str) -> Profile | None:
     return load_profile(_SHIPPED / f"{gpu_id}.json") if gpu_id in shipped_ids() else None
 
 
+def _aware(moment: datetime) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
 def _stored(path: Path) -> Stored:
     try:
         return Stored(path, load_profile(path))
@@ -100,6 +119,8 @@ def _stored(path: Path) -> Stored:
 
 
 def _check_shapes(path: Path, profile: Profile) -> None:
+    if problem := device_problem(profile.device):
+        raise InputError(f"{path}: {problem}")
     for number, measurement in enumerate(profile.measurements, start=1):
         if problem := measurement_problem(measurement):
             raise InputError(f"{path}, measurement {number}: {problem}")

@@ -4,11 +4,16 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from math import log2
 
+from msgspec.structs import replace
+
 from ...catalog.dtypes import Dtype
 from ...catalog.gpus import Gpu, load_gpus
 from ..store import shipped_ids, shipped_profile
 from .evidence import Evidence
+from .surface import Law
 
+_RATE_WITH_POWER = 2 / 3  # an exponent: voltage falls with the clock, so rate falls more slowly than power
+_UNCAPPED_SHARE = 0.9  # what the best bursts in the shipped profiles reach
 _WEIGHTED = ("gemm", "moe")
 _DECODING = ("decode_attention", "mla_decode")
 _PLAIN: tuple[Dtype, ...] = ("bf16", "fp16", "fp32")
@@ -61,6 +66,40 @@ def donors(gpu: Gpu, over_links: bool = False) -> list[str]:
         return unlike_link, architecture + abs(log2(gpu.bandwidth / donor.bandwidth)) / 2
 
     return sorted(set(shipped_ids()) - {gpu.id}, key=distance)
+
+
+def comparable_peaks(gpu: Gpu, own: Sequence[Evidence], donor: Evidence) -> Gpu:
+    """Peaks on which the donor's efficiencies apply to `gpu`.
+
+    BF16 matmuls are the yardstick: whatever holds those back on this card holds back a borrowed kernel too.
+    """
+    measured = next(filter(None, map(_matmul_law, own)), None)
+    nearest = donor if measured else shipped_evidence(donors(gpu)[0])
+    ours, theirs = measured or _matmul_law(nearest), _matmul_law(donor)
+    if not (ours and theirs):
+        return gpu
+    share = 1 / ours.compute_stretch if measured else _share_of_peak(gpu, nearest.gpu, 1 / ours.compute_stretch)
+    return replace(
+        gpu,
+        bandwidth=gpu.bandwidth * theirs.memory_stretch / ours.memory_stretch,
+        peaks={unit: rate * share * theirs.compute_stretch for unit, rate in gpu.peaks.items()},
+    )
+
+
+def _matmul_law(evidence: Evidence) -> Law | None:
+    fits = (evidence.fit("gemm", dtype) for dtype in _PLAIN)
+    return next((fit.surface.law for fit in fits if fit), None)
+
+
+def _share_of_peak(gpu: Gpu, donor: Gpu, donor_share: float) -> float:
+    """How much of its peak an unmeasured card sustains. Large matmuls are limited by power, so that is not the
+    donor's share where the card has fewer watts, or tensor cores at half rate that its watts can keep busy."""
+    if not (gpu.tdp_w and donor.tdp_w and gpu.sm_count and donor.sm_count):
+        return donor_share
+    peak_ratio = gpu.peaks["bf16"] / donor.peaks["bf16"]
+    half_rate = peak_ratio < 0.55 * gpu.sm_count / donor.sm_count
+    powered: float = donor_share / peak_ratio * (gpu.tdp_w / donor.tdp_w) ** _RATE_WITH_POWER
+    return min(powered, _UNCAPPED_SHARE if half_rate else donor_share)
 
 
 @cache

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from msgspec.structs import replace
-
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError
 from ...catalog.gpus import Gpu
@@ -14,8 +12,8 @@ from ..datasheet import hardware_of, ideal_seconds, ideal_times
 from ..operations import Gemm, Operation, beats_the_pins
 from ..profile import Profile
 from ..store import shipped_ids
-from .borrowing import equivalents, shipped_evidence, stand_ins
-from .evidence import Evidence, Fit
+from .borrowing import comparable_peaks, equivalents, shipped_evidence, stand_ins
+from .evidence import Evidence, Fit, source_of_rows
 
 Provenance = Literal["probed", "published", "borrowed", "spec"]
 
@@ -27,7 +25,6 @@ class _Basis:
     """What prices one operation and dtype."""
 
     fit: Fit
-    evidence: Evidence
     peaks: Gpu  # to evaluate the surface with
     source: Provenance
     origin: str
@@ -46,7 +43,7 @@ class Calibration:
         label: str = "",
         warnings: Sequence[str] = (),
     ) -> None:
-        if not (gpu.bandwidth and "bf16" in gpu.peaks and gpu.memory_bytes):
+        if not can_plan(gpu):
             raise InputError(
                 f"{gpu.name} is not in the catalog, and its profile lacks its memory size, bandwidth or 16-bit matmul "
                 "rate. Probe it without --only."
@@ -56,9 +53,9 @@ class Calibration:
         self.warnings = [] if spec else list(warnings)
         self._label = label
         self._profiles = profiles
-        self._own = [Evidence(profile) for profile in profiles]
+        self.evidence = [Evidence(profile) for profile in profiles]
         if gpu.id in shipped_ids():
-            self._own.append(shipped_evidence(gpu.id))
+            self.evidence.append(shipped_evidence(gpu.id))
         self._bases: dict[tuple[type, Dtype], _Basis | None] = {}
         self.seconds = lru_cache(_REMEMBERED_OPERATIONS)(self._seconds)
 
@@ -73,15 +70,13 @@ class Calibration:
     @property
     def profile(self) -> Profile | None:
         """The profile that is asked first, unless everything is borrowed."""
-        return self._own[0].profile if self._own else None
+        return self.evidence[0].profile if self.evidence else None
 
     @property
     def source(self) -> Provenance:
         if self.spec:
             return "spec"
-        if self.profile is None:
-            return "borrowed"
-        return "probed" if any(row.source == "probed" for row in self.profile.measurements) else "published"
+        return source_of_rows(self.profile.measurements) if self.profile else "borrowed"
 
     @property
     def description(self) -> str:
@@ -92,12 +87,11 @@ class Calibration:
         if self.profile is None:
             return f"efficiency {self.origin_of(Gemm('bf16', 1, 1, 1))}"
         if not self._profiles:
-            return (
-                f"shipped profile, {'probed on another such card' if self.source == 'probed' else 'published timings'}"
-            )
+            made = "probed by roofcast on another such card" if self.source == "probed" else "from published timings"
+            return f"the shipped profile, {made}"
         made = "probed" if self.source == "probed" else "built from published timings"
         on_cpu = " on a CPU" if self.profile.device.kind == "cpu" else ""
-        return f"{self._label}, {made}{on_cpu} on {self.profile.created:%Y-%m-%d}"
+        return f"{self._label}, {made}{on_cpu} ({self.profile.created:%Y-%m-%d})"
 
     def source_of(self, op: Operation) -> Provenance:
         basis = self._basis(op)
@@ -115,7 +109,7 @@ class Calibration:
 
     def watts(self, op: Operation) -> float | None:
         """The power drawn by the most similar operation whose power was measured on this kind of card."""
-        metered = next((evidence.watts for evidence in self._own if evidence.watts), None)
+        metered = next((evidence.watts for evidence in self.evidence if evidence.watts), None)
         if self.spec or not metered:
             return None
         return metered[min(metered, key=lambda other: self._unlikeness(op, other))]
@@ -138,41 +132,30 @@ class Calibration:
     def _basis(self, op: Operation) -> _Basis | None:
         key = type(op), op.dtype
         if key not in self._bases:
-            self._bases[key] = None if self.spec else self._measured(*_kind(op)) or self._borrowed(*_kind(op))
+            kind = op.name, op.dtype
+            self._bases[key] = None if self.spec else self._measured(*kind) or self._borrowed(*kind)
         return self._bases[key]
 
     def _measured(self, name: str, dtype: Dtype) -> _Basis | None:
-        for evidence in self._own:
+        for evidence in self.evidence:
             for equivalent in equivalents(name, dtype):
                 if fit := evidence.fit(name, equivalent):
-                    where = "" if evidence is self._own[0] else " (an earlier or the shipped profile)"
-                    return _Basis(fit, evidence, evidence.gpu, fit.source, fit.source + where)
+                    where = "" if evidence is self.evidence[0] else " (an earlier or the shipped profile)"
+                    return _Basis(fit, evidence.gpu, fit.source, fit.source + where)
         return None
 
     def _borrowed(self, name: str, dtype: Dtype) -> _Basis | None:
-        for evidence, other_name, other_dtype in stand_ins(name, dtype, self.gpu, self._own):
+        for evidence, other_name, other_dtype in stand_ins(name, dtype, self.gpu, self.evidence):
             if fit := evidence.fit(other_name, other_dtype):
-                own = evidence in self._own
-                kernel = [other_dtype] * (other_dtype not in equivalents(name, dtype)) + [other_name] * (
-                    other_name != name
-                )
-                lender = " ".join(([] if own else [evidence.gpu.name]) + kernel)
-                peaks = self.gpu if own or (name == "gemm" and dtype == "bf16") else self._as_efficient_as(evidence)
-                return _Basis(fit, evidence, peaks, "borrowed", f"borrowed from {lender}")
+                own = evidence in self.evidence
+                lender = [] if own else [evidence.gpu.name]
+                if other_name != name or other_dtype not in equivalents(name, dtype):
+                    lender += [other_dtype, other_name.replace("_", " ")]
+                peaks = self.gpu if own else comparable_peaks(self.gpu, self.evidence, evidence)
+                return _Basis(fit, peaks, "borrowed", f"borrowed from {' '.join(lender)}")
         return None
 
-    def _as_efficient_as(self, donor: Evidence) -> Gpu:
-        """Peaks that carry over how this card compares with the donor on BF16 matmuls: a power limit that holds
-        those back holds back the borrowed kernel too."""
-        basis, theirs = self._basis(Gemm("bf16", 1, 1, 1)), donor.fit("gemm", "bf16")
-        if not (basis and theirs):
-            return self.gpu
-        ours = basis.fit.surface.law
-        memory = theirs.surface.law.memory_stretch / ours.memory_stretch
-        compute = theirs.surface.law.compute_stretch / ours.compute_stretch
-        peaks = {unit: rate * compute for unit, rate in self.gpu.peaks.items()}
-        return replace(self.gpu, bandwidth=self.gpu.bandwidth * memory, peaks=peaks)
 
-
-def _kind(op: Operation) -> tuple[str, Dtype]:
-    return op.name, op.dtype
+def can_plan(gpu: Gpu) -> bool:
+    """A device outside the catalog has only the peaks that its profile measured."""
+    return bool(gpu.bandwidth and "bf16" in gpu.peaks and gpu.memory_bytes)

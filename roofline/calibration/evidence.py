@@ -45,15 +45,17 @@ class Evidence:
     def counted(self, name: str, dtype: Dtype) -> list[Measurement]:
         """The one timing that stands for each measured operation."""
         rows = self.cold(name, dtype)
-        if (name, dtype) == ("moe", "fp8"):  # a kernel for block scales serves a single scale too
-            blocked = self.cold(name, "fp8-block")
-            rows += [replace(row, op=replace(row.op, dtype=dtype), impl=f"{row.impl} block") for row in blocked]
-        providers = [[self._sustained(row) for row in best_of(own)] for own in grouped(rows, provider).values()]
+        providers = [[self.sustained(row) for row in best_of(own)] for own in grouped(rows, provider).values()]
         return padded_where_faster(best_of(contenders(providers, self.gpu)))
 
     def cold(self, name: str, dtype: Dtype) -> list[Measurement]:
+        """Every timing whose operands came from memory."""
         providers = grouped(self._rows.get((name, dtype), ()), provider)
-        return [row for rows in providers.values() for row in self._without_cache_hits(rows)]
+        rows = [row for own in providers.values() for row in self._without_cache_hits(own)]
+        if rows and (name, dtype) == ("moe", "fp8"):  # a kernel for block scales serves a single scale too
+            blocked = self.cold(name, "fp8-block")
+            rows += [replace(row, op=replace(row.op, dtype=dtype), impl=f"{row.impl} block") for row in blocked]
+        return rows
 
     @cached_property
     def watts(self) -> dict[Operation, float]:
@@ -64,9 +66,8 @@ class Evidence:
         return {row.op: row.joules / row.seconds for row in rows if row.joules} or sampled
 
     def _fitted(self, rows: Rows) -> Fit:
-        source: Source = "probed" if any(row.source == "probed" for row in rows) else "published"
         by_engines = sum(provider(row).startswith(_ENGINES) for row in rows)
-        return Fit(Surface(rows, self.gpu), source, includes_cast=2 * by_engines > len(rows))
+        return Fit(Surface(rows, self.gpu), source_of_rows(rows), includes_cast=2 * by_engines > len(rows))
 
     def _without_cache_hits(self, rows: Rows) -> list[Measurement]:
         """A provider that once beat the pins left its operands in L2, so its other small timings are suspect too."""
@@ -80,7 +81,7 @@ class Evidence:
         memory, compute = ideal_times(row.op, self.gpu)
         return memory > max(compute, _LATENCY_BOUND * row.seconds)
 
-    def _sustained(self, row: Measurement) -> Measurement:
+    def sustained(self, row: Measurement) -> Measurement:
         """A burst may run no faster than the rate that the card holds under its power cap."""
         if row.timing == "sustained" or not isinstance(row.op, Gemm) or self.profile.device.kind == "cpu":
             return row
@@ -101,6 +102,10 @@ class Evidence:
                 allowed = _NARROW_SHARE * self.gpu.peaks[unit] * rates["bf16"] / self.gpu.peaks["bf16"]
                 rates[unit] = max(rates[unit], allowed)
         return rates
+
+
+def source_of_rows(rows: Rows) -> Source:
+    return "probed" if any(row.source == "probed" for row in rows) else "published"
 
 
 def typical_rate(rows: Rows) -> float:

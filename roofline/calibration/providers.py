@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ...catalog.gpus import Gpu
-from ..operations import DecodeAttention, Gemm, MlaDecode, Moe
+from ..operations import AllReduce, DecodeAttention, Gemm, MlaDecode, Moe
 from ..profile import Measurement
 from .coordinates import coordinates
 from .surface import Surface
@@ -62,12 +62,12 @@ def contenders(providers: Sequence[Rows], gpu: Gpu) -> list[Measurement]:
 
 def padded_where_faster(rows: list[Measurement]) -> list[Measurement]:
     """An engine pads a batch that falls on a slow path, so none costs much more than a larger one."""
-    if not rows or not isinstance(rows[0].op, Gemm | Moe):
+    if not rows or not isinstance(rows[0].op, Gemm | Moe | AllReduce):
         return rows
     padded = []
     for curve in grouped(rows, lambda row: coordinates(row.op)[0]).values():
         larger = float("inf")
-        for row in sorted(curve, key=lambda row: -row.op.flops):
+        for row in sorted(curve, key=lambda row: -coordinates(row.op)[1]):
             padded.append(replace(row, seconds=larger) if row.seconds > _OUTCLASSED * larger else row)
             larger = padded[-1].seconds
     return padded

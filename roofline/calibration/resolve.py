@@ -1,5 +1,6 @@
 """From what a user calls a GPU to its calibration."""
 
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -8,10 +9,16 @@ from ...catalog.files import is_file
 from ...catalog.gpus import Gpu, lookup_gpu, slug, suggest_gpus
 from ..datasheet import hardware_of
 from ..profile import Device, Profile
-from ..store import Stored, load_profile, shipped_profile, store_folder, stored_profiles
+from ..store import load_profile, search_store, shipped_profile, store_folder
 from .calibration import Calibration
 
-_EARLIER_PROFILES = 3  # how far back to look for what a partial probe left out
+_MOST_PROFILES = 4  # earlier probes of the card fill in what the newest left out
+
+
+@dataclass
+class _Found:
+    profiles: dict[str, Profile] = field(default_factory=dict)  # by name, the newest first
+    warnings: list[str] = field(default_factory=list)
 
 
 def calibrate(gpu: str, spec: bool = False) -> Calibration:
@@ -24,57 +31,61 @@ def calibrate(gpu: str, spec: bool = False) -> Calibration:
 
 def find_profile(gpu: str) -> Profile | None:
     """The profile that `calibrate` asks first, however few its rows. None for a card that has to borrow."""
-    card, found, _ = _find(gpu)
-    return found[0].profile if found else shipped_profile(card.id)
+    card, found = _find(gpu)
+    return next(iter(found.profiles.values()), None) or shipped_profile(card.id)
 
 
 @lru_cache(maxsize=64)
 def _calibrate(name: str, spec: bool, _state: object) -> Calibration:
-    card, found, warnings = _find(name)
-    profiles = [stored.profile for stored in found if stored.profile]
-    label = f"your profile {found[0].name}" if found else ""
-    return Calibration(card, profiles, spec=spec, label=label, warnings=warnings)
+    card, found = _find(name)
+    label = f"your profile {next(iter(found.profiles), '')}"
+    return Calibration(card, list(found.profiles.values()), spec=spec, label=label, warnings=found.warnings)
 
 
 def _state_of_files(name: str) -> tuple[object, ...]:
     """Changes whenever the answer might, so that a cached one is never stale."""
-    paths = [Path(name), *sorted(store_folder().glob("*.json"))]
-    return tuple((path.absolute(), path.stat().st_mtime_ns) for path in paths if is_file(path))
+    paths = filter(is_file, [Path(name), *sorted(store_folder().glob("*.json"))])
+    return tuple((path.absolute(), (stat := path.stat()).st_mtime_ns, stat.st_size, stat.st_ino) for path in paths)
 
 
-def _find(name: str) -> tuple[Gpu, list[Stored], list[str]]:
+def _find(name: str) -> tuple[Gpu, _Found]:
     card = lookup_gpu(name)
-    if card is None and (path := _profile_file(name)):
-        return _starting_with([Stored(path, load_profile(path))], [])
-    store = stored_profiles()
-    own = [stored for stored in store if stored.profile and _is_of(stored.profile.device, card, name)]
-    sound = [stored for stored in own if stored.profile and _is_sound(stored.profile)]
-    warnings = [f"Ignoring a stored profile. {stored.problem}" for stored in store if stored.problem]
-    if own and own[:1] != sound[:1] and (card or sound):
-        warnings.append(f"Passing over {own[0].name}, which is unfinished or empty: `roofcast probe --resume`.")
-    if sound or (own and not card):
-        return _starting_with((sound or own)[: 1 + _EARLIER_PROFILES], warnings)
-    if card:
-        return card, [], warnings
-    hint = suggest_gpus(name) or did_you_mean(name, (stored.name for stored in store))
-    if slug(name) == "cpu":
-        raise InputError("There is no profile of a CPU yet. Make one with `roofcast probe --device cpu --quick`.")
-    raise InputError(f"Unknown GPU {name!r}.{hint} See `roofcast list gpus` and `roofcast list profiles`.")
-
-
-def _starting_with(found: list[Stored], warnings: list[str]) -> tuple[Gpu, list[Stored], list[str]]:
-    profile = found[0].profile
-    assert profile is not None
-    unfinished = [f"{found[0].name} is from a probe that did not finish."] if _unfinished(profile) else []
-    return hardware_of(profile), found, [*warnings, *unfinished, *profile.warnings]
+    path = None if card else _profile_file(name)
+    found = _Found({path.stem: load_profile(path)}) if path else _search(card, name)
+    if not found.profiles:
+        if card is None:
+            raise _unknown(name)
+        return card, found
+    newest, profile = next(iter(found.profiles.items()))
+    if not _is_sound(profile):
+        found.warnings.append(f"{newest} is empty, or from a probe that did not finish.")
+    found.warnings += profile.warnings
+    return hardware_of(profile), found
 
 
 def _profile_file(name: str) -> Path | None:
-    stored = store_folder() / f"{name.removesuffix('.json')}.json"
-    for path in (Path(name), stored):
-        if is_file(path):
-            return path
-    return Path(name) if name.casefold().endswith(".json") or Path(name).parent != Path() else None
+    path = Path(name)
+    existing = filter(is_file, (path, store_folder() / f"{name.removesuffix('.json')}.json"))
+    return next(existing, path if path.suffix.casefold() == ".json" or path.parent != Path() else None)
+
+
+def _search(card: Gpu | None, name: str) -> _Found:
+    found = _Found()
+    unsound: dict[str, Profile] = {}
+    for stored in search_store(lambda device: _is_of(device, card, name)):
+        if stored.profile is None:
+            found.warnings.append(f"Ignoring a damaged profile: {stored.problem}")
+        elif _is_sound(stored.profile):
+            found.profiles[stored.name] = stored.profile
+            if len(found.profiles) == _MOST_PROFILES:
+                break
+        elif not (found.profiles or unsound):
+            unsound = {stored.name: stored.profile}
+    if card or found.profiles:
+        found.warnings += [f"Passing over the unfinished {name}. Run `roofcast probe --resume`." for name in unsound]
+    else:  # nothing else knows this device
+        found.profiles = unsound
+    return found
 
 
 def _is_of(device: Device, card: Gpu | None, name: str) -> bool:
@@ -84,8 +95,11 @@ def _is_of(device: Device, card: Gpu | None, name: str) -> bool:
 
 
 def _is_sound(profile: Profile) -> bool:
-    return bool(profile.measurements) and not _unfinished(profile)
+    return bool(profile.measurements) and (profile.run is None or profile.run.finished)
 
 
-def _unfinished(profile: Profile) -> bool:
-    return profile.run is not None and not profile.run.finished
+def _unknown(name: str) -> InputError:
+    if slug(name) == "cpu":
+        return InputError("There is no profile of a CPU yet. Make one with `roofcast probe --device cpu --quick`.")
+    hint = suggest_gpus(name) or did_you_mean(name, (path.stem for path in store_folder().glob("*.json")))
+    return InputError(f"Unknown GPU {name!r}.{hint} See `roofcast list gpus` and `roofcast list profiles`.")

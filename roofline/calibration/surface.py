@@ -120,7 +120,8 @@ class Surface:
 
 
 def _covariance(distances: Array) -> Array:
-    return np.exp(-distances) + _QUIRK * (distances == 0)
+    covariance: Array = np.exp(-distances) + _QUIRK * (distances == 0)
+    return covariance
 
 
 def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:
