@@ -13,6 +13,7 @@ from .listing import list_known
 from .model import model
 from .plan import plan
 from .show import show
+from .probe import probe
 from .step import step
 from .terminal import note, say
 from .validate import validate
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 
 # One line a command, in the order of --help. Each module leaves its heavy imports until it runs.
+app.command()(probe)
 app.command()(calibrate)
 app.command()(show)
 app.command("list")(list_known)

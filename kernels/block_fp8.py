@@ -4,9 +4,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
-from .elementwise import FP8_MAX
+from .formats import Scaled
 from .launch import await_inputs, chip_of, launch_early
 from .tiles import locate_tile
 
@@ -15,30 +14,18 @@ BLOCK = 128
 _BLOCK = tl.constexpr(BLOCK)
 
 
-def quantize_blocks(matrix: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """e4m3 values, and an FP32 scale for each block of `rows` x 128: 1 for activations, 128 for weights."""
-    blocks = matrix.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, rows))
-    scales = blocks.abs().amax((1, 3), keepdim=True).float().clamp(min=1e-12) / FP8_MAX
-    return (blocks / scales).to(torch.float8_e4m3fn).reshape(matrix.shape), scales[:, 0, :, 0].contiguous()
-
-
-def block_fp8_matmul(x: Tensor, weights: Tensor, x_scales: Tensor, weight_scales: Tensor) -> Tensor:
-    """x [m, k] times the transpose of weights [n, k], in BF16."""
-    (m, k), n, chip = x.shape, len(weights), chip_of(x.device)
+def block_fp8_matmul(x: Scaled, weights: Scaled) -> Tensor:
+    """x [m, k] times the transpose of weights [n, k], in BF16. The scales of x are stored group by group."""
+    (m, k), (n, _), chip = x.shape, weights.shape, chip_of(x.values.device)
     block_m = min(max(triton.next_power_of_2(m), 16), 64)
     block_n = 128 if triton.cdiv(m, block_m) * n // 128 >= chip.sms else 64
-    out = x.new_empty(m, n, dtype=torch.bfloat16)
+    out = x.values.new_empty(m, n, dtype=torch.bfloat16)
     launch_early(
         _block_fp8_matmul, (triton.cdiv(m, block_m) * n // block_n,), chip,
-        x, weights, x_scales, weight_scales, out, m, n, k,
+        x.values, weights.values, x.scales, weights.scales, out, m, n, k,
         BLOCK_M=block_m, BLOCK_N=block_n, STAGES=4 if block_n == 128 else 6,
     )  # fmt: skip
     return out
-
-
-def block_fp8_matmul_reference(x: Tensor, weights: Tensor, x_scales: Tensor, weight_scales: Tensor) -> Tensor:
-    weight_scales = weight_scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-    return functional.linear(x.float() * x_scales.repeat_interleave(BLOCK, 1), weights.float() * weight_scales)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -55,7 +42,7 @@ def _block_fp8_matmul(
     for step in tl.range(steps, num_stages=STAGES):
         inputs = tl.load(x + tokens[:, None] * k + step * _BLOCK + depth, tokens[:, None] < m, 0.0)
         tile = tl.load(weights + rows[:, None] * k + step * _BLOCK + depth)
-        scales = tl.load(x_scales + tokens * steps + step, tokens < m, 0.0)
+        scales = tl.load(x_scales + step * m + tokens, tokens < m, 0.0)
         scales *= tl.load(weight_scales + tile_n * BLOCK_N // _BLOCK * steps + step)
         product += tl.dot(tile, inputs.T) * scales[None, :]
     tl.store(out + tokens[None, :].to(tl.int64) * n + rows[:, None], product, tokens[None, :] < m)

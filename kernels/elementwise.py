@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from .formats import FP8, FP8_MAX, Scaled
 from .launch import launch
 
-FP8_MAX = 448.0
 NORM_EPSILON = 1e-6
 
 _SILU_BLOCK = 1024
@@ -33,6 +33,26 @@ def add_rmsnorm_reference(branch: Tensor, residual: Tensor, gain: Tensor) -> tup
     return functional.rms_norm(summed, gain.shape, gain, NORM_EPSILON), summed
 
 
+def norm_heads(x: Tensor, gain: Tensor) -> None:
+    """RMS-normalise each head of x [tokens, heads, head_dim] in place. x may be a slice of a wider projection."""
+    tokens, heads, head_dim = x.shape
+    launch(
+        _norm_heads,
+        (tokens,),
+        x,
+        gain,
+        x.stride(0),
+        heads,
+        NORM_EPSILON,
+        HEADS=triton.next_power_of_2(heads),
+        DIM=head_dim,
+    )
+
+
+def norm_heads_reference(x: Tensor, gain: Tensor) -> None:
+    x.copy_(functional.rms_norm(x, gain.shape, gain, NORM_EPSILON))
+
+
 def silu_mul(gate_up: Tensor) -> Tensor:
     """silu(gate) * up, where each row holds gate, then up."""
     tokens, width = len(gate_up), gate_up.shape[1] // 2
@@ -46,43 +66,29 @@ def silu_mul_reference(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """e4m3 values, and the FP32 scale [tokens, 1] that restores each row."""
+def quantize_fp8(x: Tensor, scale: Tensor | None = None) -> Scaled:
+    """Each row is scaled to fill FP8's range, unless one fixed `scale` [1, 1] is given for all."""
     tokens, width = x.shape
-    values, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(tokens, 1, dtype=torch.float32)
-    launch(_quantize_fp8, (tokens,), x, values, scales, width, FP8_MAX, **_whole_rows(width))
-    return values, scales
-
-
-def quantize_fp8_reference(x: Tensor) -> tuple[Tensor, Tensor]:
-    scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
-    return (x / scales).to(torch.float8_e4m3fn), scales
-
-
-def rope_cache(qkv: Tensor, rotations: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Rotate queries and keys, write keys and values to their paged pools, and return the queries.
-
-    qkv is [tokens, heads + 2 * kv_heads, head_dim]. `rotations` [tokens, head_dim] holds cosines, then sines.
-    A token goes to place `slot % page size` of page `slot // page size`.
-    """
-    _, kv_heads, page, head_dim = keys.shape
-    tokens, heads = len(qkv), qkv.shape[1] - 2 * kv_heads
-    queries = qkv.new_empty(tokens, heads, head_dim)
+    out = Scaled(
+        torch.empty_like(x, dtype=FP8), x.new_empty(tokens, 1, dtype=torch.float32) if scale is None else scale
+    )
     launch(
-        _rope_cache, (tokens,), qkv, rotations, slots, queries, keys, values, heads, kv_heads,
-        HEADS=triton.next_power_of_2(heads), KV_HEADS=triton.next_power_of_2(kv_heads), DIM=head_dim, PAGE=page,
-    )  # fmt: skip
-    return queries
+        _quantize_fp8,
+        (tokens,),
+        x,
+        out.values,
+        out.scales,
+        width,
+        FP8_MAX,
+        FIXED=scale is not None,
+        **_whole_rows(width),
+    )
+    return out
 
 
-def rope_cache_reference(qkv: Tensor, rotations: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    _, kv_heads, page, _ = keys.shape
-    cos, sin = rotations[:, None].chunk(2, dim=-1)
-    first, second = qkv[:, :-kv_heads].chunk(2, dim=-1)
-    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(qkv.dtype)
-    keys[slots // page, :, slots % page] = rotated[:, -kv_heads:].to(keys.dtype)
-    values[slots // page, :, slots % page] = qkv[:, -kv_heads:].to(values.dtype)
-    return rotated[:, :-kv_heads]
+def quantize_fp8_reference(x: Tensor, scale: Tensor | None = None) -> Scaled:
+    scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX if scale is None else scale
+    return Scaled((x / scales).clamp(-FP8_MAX, FP8_MAX).to(FP8), scales)
 
 
 @triton.jit
@@ -109,44 +115,30 @@ def _silu_mul(gate_up: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexp
 
 @triton.jit
 def _quantize_fp8(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, width: int, largest: float, BLOCK: tl.constexpr
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    width: int,
+    largest: float,
+    FIXED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     offsets, inside = tl.program_id(0).to(tl.int64) * width + columns, columns < width
     row = tl.load(x + offsets, inside, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(row)), 1e-12) / largest
-    tl.store(scales + tl.program_id(0), scale)
+    if FIXED:
+        scale = tl.load(scales)
+    else:
+        scale = tl.maximum(tl.max(tl.abs(row)), 1e-12) / largest
+        tl.store(scales + tl.program_id(0), scale)
     tl.store(values + offsets, (row * (1 / scale)).to(tl.float8e4nv), inside)
 
 
 @triton.jit
-def _rope_cache(
-    qkv: tl.tensor, rotations: tl.tensor, slots: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    heads: int, kv_heads: int, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    half, whole = tl.arange(0, DIM // 2)[None, :], tl.arange(0, DIM)[None, :]
-    head, kv_head = tl.arange(0, HEADS)[:, None], tl.arange(0, KV_HEADS)[:, None]
-    is_head, is_kv_head = head < heads, kv_head < kv_heads
-    row = qkv + token * (heads + 2 * kv_heads) * DIM
-
-    # Every load comes before the first store, so that their latencies overlap.
-    slot = tl.load(slots + token).to(tl.int64)
-    cos, sin = tl.load(rotations + token * DIM + half), tl.load(rotations + token * DIM + DIM // 2 + half)
-    q_first, q_second = _rotate(row + head * DIM + half, is_head, cos, sin)
-    k_first, k_second = _rotate(row + (heads + kv_head) * DIM + half, is_kv_head, cos, sin)
-    value = tl.load(row + (heads + kv_heads + kv_head) * DIM + whole, is_kv_head)
-
-    query = queries + (token * heads + head) * DIM + half
-    tl.store(query, q_first, is_head)
-    tl.store(query + DIM // 2, q_second, is_head)
-    cached = ((slot // PAGE * kv_heads + kv_head) * PAGE + slot % PAGE) * DIM
-    tl.store(keys + cached + half, k_first, is_kv_head)
-    tl.store(keys + cached + DIM // 2 + half, k_second, is_kv_head)
-    tl.store(values + cached + whole, value, is_kv_head)
-
-
-@triton.jit
-def _rotate(firsts: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    first, second = tl.load(firsts, mask).to(tl.float32), tl.load(firsts + firsts.shape[1], mask).to(tl.float32)
-    return first * cos - second * sin, second * cos + first * sin
+def _norm_heads(
+    x: tl.tensor, gain: tl.tensor, stride: int, heads: int, epsilon: float, HEADS: tl.constexpr, DIM: tl.constexpr
+) -> None:
+    head, dims = tl.arange(0, HEADS)[:, None], tl.arange(0, DIM)[None, :]
+    elements = x + tl.program_id(0).to(tl.int64) * stride + head * DIM + dims
+    rows, gains = tl.load(elements, head < heads, 0.0).to(tl.float32), tl.load(gain + dims)
+    tl.store(elements, rows * tl.rsqrt(tl.sum(rows * rows, 1, keep_dims=True) / DIM + epsilon) * gains, head < heads)

@@ -33,8 +33,26 @@ class Int4Weights:
         *stack, groups, n = self.scales.shape
         return (*stack, n, groups * GROUP)
 
+    def __getitem__(self, index: int) -> "Int4Weights":
+        return Int4Weights(self.words[index], self.scales[index], None if self.zeros is None else self.zeros[index])
+
     def clone(self) -> "Int4Weights":
         return Int4Weights(self.words.clone(), self.scales.clone(), None if self.zeros is None else self.zeros.clone())
+
+    def codes(self) -> Tensor:
+        """[..., n, k], from 0 to 15."""
+        words = self.words.unflatten(-1, (4, 4, 2)).transpose(-2, -3)
+        groups = torch.stack([words >> shift & 15 for shift in (0, 4, 8, 12)], dim=-4).flatten(-4)
+        return groups.transpose(-2, -3).flatten(-2)
+
+    def row_scales(self) -> Tensor:
+        """[..., n, k / 128]"""
+        return _unpair(self.scales)
+
+    def dequantize(self) -> Tensor:
+        zeros = MIDPOINT if self.zeros is None else _unpair(self.zeros)[..., None]
+        levels = self.codes().unflatten(-1, (-1, GROUP)).float().sub_(zeros)
+        return levels.mul_(self.row_scales()[..., None]).flatten(-2)
 
 
 def quantize_int4(weights: Tensor, *, zero_points: bool = False) -> Int4Weights:
@@ -65,15 +83,7 @@ def _pair(by_row: Tensor) -> Tensor:
 
 
 def _unpair(paired: Tensor) -> Tensor:
-    return paired.unflatten(-1, (-1, 8, 2)).mT.flatten(-3)
-
-
-def dequantize_int4(weights: Int4Weights) -> Tensor:
-    """The matrix [..., n, k] that the kernels multiply by."""
-    words = weights.words.unflatten(-1, (4, 4, 2)).transpose(-2, -3)
-    codes = torch.stack([words >> shift & 15 for shift in (0, 4, 8, 12)], dim=-4).flatten(-4)
-    zeros = MIDPOINT if weights.zeros is None else _unpair(weights.zeros)[..., None]
-    return ((codes.to(weights.scales.dtype) - zeros) * _unpair(weights.scales)[..., None]).transpose(-2, -3).flatten(-2)
+    return paired.unflatten(-1, (-1, 8, 2)).mT.flatten(-3).mT
 
 
 @triton.jit

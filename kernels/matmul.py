@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .formats import Scaled
 from .launch import Chip, await_inputs, chip_of, launch_early
 from .tiles import locate_tile
 
@@ -28,10 +29,10 @@ def choose_config(m: int, n: int, chip: Chip) -> Config:
     return Config(128, 128, 128, 4, 3)
 
 
-def matmul(
-    x: Tensor, weights: Tensor, scales: tuple[Tensor, Tensor] | None = None, config: Config | None = None
-) -> Tensor:
-    """x [m, k] times the transpose of weights [n, k]. FP8 takes a scale for each row of both, and gives BF16."""
+def matmul(x: Tensor | Scaled, weights: Tensor | Scaled, config: Config | None = None) -> Tensor:
+    """x [m, k] times the transpose of weights [n, k]. 8-bit operands have one scale each, and give BF16."""
+    x, x_scale = _parts(x)
+    weights, weight_scale = _parts(weights)
     (m, k), n, chip = x.shape, len(weights), chip_of(x.device)
     config = config or choose_config(m, n, chip)
     block_k = config.block_k_bytes // x.itemsize
@@ -42,7 +43,7 @@ def matmul(
         TensorDescriptor.from_tensor(x, [config.block_m, block_k]),
         TensorDescriptor.from_tensor(weights, [config.block_n, block_k]),
         TensorDescriptor.from_tensor(out, [config.block_m, config.block_n // (2 if config.subtile else 1)]),
-        *(scales or (None, None)), m, n, k,
+        x_scale, weight_scale, m, n, k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=block_k,
         FLATTEN=config.flatten, SUBTILE=config.subtile,
         num_warps=config.warps, num_stages=config.stages,
@@ -50,9 +51,8 @@ def matmul(
     return out
 
 
-def matmul_reference(x: Tensor, weights: Tensor, scales: tuple[Tensor, Tensor] | None = None) -> Tensor:
-    product = x.float() @ weights.float().T
-    return product if scales is None else product * scales[0] * scales[1].T
+def _parts(matrix: Tensor | Scaled) -> tuple[Tensor, Tensor | None]:
+    return (matrix.values, matrix.scales) if isinstance(matrix, Scaled) else (matrix, None)
 
 
 @triton.jit(do_not_specialize=["m"])

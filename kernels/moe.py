@@ -12,24 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .elementwise import quantize_fp8, silu_mul, silu_mul_reference
-from .int4 import GROUP, Int4Weights, dequantize_int4, load_int4_tile
+from .formats import Scaled, exact
+from .int4 import GROUP, Int4Weights, load_int4_tile
 from .launch import Chip, await_inputs, chip_of, launch, launch_early
 
 
-@dataclass(frozen=True)
-class Fp8Weights:
-    values: Tensor  # e4m3 [..., n, k]
-    scales: Tensor  # FP32 [..., n, 1]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    def clone(self) -> "Fp8Weights":
-        return Fp8Weights(self.values.clone(), self.scales.clone())
-
-
-Weights = Tensor | Fp8Weights | Int4Weights
+Weights = Tensor | Scaled | Int4Weights  # FP8 has a scale for each row
 
 _SUM_BLOCK = 1024
 
@@ -76,21 +64,9 @@ def moe_reference(x: Tensor, logits: Tensor, gate_up: Weights, down: Weights, to
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in experts.unique().tolist():
         tokens, ranks = (experts == expert).nonzero(as_tuple=True)
-        inner = silu_mul_reference(x[tokens].float() @ _expert_matrix(gate_up, expert).T)
-        out[tokens] += inner @ _expert_matrix(down, expert).T * shares[tokens, ranks, None]
+        inner = silu_mul_reference(x[tokens].float() @ exact(gate_up[expert]).T)
+        out[tokens] += inner @ exact(down[expert]).T * shares[tokens, ranks, None]
     return out
-
-
-def _expert_matrix(weights: Weights, expert: int) -> Tensor:
-    match weights:
-        case Fp8Weights(values, scales):
-            return values[expert].float() * scales[expert]
-        case Int4Weights(words, scales, zeros):
-            return dequantize_int4(
-                Int4Weights(words[expert], scales[expert], None if zeros is None else zeros[expert])
-            ).float()
-        case _:
-            return weights[expert].float()
 
 
 def route(logits: Tensor, top_k: int) -> Routing:
@@ -115,8 +91,9 @@ def _grouped_matmul(x: Tensor, weights: Weights, routing: Routing, picks_per_row
     out = x.new_empty(picks, n)
     operands: tuple[Tensor | None, ...]
     match weights:
-        case Fp8Weights(values, scales):
-            operands = (*quantize_fp8(x), values, scales, None)
+        case Scaled(values, scales):
+            narrow = quantize_fp8(x)
+            operands = (narrow.values, narrow.scales, values, scales, None)
         case Int4Weights(words, scales, zeros):
             operands = (x, None, words, scales, zeros)
         case _:

@@ -46,12 +46,12 @@ def paged_decode(q: Tensor, cache: PagedCache, window: int | None = None, config
     tokens = min(cache.capacity, window or cache.capacity)
     config = config or choose_config(batch * kv_heads, tokens, head_dim, fp8, chip)
     keys, values = (pool.view(torch.int16) if fp8 else pool for pool in (cache.keys, cache.values))
-    out = torch.empty_like(q)
+    out = q.new_empty(q.shape)
     partials = Partials.of(out, config.splits)
     launch_early(
         _paged_decode, (kv_heads, config.splits, batch), chip,
         q, keys, values, cache.block_tables, cache.lengths, partials.outputs, partials.log_weights,
-        cache.block_tables.stride(0), heads // kv_heads, window or cache.capacity, LOG2_E * head_dim**-0.5,
+        q.stride(0), cache.block_tables.stride(0), heads // kv_heads, window or cache.capacity, LOG2_E * head_dim**-0.5,
         ROWS=max(triton.next_power_of_2(heads // kv_heads), 16), DIM=head_dim, PAGE=page, BLOCK=config.block,
         num_warps=config.warps, num_stages=config.stages,
     )  # fmt: skip
@@ -73,7 +73,7 @@ def paged_decode_reference(q: Tensor, cache: PagedCache, window: int | None = No
 @triton.jit(do_not_specialize=["table_stride", "group", "window"])
 def _paged_decode(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, block_tables: tl.tensor, lengths: tl.tensor,
-    outputs: tl.tensor, log_weights: tl.tensor, table_stride: int, group: int, window: int, scale: float,
+    outputs: tl.tensor, log_weights: tl.tensor, q_stride: int, table_stride: int, group: int, window: int, scale: float,
     ROWS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program serves the query heads of one KV head, padded to ROWS so that both products use tensor cores."""
@@ -87,8 +87,9 @@ def _paged_decode(
     await_inputs(ARCH)
 
     length = tl.load(lengths + sequence)
-    query_a = tl.load(q + heads[:, None] * DIM + dims_a[None, :], is_head[:, None], 0.0).to(dtype)
-    query_b = tl.load(q + heads[:, None] * DIM + dims_b[None, :], is_head[:, None], 0.0).to(dtype)
+    queries = q + sequence * q_stride + (kv_head * group + tl.arange(0, ROWS))[:, None] * DIM
+    query_a = tl.load(queries + dims_a[None, :], is_head[:, None], 0.0).to(dtype)
+    query_b = tl.load(queries + dims_b[None, :], is_head[:, None], 0.0).to(dtype)
     first = tl.maximum(length - window, 0)
     start, stop = split_range(first, length, BLOCK)
 

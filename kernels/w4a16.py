@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .int4 import GROUP, Int4Weights, dequantize_int4, load_int4_tile
+from .int4 import GROUP, Int4Weights, load_int4_tile
 from .launch import Chip, await_inputs, chip_of, launch_early
 from .tiles import locate_tile
 
@@ -57,10 +57,6 @@ def w4a16(x: Tensor, weights: Int4Weights, config: Config | None = None) -> Tens
             SPLITS=triton.next_power_of_2(config.splits), BLOCK=_SUM_BLOCK,
         )  # fmt: skip
     return out
-
-
-def w4a16_reference(x: Tensor, weights: Int4Weights) -> Tensor:
-    return x.float() @ dequantize_int4(weights).float().T
 
 
 @triton.jit(do_not_specialize=["m"])

@@ -12,6 +12,7 @@ FORMAT_VERSION = 1
 Source = Literal["probed", "published"]
 Timing = Literal["burst", "sustained"]
 Throttle = Literal["application clocks", "power cap", "hardware slowdown", "thermal", "power brake"]
+SkipCause = Literal["unsupported", "out of memory", "cache hit", "wrong result", "failed"]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -68,7 +69,7 @@ class Skip(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     op: Operation
     impl: str
     reason: str
-    cause: Literal["unsupported", "out of memory", "cache hit", "wrong result", "failed"]
+    cause: SkipCause
 
 
 class Run(msgspec.Struct, kw_only=True):

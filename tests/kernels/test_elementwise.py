@@ -3,8 +3,9 @@ import torch
 
 from hardware import DEVICE, HAS_GPU
 from roofcast.kernels import elementwise
-from tensors import FP8, HALF_DTYPES, assert_close, needs_fp8, randn
+from tensors import HALF_DTYPES, assert_close, needs_fp8, randn
 
+FP8_ROUNDING = 0.04 if HAS_GPU else 0.2  # the interpreter rounds crudely
 SHAPES = [(3, 200), (1, 1536), pytest.param(4096, 14336, marks=pytest.mark.gpu)]
 
 
@@ -28,27 +29,27 @@ def test_silu_mul(tokens, width, dtype):
 @pytest.mark.parametrize(("tokens", "width"), SHAPES)
 def test_quantize_fp8_restores_each_row_whatever_its_magnitude(tokens, width):
     x = randn(tokens, width) * torch.logspace(-2, 2, tokens, device=DEVICE).half()[:, None]
-    values, scales = elementwise.quantize_fp8(x)
-    torch.testing.assert_close(scales, elementwise.quantize_fp8_reference(x)[1])
-    assert_close(values.float() * scales, x, 0.04 if HAS_GPU else 0.2)  # the interpreter rounds to FP8 crudely
+    scaled = elementwise.quantize_fp8(x)
+    torch.testing.assert_close(scaled.scales, elementwise.quantize_fp8_reference(x).scales)
+    assert_close(scaled.dequantize(), x, FP8_ROUNDING)
+
+
+@needs_fp8
+def test_quantize_fp8_keeps_a_fixed_scale():
+    x, scale = randn(3, 200), torch.full((1, 1), 0.02, device=DEVICE)
+    scaled = elementwise.quantize_fp8(x, scale)
+    assert scaled.scales.item() == pytest.approx(0.02)
+    assert_close(scaled.dequantize(), x, FP8_ROUNDING)
 
 
 @needs_fp8
 def test_quantize_fp8_leaves_a_row_of_zeros_finite():
-    values, scales = elementwise.quantize_fp8(torch.zeros(1, 64, dtype=torch.float16, device=DEVICE))
-    assert (values.float() * scales).eq(0).all()
+    assert elementwise.quantize_fp8(randn(1, 64) * 0).dequantize().eq(0).all()
 
 
-@pytest.mark.parametrize("pool_dtype", [torch.float16, pytest.param(FP8, marks=[pytest.mark.gpu, needs_fp8])])
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 4, 64), (21, 3, 128)])
-def test_rope_cache_rotates_and_writes_only_its_slots(heads, kv_heads, head_dim, pool_dtype):
-    angles = randn(5, head_dim // 2, dtype=torch.float32)
-    inputs = (
-        randn(5, heads + 2 * kv_heads, head_dim),
-        torch.cat([angles.cos(), angles.sin()], dim=1),
-        torch.tensor([47, 0, 16, 17, 33], dtype=torch.int32, device=DEVICE),
-    )
-    pools = randn(2, 3, kv_heads, 16, head_dim, dtype=pool_dtype)
-    expected_pools = pools.clone()
-    assert_close(elementwise.rope_cache(*inputs, *pools), elementwise.rope_cache_reference(*inputs, *expected_pools))
-    assert_close(pools, expected_pools, 0.04 if pool_dtype == FP8 else 0.01)
+def test_norm_heads_changes_only_its_slice():
+    projection, gain = randn(3, 9, 64), randn(64)
+    expected = projection.clone()
+    elementwise.norm_heads(projection[:, 2:7], gain)
+    elementwise.norm_heads_reference(expected[:, 2:7], gain)
+    assert_close(projection, expected)

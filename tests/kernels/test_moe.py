@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from hardware import DEVICE, HAS_GPU
+from hardware import HAS_GPU
 from roofcast.kernels.elementwise import quantize_fp8_reference
 from roofcast.kernels.int4 import quantize_int4
-from roofcast.kernels.moe import Fp8Weights, moe, moe_reference, route
+from roofcast.kernels.moe import moe, moe_reference, route
 from tensors import HALF_DTYPES, assert_close, needs_fp8, randn
 
 FORMATS = [
@@ -12,7 +12,7 @@ FORMATS = [
     pytest.param(quantize_int4, 0.02, id="int4"),
     pytest.param(lambda weights: quantize_int4(weights, zero_points=True), 0.02, id="int4 with zero points"),
     # Activations are rounded to FP8 twice, and the interpreter rounds crudely.
-    pytest.param(lambda w: Fp8Weights(*quantize_fp8_reference(w)), 0.1 if HAS_GPU else 0.3, id="fp8", marks=needs_fp8),
+    pytest.param(quantize_fp8_reference, 0.1 if HAS_GPU else 0.3, id="fp8", marks=needs_fp8),
 ]
 
 
@@ -37,5 +37,5 @@ def test_matches_the_reference(tokens, hidden, ffn, experts, top_k, quantize, to
     logits[:, 2] -= 9  # and one has no tokens
     gate_up = quantize(randn(experts, 2 * ffn, hidden, dtype=dtype) * hidden**-0.5)
     down = quantize(randn(experts, hidden, ffn, dtype=dtype) * ffn**-0.5)
-    operands = randn(tokens, hidden, dtype=dtype), logits.to(DEVICE), gate_up, down, top_k
+    operands = randn(tokens, hidden, dtype=dtype), logits, gate_up, down, top_k
     assert_close(moe(*operands), moe_reference(*operands), tolerance)

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from hardware import DEVICE
-from roofcast.kernels.int4 import GROUP, dequantize_int4, quantize_int4
-from roofcast.kernels.w4a16 import Config, w4a16, w4a16_reference
+from roofcast.kernels.formats import matmul_reference
+from roofcast.kernels.int4 import GROUP, quantize_int4
+from roofcast.kernels.w4a16 import Config, w4a16
 from tensors import HALF_DTYPES, assert_close, randn
 
 
@@ -17,7 +18,7 @@ def test_a_weight_takes_four_bits_and_a_share_of_its_scale():
 def test_every_weight_comes_back_within_half_a_level(zero_points):
     magnitudes = torch.logspace(-2, 1, 48 * 3, device=DEVICE).view(48, 3, 1)
     groups = (randn(48, 3, GROUP, dtype=torch.float32) + 1) * magnitudes
-    restored = dequantize_int4(quantize_int4(groups.flatten(1), zero_points=zero_points)).view_as(groups)
+    restored = quantize_int4(groups.flatten(1), zero_points=zero_points).dequantize().view_as(groups)
     span = groups.amax(-1) - groups.amin(-1) if zero_points else 2 * groups.abs().amax(-1)
     assert ((restored - groups).abs().amax(-1) <= 0.501 * span / 15).all()
 
@@ -32,7 +33,7 @@ def test_a_shape_that_cannot_be_packed_is_refused():
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 64, 1024), (19, 144, 384), (130, 32, 256)])
 def test_matches_the_reference(m, n, k, zero_points, dtype):
     x, weights = randn(m, k, dtype=dtype), quantize_int4(randn(n, k, dtype=dtype) + 0.5, zero_points=zero_points)
-    assert_close(w4a16(x, weights), w4a16_reference(x, weights))
+    assert_close(w4a16(x, weights), matmul_reference(x, weights))
 
 
 @pytest.mark.parametrize("tma", [False, True])
@@ -40,7 +41,7 @@ def test_matches_the_reference(m, n, k, zero_points, dtype):
 def test_splits_need_not_divide_the_groups(splits, tma):
     x, weights = randn(5, 5 * GROUP), quantize_int4(randn(80, 5 * GROUP))
     config = Config(block_m=16, block_n=64, warps=4, stages=3, splits=splits, tma=tma)
-    assert_close(w4a16(x, weights, config), w4a16_reference(x, weights))
+    assert_close(w4a16(x, weights, config), matmul_reference(x, weights))
 
 
 @pytest.mark.gpu
@@ -48,4 +49,4 @@ def test_splits_need_not_divide_the_groups(splits, tma):
 @pytest.mark.parametrize(("n", "k"), [(1280, 8192), (28672, 4096), (4096, 14336)])
 def test_full_size(m, n, k):
     x, weights = randn(m, k, dtype=torch.bfloat16), quantize_int4(randn(n, k, dtype=torch.bfloat16))
-    assert_close(w4a16(x, weights), w4a16_reference(x, weights))
+    assert_close(w4a16(x, weights), matmul_reference(x, weights))

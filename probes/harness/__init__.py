@@ -1,0 +1,1 @@
+"""What every probe shares: operands, the check, the timer and telemetry."""

@@ -1,0 +1,92 @@
+"""Finding the device that the user means, and describing it."""
+
+import os
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import triton
+
+from ...catalog.errors import InputError
+from ...catalog.files import MIB
+from ...catalog.gpus import match_device
+from ...kernels.launch import chip_of
+from ...roofline.profile import Device
+from .bench import Bench
+from .nvml import Sensors
+
+_OLDEST_CAPABILITY = (8, 0)
+_CPU_CACHE_BYTES = 16 * MIB  # about one core's reach into the last level
+
+
+def find_device(name: str | None) -> torch.device:
+    """`cpu`, `cuda` or `cuda:N`. None is the first card."""
+    wanted = re.fullmatch(r"(cpu)|cuda(?::([0-9]{1,4}))?", (name or "cuda").strip().lower())
+    if not wanted:
+        raise InputError(f"--device {name!r} is not a device. Use cuda:N or cpu.")
+    if wanted[1]:
+        return torch.device("cpu")
+    cards, index = all_cards(), int(wanted[2] or 0)
+    if index >= len(cards):
+        raise InputError(f"There is no cuda:{index}: torch sees {len(cards)} GPU(s), from cuda:0.")
+    if torch.cuda.get_device_capability(index) < _OLDEST_CAPABILITY:
+        raise InputError(
+            f"{torch.cuda.get_device_name(index)} has no BF16 tensor cores. Probe an Ampere or later card."
+        )
+    return cards[index]
+
+
+def all_cards() -> list[torch.device]:
+    if not torch.cuda.is_available():
+        cause = "torch sees no CUDA GPU" if torch.version.cuda else "this build of torch has no CUDA"
+        raise InputError(
+            f"No GPU: {cause}. Use --device cpu to try the pipeline, or plan from a shipped profile (roofcast list gpus)."
+        )
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def open_bench(device: torch.device) -> Bench:
+    """Make `device` the current one, and size it up."""
+    if device.type == "cpu":
+        return Bench(device, chip_of(device), _CPU_CACHE_BYTES, _host_bytes() // 2)
+    torch.cuda.set_device(device)
+    torch.cuda.empty_cache()
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    return Bench(device, chip_of(device), cache_bytes, torch.cuda.mem_get_info(device)[0])
+
+
+def open_sensors(device: torch.device) -> Sensors:
+    return Sensors(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
+
+
+def describe(device: torch.device, sensors: Sensors) -> Device:
+    versions = {"roofcast": version("roofcast"), "torch": str(torch.__version__)}
+    if device.type == "cpu":
+        return Device(name=_cpu_name(), kind="cpu", host=platform.node(), memory_bytes=_host_bytes(), versions=versions)
+    card = torch.cuda.get_device_properties(device)
+    known = match_device(card.name, card.total_memory)
+    stack = {"triton": triton.__version__, "cuda": torch.version.cuda, "driver": sensors.driver_version}
+    return Device(
+        name=card.name,
+        gpu_id=known.id if known else None,
+        uuid=f"GPU-{card.uuid}",
+        host=platform.node(),
+        compute_capability=(card.major, card.minor),
+        sm_count=card.multi_processor_count,
+        l2_bytes=card.L2_cache_size,
+        memory_bytes=card.total_memory,
+        versions=versions | {name: number for name, number in stack.items() if number},
+        **sensors.facts(),
+    )
+
+
+def _host_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*:\s*(\S.*)$", info.read_text() if info.exists() else "", re.MULTILINE)
+    return f"CPU ({model[1] if model else platform.machine()})"
