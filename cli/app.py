@@ -1,5 +1,6 @@
 """The `roofcast` command: its subcommands, and the one place where an error becomes a line and an exit code."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -12,8 +13,8 @@ from .cases import Question
 from .listing import list_known
 from .model import model
 from .plan import plan
-from .show import show
 from .probe import probe
+from .show import show
 from .step import step
 from .terminal import note, say
 from .validate import validate
@@ -56,6 +57,8 @@ def _roofcast(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit code: 0 done, 1 a true "no", 2 bad input or no device."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
     given = list(sys.argv[1:] if arguments is None else arguments)
     words = [word for word in given if word != "--debug"]  # so that it may stand anywhere
     try:

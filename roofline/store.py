@@ -44,10 +44,10 @@ class _Heading(msgspec.Struct):
 def load_profile(path: Path) -> Profile:
     text = read_text(path)
     try:
-        version = msgspec.json.decode(text, type=_Versioned).format_version
+        version = msgspec.json.decode(text, type=_Versioned, strict=False).format_version
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}, newer than {FORMAT_VERSION}. Upgrade roofcast.")
-        profile = msgspec.json.decode(text, type=Profile)
+        profile = msgspec.json.decode(text, type=Profile, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         read_json(path)  # which names the line, if the fault is in the syntax
         raise InputError(f"{path} is not a roofcast profile: {error}.") from error
@@ -89,7 +89,7 @@ def search_store(wanted: Callable[[Device], bool]) -> Iterator[Stored]:
     found = []
     for path in sorted(store_folder().glob("*.json")):
         try:
-            heading = msgspec.json.decode(read_text(path), type=_Heading)
+            heading = msgspec.json.decode(read_text(path), type=_Heading, strict=False)
             if wanted(heading.device):
                 found.append((_aware(heading.created), path.stat().st_mtime_ns, path))
         except (InputError, OSError, RecursionError, msgspec.DecodeError):
