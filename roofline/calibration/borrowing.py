@@ -47,6 +47,8 @@ def stand_ins(name: str, dtype: Dtype, gpu: Gpu, own: Sequence[Evidence]) -> Ite
     wanted, kindred = equivalents(name, dtype), _KINDRED_DTYPES.get(dtype, ())
     if name in _WEIGHTED and dtype not in _PLAIN and not gpu.is_native(dtype):
         wanted = kindred = _DEQUANTISED
+    elif name in _WEIGHTED and dtype == "int8":
+        wanted = kindred  # the only INT8 timings on offer are of a torch kernel that engines do not run
     if any(evidence.profile.device.kind == "cpu" for evidence in own):
         kindred += _PLAIN  # any timing of a CPU tells more about it than a GPU's does
     for operation in (name, *_KINDRED_OPERATIONS.get(name, ())):

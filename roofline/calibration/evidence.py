@@ -10,7 +10,7 @@ from ...catalog.dtypes import MATH_UNIT, Dtype, MathUnit
 from ..datasheet import hardware_of, ideal_times, pin_bandwidth
 from ..operations import Gemm, Operation, beats_the_pins
 from ..profile import Measurement, Profile, Source
-from .providers import Rows, best_of, contenders, engine_could_use, grouped, padded_where_faster, provider
+from .providers import Rows, best_of, contenders, engine_could_use, grouped, provider, without_slow_paths
 from .surface import Surface
 
 # Large GEMMs on an H100 run this much faster in a burst than under its power cap. A profile with both has its own.
@@ -46,7 +46,7 @@ class Evidence:
         """The one timing that stands for each measured operation."""
         rows = self.cold(name, dtype)
         providers = [[self.sustained(row) for row in best_of(own)] for own in grouped(rows, provider).values()]
-        return padded_where_faster(best_of(contenders(providers, self.gpu)))
+        return without_slow_paths(best_of(contenders(providers, self.gpu)))
 
     def cold(self, name: str, dtype: Dtype) -> list[Measurement]:
         """Every timing whose operands came from memory."""

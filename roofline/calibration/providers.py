@@ -5,15 +5,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from statistics import median
 from typing import TypeVar
 
-from msgspec.structs import replace
-
 from ...catalog.gpus import Gpu
 from ..operations import AllReduce, DecodeAttention, Gemm, MlaDecode, Moe
 from ..profile import Measurement
-from .coordinates import coordinates
+from .coordinates import TILE_ROWS, coordinates
 from .surface import Surface
 
 _OUTCLASSED = 1.15  # slower than a rival by more than interpolation could be wrong
+_USUALLY_SLOWER = 1.02  # the same margin for a median over shapes
 
 Key = TypeVar("Key", bound=Hashable)
 Rows = Sequence[Measurement]
@@ -60,17 +59,26 @@ def contenders(providers: Sequence[Rows], gpu: Gpu) -> list[Measurement]:
     ]
 
 
-def padded_where_faster(rows: list[Measurement]) -> list[Measurement]:
-    """An engine pads a batch that falls on a slow path, so none costs much more than a larger one."""
+def without_slow_paths(rows: list[Measurement]) -> list[Measurement]:
+    """Engines pad their way round a size that is slower than a larger one, so it must not slow its neighbours."""
     if not rows or not isinstance(rows[0].op, Gemm | Moe | AllReduce):
         return rows
-    padded = []
+    over_larger = {}
     for curve in grouped(rows, lambda row: coordinates(row.op)[0]).values():
         larger = float("inf")
-        for row in sorted(curve, key=lambda row: -coordinates(row.op)[1]):
-            padded.append(replace(row, seconds=larger) if row.seconds > _OUTCLASSED * larger else row)
-            larger = padded[-1].seconds
-    return padded
+        for row in sorted(curve, key=_load, reverse=True):
+            over_larger[row] = row.seconds / larger
+            larger = min(larger, row.seconds)
+    kept = []
+    for alike in grouped(rows, _load).values():
+        ragged = isinstance(op := alike[0].op, Gemm) and op.m > TILE_ROWS and op.m % TILE_ROWS
+        if not (ragged and median(over_larger[row] for row in alike) > _USUALLY_SLOWER):
+            kept += [row for row in alike if over_larger[row] <= _OUTCLASSED]
+    return kept
+
+
+def _load(row: Measurement) -> float:
+    return coordinates(row.op)[1]
 
 
 def _is_understudy(rows: Rows) -> bool:
@@ -86,7 +94,7 @@ def _not_outclassed(rows: Rows, rivals: list[Surface], gpu: Gpu) -> Iterator[Mea
         estimates = [rival.seconds(row.op, gpu) for rival in rivals if rival.covers(row.op)]
         return row.seconds / min(estimates, default=row.seconds)
 
-    for alike in grouped(rows, lambda row: round(coordinates(row.op)[1])).values():
+    for alike in grouped(rows, lambda row: round(_load(row))).values():
         lags = [lag(row) for row in alike]
         outclassed = median(lags) > _OUTCLASSED
         yield from (row for row, own in zip(alike, lags, strict=True) if own <= 1 or not outclassed)

@@ -101,10 +101,10 @@ def test_a_provider_with_cache_hits_loses_its_other_small_timings():
     assert efficiency(rows, small) < 0.6
 
 
-def test_a_batch_on_a_slow_path_is_padded():
-    slow = replace(LARGE, m=257)
-    calibration = calibrated([*gemms(0.5), timed(slow, 0.05)])
-    assert calibration.seconds(slow) == pytest.approx(calibration.seconds(replace(LARGE, m=1024)))
+def test_a_measured_stair_is_kept_but_a_slow_path_is_padded_round():
+    ragged, padded = replace(LARGE, m=257), replace(LARGE, m=320)
+    assert efficiency([*gemms(0.5), timed(ragged, 0.3)], ragged) == pytest.approx(0.3)
+    assert efficiency([*gemms(0.5), timed(ragged, 0.05)], padded) == pytest.approx(0.5, rel=0.1)
 
 
 def test_watts_come_from_the_most_similar_metered_operation():
