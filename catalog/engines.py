@@ -32,6 +32,7 @@ class MemoryRules(msgspec.Struct, frozen=True):
     collectives_gib: float  # NCCL and all-reduce buffers, under tensor parallelism
     tiers: tuple[Tier, ...]
     lowest_tier_cards: tuple[str, ...] = ()
+    copies_shared_expert_of: tuple[str, ...] = ()  # families whose shared expert it copies once for each GPU
     memory_fraction: float | None = None  # None: the engine works it out from a reserve
 
 

@@ -11,7 +11,7 @@ from ..catalog.errors import InputError
 from ..catalog.files import GIB, MIB
 from ..catalog.gpus import Gpu
 from ..catalog.models import LatentAttention, Model
-from .overheads import CUDA_CONTEXT_BYTES, activation_bytes, graph_bytes, rotary_bytes
+from .overheads import CUDA_CONTEXT_BYTES, activation_bytes, copied_expert_bytes, graph_bytes, rotary_bytes
 from .paging import Paging, paging
 from .sharding import Stage, shard
 
@@ -144,7 +144,7 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
 
 def _claims(deployment: Deployment, stage: Stage, tokens: int, sequences: int) -> _Claims:
     model, engine = deployment.model, deployment.engine
-    weights = stage.weight_bytes + rotary_bytes(model)
+    weights = stage.weight_bytes + rotary_bytes(model) + copied_expert_bytes(model, stage, engine, deployment.tp)
     activations = activation_bytes(model, stage, engine, tokens=tokens, sequences=sequences, pp=deployment.pp)
     if deployment.gpu.compute_capability is None:
         return _Claims(weights, activations, context=0, buffers=0, graphs=0)

@@ -26,6 +26,13 @@ def rotary_bytes(model: Model) -> int:
     return int((model.max_context or 0) * max(widths, default=0) * BYTES_PER_ELEMENT[model.dtype])
 
 
+def copied_expert_bytes(model: Model, stage: Stage, engine: Engine, tp: int) -> int:
+    """An engine that runs the shared expert among the routed ones may keep a copy of it for each GPU."""
+    if model.family not in engine.memory.copies_shared_expert_of:
+        return 0
+    return (tp - 1) * sum(count * linear.bytes for layer, count in stage.kinds for linear in layer.expert_linears)
+
+
 def activation_bytes(model: Model, stage: Stage, engine: Engine, *, tokens: int, sequences: int, pp: int) -> int:
     """The peak of the largest step: in an MLP, or in sampling. The experts' workspace is held through both."""
     per_element = tokens * BYTES_PER_ELEMENT[model.dtype]

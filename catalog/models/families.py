@@ -23,7 +23,7 @@ def describe(name: str, config: Config) -> Model:
     text = config if nested is None else _inherit(config, nested)
     recipe, family_doubt = _recognise(model_type, config, text)
     if nested is not None:
-        text = {**recipe.get("nested_defaults", {}), **text}
+        text = {**recipe["nested_defaults"], **text}
     model = build(name, model_type or _class_of(config), recipe, text)
     towers, tower_doubt = _towers(config, model_type, model.hidden)
     return replace(model, towers=towers, estimated=family_doubt or model.estimated or tower_doubt)
@@ -103,6 +103,6 @@ def _towers(config: Config, model_type: str, hidden: int) -> tuple[tuple[Tower, 
         recipe = recipes.get(f"{model_type}_{sense}")
         if recipe is None:
             doubt = f"its {sense} encoder is not a known one, so it is sized as a plain transformer"
-        formulas = Formulas(recipe or recipes["_encoder"], {**own, "text_width": hidden, "outer": config})
+        formulas = Formulas(recipe or recipes["_unknown"], {**own, "text_width": hidden, "outer": config})
         towers.append(formulas.build("tower", Tower))
     return tuple(towers), doubt

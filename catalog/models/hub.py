@@ -3,33 +3,58 @@
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 
 from ..errors import InputError
 from ..files import home, read_json, write_atomic
-from .checkpoint import SIDECARS, Tensor, loaded_bytes, other_runtime, read_config, with_real_size
+from .checkpoint import SIDECARS, other_runtime, read_config
 from .description import Model
+from .tensors import Tensor, loaded_bytes, with_real_size
+
+_TIMEOUT_S = 10
 
 
 def load_from_hub(repo: str, hint: str = "") -> Model:
     """`hint` is a clause that suggests another name, for when this one leads nowhere."""
     try:
-        config = Path(hf_hub_download(repo, "config.json"))
-    except Exception as error:  # the client also lets its HTTP library's own errors through
-        raise _explain(repo, error, hint) from error
-    if not {"quantization_config", "compression_config"} & set(read_json(config)):
+        config, online = _download(repo), True
+    except errors.HFValidationError as error:
+        raise InputError(f"{repo!r:.200} is neither a folder nor a valid Hub id.{hint}") from error
+    except Exception as error:  # the client lets its HTTP library's own errors through
+        if not isinstance(cached := try_to_load_from_cache(repo, "config.json"), str):
+            raise _explain(repo, error, hint) from error
+        config, online = Path(cached), False
+    model = read_config(repo, config)
+    return with_real_size(model, _real_bytes(model, config.parent.name, online))
+
+
+def _download(repo: str) -> Path:
+    """The config, with any sidecar beside it."""
+    # A download retries for half a minute when there is no network; this fails at once.
+    get_hf_file_metadata(hf_hub_url(repo, "config.json"), timeout=_TIMEOUT_S)
+    config = Path(hf_hub_download(repo, "config.json"))
+    if b"quantization_config" not in config.read_bytes():
         for sidecar in SIDECARS:
             with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
                 hf_hub_download(repo, sidecar, revision=config.parent.name)
-    model = read_config(repo, config)
-    return with_real_size(model, _real_bytes(model, commit=config.parent.name))
+    return config
 
 
-def _real_bytes(model: Model, commit: str) -> int:
+def _real_bytes(model: Model, commit: str, online: bool) -> int:
     """Zero where the headers cannot be had: the config alone then gives the size, and the answer says so."""
-    cached = home() / "hub" / f"{commit}.json"
+    cached = home() / "hub" / model.name / f"{commit}.json"
     with suppress(InputError, TypeError, ValueError):
         return int(read_json(cached))
+    if not online:
+        return 0
     try:
         files = HfApi().get_safetensors_metadata(model.name, revision=commit).files_metadata.values()
     except Exception:
@@ -51,7 +76,7 @@ def _explain(repo: str, error: Exception, hint: str) -> InputError:
             return InputError(
                 f"{repo} is gated. Accept its licence at {constants.ENDPOINT}/{repo}, then run `hf auth login`."
             )
-        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+        case errors.RepositoryNotFoundError():
             return InputError(f"The Hub has no model {repo!r}, or it is private and needs `hf auth login`.{hint}")
         case errors.RemoteEntryNotFoundError() if _holds_gguf(repo):
             return other_runtime(repo, "GGUF")

@@ -14,6 +14,8 @@ from .quantization import with_weights
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_URL = re.compile(r"^(https?://)?(huggingface|hf)\.co/")
+_SUFFIXES = {"awq": "int4", "gptq": "int4", "w4a16": "int4", "w8a8": "int8", "fp8": "fp8", "nvfp4": "nvfp4"}
+_PRECISION_SUFFIX = re.compile(rf"[-.]({'|'.join(_SUFFIXES)})\b", re.IGNORECASE)
 
 
 def load_model(name: str | Path, weights: Dtype | None = None) -> Model:
@@ -33,7 +35,10 @@ def _find(name: str) -> Model:
     if not name:
         raise InputError("No model is named. Give a catalog name, a Hub id, a folder or a config.json.")
     if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 - pathlib raises on odd names
-        return _from_disk(Path(path), _last_change(Path(path)))
+        try:
+            return load_checkpoint(Path(path))
+        except PermissionError as error:
+            raise InputError(f"Cannot read {name}: permission denied.") from error
     if model := look_up(name) or model_of_size(name):
         return model
     if re.search(r"[-_.]gguf\b", name, re.IGNORECASE):
@@ -50,19 +55,6 @@ def _find(name: str) -> Model:
 
 
 @lru_cache(maxsize=128)
-def _from_disk(path: Path, _version: tuple[object, ...]) -> Model:
-    return load_checkpoint(path)
-
-
-def _last_change(path: Path) -> tuple[object, ...]:
-    """Differs whenever the files do, so that a long-lived process never sees a stale model."""
-    files = (path, path.parent, path / "config.json")
-    return path.resolve(), *(
-        (s.st_mtime_ns, s.st_size) for s in (file.stat() for file in files if os.access(file, os.F_OK))
-    )
-
-
-@lru_cache(maxsize=128)
 def _from_hub(repo: str) -> Model:
     from .hub import load_from_hub
 
@@ -70,4 +62,8 @@ def _from_hub(repo: str) -> Model:
 
 
 def _suggest(name: str) -> str:
-    return did_you_mean(name, [known if "/" in name else known.rpartition("/")[2] for known in catalog_names()])
+    """The catalog model that a quantised one was made from, or else the nearest spelling."""
+    if (suffix := _PRECISION_SUFFIX.search(name)) and (original := look_up(name[: suffix.start()])):
+        return f" For an estimate, use {original.name!r} with --weights {_SUFFIXES[suffix[1].lower()]}."
+    names = [known if "/" in name else known.rpartition("/")[2] for known in catalog_names()]
+    return did_you_mean(name[:200], names)

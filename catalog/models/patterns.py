@@ -21,13 +21,12 @@ class Patterns:
     def __init__(self, patterns: Iterable[str]) -> None:
         self._names: set[str] = set()
         self._regexes: list[re.Pattern[str]] = []
-        globs = []
         for pattern in patterns:
             if pattern.startswith("re:"):
                 self._regexes.append(_compile(pattern.removeprefix("re:")))
             elif not _NOT_THE_DECODER.search(pattern):
-                name = _LAYER_PREFIX.sub("layers.", pattern).strip(".")
-                globs.append(fnmatch.translate(name)) if "*" in name else self._names.add(name)
+                self._names.add(_LAYER_PREFIX.sub("layers.", pattern).strip("."))
+        globs = [fnmatch.translate(name) for name in self._names if "*" in name]
         self._glob = re.compile("|".join(globs)) if globs else None
 
     def cover(self, paths: Iterable[str]) -> bool:

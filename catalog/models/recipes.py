@@ -19,6 +19,9 @@ Config = Mapping[str, Any]
 Recipe = Mapping[str, Any]
 T = TypeVar("T")
 
+_KEYS_SHOWN = 4
+_NOT_INHERITED: Recipe = {"aliases": (), "nested_defaults": {}}
+
 
 @cache
 def load_recipes(folder: str) -> dict[str, Recipe]:
@@ -29,9 +32,9 @@ def load_recipes(folder: str) -> dict[str, Recipe]:
 
     def resolve(name: str) -> Recipe:
         own = tables[name]
-        base = resolve(own["base"]) if "base" in own else {}
+        base = {**(resolve(own["base"]) if "base" in own else {}), **_NOT_INHERITED}
         merged = {key: base.get(key, {}) | value for key, value in own.items() if isinstance(value, dict)}
-        return {**base, "aliases": (), **own, **merged}
+        return {**base, **own, **merged}
 
     return {name: resolve(name) for name in tables}
 
@@ -70,10 +73,8 @@ class Formulas:
 
     def refusal(self, section: str, field: str) -> InputError:
         """An error that shows the config keys behind the formula evaluated last."""
-        stated = [f"{key} is {_brief(value)}" for key, value in self._keys_read.items() if value is not None]
-        missing = [key for key, value in self._keys_read.items() if value is None]
-        facts = ", ".join([*stated, *(f"{key} is missing" for key in missing[:2])])
-        return InputError(f"no usable {section} {field.replace('_', ' ')}: {facts}.")
+        facts = ", ".join(f"{key} is {_brief(value)}" for key, value in list(self._keys_read.items())[-_KEYS_SHOWN:])
+        return InputError(f"{section}.{field} cannot be worked out where {facts}. Correct the key that is wrong.")
 
     def _evaluate(self, formula: Any) -> Any:
         return self._evaluator.eval(formula, _parse(formula)) if isinstance(formula, str) else formula
@@ -99,4 +100,6 @@ def _parse(formula: str) -> ast.expr:
 
 
 def _brief(value: Any) -> str:
+    if value is None:
+        return "missing"
     return f"a list of {len(value)}" if isinstance(value, list) else f"{value!r:.40}"
