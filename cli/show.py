@@ -86,7 +86,7 @@ def _print_card(calibration: Calibration) -> None:
 
 
 def _print_heading(gpu: Gpu, device: Device | None) -> None:
-    say(f"{gpu.name} (CPU)" if device and device.kind == "cpu" else f"{gpu.name} ({gpu.id})", "bold")
+    say(f"{gpu.name} (--gpu {gpu.id})", "bold")
     power = (device and device.power_limit_w) or gpu.tdp_w
     facts = [
         gpu.memory_bytes and gib(gpu.memory_bytes),

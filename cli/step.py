@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ..catalog.models import Model, load_model
-from ..roofline.calibration import calibrate
+from ..catalog.models import load_model
+from ..roofline.calibration import Calibration, calibrate
 from ..roofline.datasheet import ideal_seconds, ideal_times
 from ..roofline.step import Batch, Chunk, Cost, Stepper
 from .cases import Answer
@@ -56,7 +56,7 @@ def step(
         "warnings": [*calibration.warnings, *stepper.caveats(work), *_doubts(stepper, batch, context)],
     }
     headline = {"Step": duration(seconds), "Tokens/s": figure(work.tokens / seconds), "Source": calibration.source}
-    return Answer(data, lambda: _show(data, calibration.gpu.name), headline)
+    return Answer(data, lambda: _show(data, calibration), headline)
 
 
 def _describe(cost: Cost, stepper: Stepper) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def _describe(cost: Cost, stepper: Stepper) -> dict[str, Any]:
 
 
 def _doubts(stepper: Stepper, batch: int, context: int) -> list[str]:
-    model: Model = stepper.model
+    model = stepper.model
     doubts = [f"The architecture is estimated: {model.estimated}"] if model.estimated else []
     if model.max_context and context > model.max_context:
         doubts.append(f"{context:,} tokens is beyond the trained length, {model.max_context:,}.")
@@ -89,16 +89,17 @@ def _doubts(stepper: Stepper, batch: int, context: int) -> list[str]:
     return doubts
 
 
-def _show(data: dict[str, Any], card: str) -> None:
+def _show(data: dict[str, Any], calibration: Calibration) -> None:
     by_name = defaultdict(list)
     for op in data["ops"]:
         by_name[op["name"]].append(op)
     layout = "".join(f", {name.upper()} {data[name]}" for name in ("tp", "pp") if data[name] > 1)
-    say(f"{data['model']} ({data['weights']} weights, {data['kv_dtype']} KV) on {card}{layout}", "bold")
-    say(f"Calibration: {data['calibration']['description']}\n")
+    say(f"{data['model']} ({data['weights']} weights, {data['kv_dtype']} KV) on {calibration.gpu.name}{layout}", "bold")
+    say(f"Calibration: {calibration.description}\n")
     rows = [_row(name, ops, data["step_ms"]) for name, ops in by_name.items()]
-    print_table("", ["Operation", "Bound", "Source", "Calls", "Datasheet", "Time", "Share"], rows, left=3)
-    ceiling = "" if data["calibration"]["source"] == "spec" else f" (datasheet: {duration(data['spec_ms'] / 1e3)})"
+    print_table("", ["Operation", "Bound", "Source", "Calls", "At peak", "Time", "Share"], rows, left=3)
+    at_peak = f" ({duration(data['spec_ms'] / 1e3)} at {calibration.datasheet().description})"
+    ceiling = "" if calibration.spec else at_peak
     say(
         f"{data['phase'].capitalize()} of {data['batch']:,} × {data['context']:,} tokens: "
         f"{duration(data['step_ms'] / 1e3)}{ceiling}, {figure(data['tokens_per_s'])} tokens/s",

@@ -143,13 +143,13 @@ def _measured(headline: _Headline, evidence: Evidence) -> Figure | None:
     rows = _largest(headline, evidence)
     if not rows:
         return None
+    power_limited = headline.unit == "FLOP/s"
     held = [row for row in rows if row.timing == "sustained"]
     bursts = [row for row in rows if row.timing != "sustained"]
-    middle = _median(headline, held or [evidence.sustained(row) for row in bursts])
-    measured = headline.value(middle.op, middle.seconds)
-    fastest = _median(headline, bursts) if bursts else middle
-    burst = headline.value(fastest.op, fastest.seconds)
-    slowed = headline.unit == "FLOP/s" and burst > measured
+    middle = _median(headline, (held or list(map(evidence.sustained, bursts))) if power_limited else rows)
+    fastest = _median(headline, bursts or held)
+    measured, burst = (headline.value(row.op, row.seconds) for row in (middle, fastest))
+    slowed = power_limited and burst > measured
     return Figure(
         key=headline.key,
         label=headline.label,
@@ -184,12 +184,11 @@ def _applies(headline: _Headline, calibration: Calibration) -> bool:
 
 def _inferred(headline: _Headline, calibration: Calibration) -> Figure:
     op = headline.typical
-    listed = calibration.profile is None or datasheet_of(calibration.profile.device)
     return Figure(
         key=headline.key,
         label=headline.label,
         unit=headline.unit,
-        datasheet=headline.ceiling(calibration.gpu if listed else None),
+        datasheet=headline.ceiling(calibration.gpu if calibration.has_datasheet else None),
         measured=headline.value(op, calibration.seconds(op)),
         source="borrowed",
         provider=calibration.origin_of(op).removeprefix("borrowed ") if calibration.source_of(op) == "borrowed" else "",

@@ -8,7 +8,7 @@ from typing import Literal
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError
 from ...catalog.gpus import Gpu
-from ..datasheet import hardware_of, ideal_seconds, ideal_times
+from ..datasheet import datasheet_of, hardware_of, ideal_seconds, ideal_times
 from ..operations import Gemm, Operation, beats_the_pins
 from ..profile import Profile
 from ..store import shipped_ids
@@ -51,10 +51,11 @@ class Calibration:
         self.gpu = gpu
         self.spec = spec
         self.warnings = [] if spec else list(warnings)
+        self.has_datasheet = not profiles or datasheet_of(profiles[0].device) is not None
         self._label = label
         self._profiles = profiles
         self.evidence = [Evidence(profile) for profile in profiles]
-        if gpu.id in shipped_ids():
+        if self.has_datasheet and gpu.id in shipped_ids():
             self.evidence.append(shipped_evidence(gpu.id))
         self._bases: dict[tuple[type, Dtype], _Basis | None] = {}
         self.seconds = lru_cache(_REMEMBERED_OPERATIONS)(self._seconds)
@@ -82,8 +83,7 @@ class Calibration:
     def description(self) -> str:
         """Where the figures come from, as a phrase."""
         if self.spec:
-            listed = self.profile is None or self.profile.device.gpu_id
-            return "datasheet peaks" if listed else "its own best measured rates as peaks"
+            return "datasheet peaks" if self.has_datasheet else "its best measured rates"
         if self.profile is None:
             return f"efficiency {self.origin_of(Gemm('bf16', 1, 1, 1))}"
         if not self._profiles:
@@ -127,6 +127,8 @@ class Calibration:
         if basis is None:
             return ideal_seconds(op, self.gpu)
         seconds = basis.fit.surface.seconds(op, basis.peaks)
+        if op.flops and not self.has_datasheet:  # its peaks are the best that it ever did
+            return max(seconds, ideal_seconds(op, self.gpu))
         return op.traffic / self.gpu.bandwidth if beats_the_pins(op, seconds, self.gpu.bandwidth) else seconds
 
     def _basis(self, op: Operation) -> _Basis | None:

@@ -10,7 +10,7 @@ from ...catalog.dtypes import MATH_UNIT, Dtype, MathUnit
 from ..datasheet import hardware_of, ideal_times, pin_bandwidth
 from ..operations import Gemm, Operation, beats_the_pins
 from ..profile import Measurement, Profile, Source
-from .providers import Rows, best_of, contenders, engine_could_use, grouped, provider, without_slow_paths
+from .providers import Rows, best_of, contenders, engine_could_use, grouped, probed_first, provider, without_slow_paths
 from .surface import Surface
 
 # Large GEMMs on an H100 run this much faster in a burst than under its power cap. A profile with both has its own.
@@ -44,8 +44,8 @@ class Evidence:
 
     def counted(self, name: str, dtype: Dtype) -> list[Measurement]:
         """The one timing that stands for each measured operation."""
-        rows = self.cold(name, dtype)
-        providers = [[self.sustained(row) for row in best_of(own)] for own in grouped(rows, provider).values()]
+        by_provider = grouped(self.cold(name, dtype), provider).values()
+        providers = [[self.sustained(row) for row in best_of(probed_first(rows))] for rows in by_provider]
         return without_slow_paths(best_of(contenders(providers, self.gpu)))
 
     def cold(self, name: str, dtype: Dtype) -> list[Measurement]:
@@ -109,8 +109,9 @@ def source_of_rows(rows: Rows) -> Source:
 
 
 def typical_rate(rows: Rows) -> float:
-    """The median FLOP/s over operations, each by its fastest provider."""
-    return median(row.op.flops / row.seconds for row in best_of(rows))
+    """The median FLOP/s of the format that does best: a slow kernel says nothing about the power cap."""
+    formats = grouped(best_of(rows), lambda row: row.op.dtype).values()
+    return max(median(row.op.flops / row.seconds for row in own) for own in formats)
 
 
 def burst_gain(rows: Rows) -> float | None:

@@ -41,6 +41,12 @@ def best_of(rows: Iterable[Measurement]) -> list[Measurement]:
     return [min(rivals, key=lambda row: (row.timing != "sustained", row.seconds)) for rivals in same_op]
 
 
+def probed_first(rows: Rows) -> list[Measurement]:
+    """Of one kernel's timings, those on the probed card supersede the same ones published for another."""
+    probed = {(row.op, row.timing) for row in rows if row.source == "probed"}
+    return [row for row in rows if row.source == "probed" or (row.op, row.timing) not in probed]
+
+
 def contenders(providers: Sequence[Rows], gpu: Gpu) -> list[Measurement]:
     """The rows that may stand for their shapes. A provider's own grid must not decide where it counts."""
     if len(providers) < 2:
@@ -83,7 +89,7 @@ def _load(row: Measurement) -> float:
 
 def _is_understudy(rows: Rows) -> bool:
     """Whether a provider counts only where no other ran: engines do not ship it, or its timing method is unknown."""
-    ours = provider(rows[0]) == "triton" and rows[0].source == "probed"
+    ours = provider(rows[0]) == "triton" and any(row.source == "probed" for row in rows)
     return ours or "int4pack" in provider(rows[0]) or not any(row.timing for row in rows)
 
 

@@ -74,6 +74,27 @@ def test_our_own_kernel_counts_only_where_no_library_ran():
     assert efficiency(rows, THIN) == pytest.approx(0.7)
 
 
+def test_the_probed_card_supersedes_the_same_kernel_on_another():
+    assert efficiency(gemms(0.5) + gemms(0.55, source="published"), LARGE) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        DecodeAttention("bf16", 64, 4096, 32, 8, 128, window=1024),
+        ops.MlaDecode("bf16", 64, 4096, 16, 512, 64),
+        ops.Moe("int4", 64, 2048, 768, 128, 8),
+        ops.AllReduce("bf16", 2**20, 2),
+        *(replace(LARGE, dtype=dtype) for dtype in ("fp8-block", "int8", "nvfp4", "mxfp4")),
+    ],
+    ids=lambda op: f"{op.name}-{op.dtype}",
+)
+def test_each_kind_of_probe_sets_its_own_operation(op):
+    whole_context = [timed(DecodeAttention("bf16", batch, 4096, 32, 8, 128), 0.9) for batch in (1, 64)]
+    rows = [*gemms(), *whole_context, timed(op, 0.2, "triton")]
+    assert (efficiency(rows, op), calibrated(rows).source_of(op)) == (pytest.approx(0.2), "probed")
+
+
 def test_contiguous_attention_is_of_no_use_to_an_engine():
     op = DecodeAttention("bf16", 64, 4096, 32, 8, 128)
     assert efficiency([timed(op, 0.9, "sdpa unpaged"), timed(op, 0.7, "paged")], op) == pytest.approx(0.7)
@@ -88,6 +109,11 @@ def test_bursts_alone_are_derated_only_where_power_limits_them(timing):
     rows = gemms(0.8, timing=timing)
     assert efficiency(rows, LARGE) == pytest.approx(0.8 / 1.12)
     assert efficiency(rows, THIN) == pytest.approx(0.8)
+
+
+def test_a_slow_kernel_does_not_set_the_power_cap():
+    rows = gemms(0.7) + gemms(0.3, "int4", impl="triton") + gemms(0.75, "int4", timing="burst")
+    assert efficiency(rows, replace(LARGE, dtype="int4")) == pytest.approx(0.7)
 
 
 def test_a_cache_hit_is_rejected():
