@@ -11,6 +11,7 @@ from packaging.version import Version
 from .engines import Engine
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+Factor = Annotated[float, msgspec.Meta(ge=0.1, le=10)]
 Ratios = tuple[float, float]
 Basis = Literal["dense", "moe", "datasheet"]
 
@@ -27,11 +28,14 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True):
 
     step_ms: Amount = 0.0
     sequence_us: Amount = 0.0
+    peer_us: Amount = 0.0
     launch_us: Amount = 0.0
     request_ms: Amount = 0.0
-    all_reduce_us: Amount = 0.0
-    decode_factor: Amount = 1.0
-    prefill_factor: Amount = 1.0
+    kernel_factor: Factor = 1.0
+    fp8_factor: Factor = 1.0
+    prefill_factor: Factor = 1.0
+    moe_prefill_factor: Factor = 1.0
+    routing_skew: Amount = 0.7
 
 
 class ErrorRange(msgspec.Struct, frozen=True):
@@ -57,7 +61,7 @@ def find_policy(engine: Engine) -> Policy:
 
 
 def find_overheads(engine: Engine) -> Overheads:
-    return msgspec.convert(_facts()["overheads"] | _facts()[engine.name]["overheads"], Overheads)
+    return msgspec.convert(_facts()["overheads"] | _facts()[engine.name].get("overheads", {}), Overheads)
 
 
 def find_error_range(basis: Basis, borrowed: bool) -> ErrorRange:

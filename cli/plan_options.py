@@ -13,6 +13,7 @@ from ..catalog.dtypes import Dtype
 from ..catalog.errors import InputError
 from ..roofline.serving.bounds import (
     MAX_CLIENTS,
+    MAX_CONVERSATIONS,
     MAX_MILLISECONDS,
     MAX_PRICE,
     MAX_RATE,
@@ -132,7 +133,7 @@ Burstiness = Annotated[Amount, amount("--burstiness", help="1 is Poisson; less i
 Burst = Annotated[Count, count("--burst", help="Extra requests in one burst.", least=0, most=MAX_CLIENTS)]
 BurstSeconds = Annotated[Amount, _share("--burst-seconds", "Length of that burst; 20 by default.", most=3600)]
 Conversations = Annotated[
-    Count, count("--conversations", help="Open conversations whose cache must be kept.", most=MAX_REQUESTS)
+    Count, count("--conversations", help="Open conversations whose cache must be kept.", most=MAX_CONVERSATIONS)
 ]
 SharedPrefix = Annotated[Count, _tokens("--shared-prefix", help="Leading tokens common to all prompts.", least=0)]
 CacheHit = Annotated[Amount, _share("--cache-hit", "Share of the rest of each prompt that is already cached.")]

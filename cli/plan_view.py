@@ -39,7 +39,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _range(value: Latency | Throughput) -> str:
-    return f"{figure(value.low)} – {figure(value.high)}"
+    return f"{figure(value.low)} – {figure(value.high)}" if value.low < value.high else ""
 
 
 def _show_summary(plan: Plan) -> None:
@@ -70,17 +70,16 @@ def _show_forecast(plan: Plan) -> None:
         tail = map(figure, (value.p50, value.p95, value.p99, getattr(ceiling, metric).mean))
         rows.append([f"{name[0].upper()}{name[1:]}, ms", figure(value.mean), _range(value), *tail])
     tokens = plan.output_tok_s
-    rows += [
-        ["Output tokens/s", figure(tokens.mean), _range(tokens), "", "", "", figure(ceiling.output_tok_s.mean)],
-        ["  if only decoding", figure(plan.decode_tok_s), "", "", "", "", figure(ceiling.decode_tok_s)],
-    ]
+    rows.append(["Output tokens/s", figure(tokens.mean), _range(tokens), "", "", "", figure(ceiling.output_tok_s.mean)])
+    if plan.load.concurrency:
+        rows.append(["  if only decoding", figure(plan.decode_tok_s), "", "", "", "", figure(ceiling.decode_tok_s)])
     if plan.calibration.source == "spec":
         print_table("", ["", "Datasheet mean", "Real servers", "p50", "p95", "p99"], [row[:-1] for row in rows])
     else:
         print_table("", ["", "Calibrated", "Range", "p50", "p95", "p99", "Datasheet"], rows)
     energy = f" {figure(plan.joules_per_token)} J per output token." if plan.joules_per_token else ""
     say(
-        f"Limited by {plan.limit}. Mean batch {figure(plan.mean_batch)}; KV pool {percent(plan.pool_use)} used"
+        f"Limited by {plan.limit}. Mean batch {max(1, plan.mean_batch):,.0f}; KV pool {percent(plan.pool_use)} used"
         f" ({percent(plan.peak_pool_use)} at peak).{energy}\n"
     )
 
@@ -139,6 +138,9 @@ def _show_fleet(fleet: Fleet, load: Load) -> None:
     if fleet.replica_capacity and load.rate:
         overload = f", so {load.rate:,.4g} would overload it" if load.rate >= fleet.replica_capacity else ""
         say(f"One replica saturates at {figure(fleet.replica_capacity)} requests/s{overload}.")
+    if fleet.sized_for_rate and load.rate:
+        planned = percent(load.rate / fleet.sized_for_rate)
+        say(f"Sized at {planned} utilisation: the plan holds up to {figure(fleet.sized_for_rate)} requests/s.")
     for outage in fleet.outages:
         used = f" at {percent(outage.utilisation)}" if outage.utilisation else ""
         left = f"{outage.replicas_left:,} left{used}; " if outage.replicas_left else ""
@@ -182,6 +184,7 @@ def _show_launch(plan: Plan) -> None:
         say(f"# {advice}", "dim")
     say()
     say("Check it, then give the results to `roofcast validate`", "bold")
+    tool = plan.launch.benchmark_tool
+    say(f'bench() {{ {tool} "$@"; }}')
     for purpose, command in plan.launch.benchmarks.items():
-        say(f"# {purpose}", "dim")
-        say(command)
+        say(f"{command.replace(tool, 'bench')}  # {purpose}")

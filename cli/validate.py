@@ -80,7 +80,7 @@ def _validate_files(paths: list[Path], given: dict[str, Any], fit: bool, as_json
     from ..roofline.validation.results import read_runs
 
     runs = [run for path in paths for run in read_runs(path)]
-    answers = _ask(runs, given) if sys.stdin.isatty() and err.is_terminal else {}
+    answers = _ask(runs, given) if _can_ask() else {}
     benchmarks = [benchmark_of(run, answers | run.server | given) for run in runs]
     validations = [benchmark.validate() for benchmark in benchmarks]
     fitted, stored = _fit_and_store(benchmarks) if fit else (None, None)
@@ -91,6 +91,10 @@ def _validate_files(paths: list[Path], given: dict[str, Any], fit: bool, as_json
     if fitted:
         _show_fit(fitted)
         say(f"Stored in {stored}. Later plans for this engine use these; delete the file to go back.")
+
+
+def _can_ask() -> bool:
+    return sys.stdin.isatty() and err.is_terminal
 
 
 def _ask(runs: "Sequence[Run]", given: dict[str, Any]) -> dict[str, str]:
@@ -106,8 +110,8 @@ def _fit_and_store(benchmarks: "Sequence[Benchmark]") -> "tuple[Fit, Path]":
     check_writable(fitted_path(engine))
     with err.status("Fitting"):
         fit = fit_overheads(benchmarks)
-    if (fit.error_left_out.tpot_ms or 0) > (fit.error_shipped.tpot_ms or 0) + 0.02:
-        warn("On runs left out, the fit does worse than the shipped constants. Check the set-up, or add runs.")
+    if not fit.generalises:
+        warn("The fit forecasts the runs that were left out of it poorly. Check the set-up, or add runs.")
     save_fitted(engine, fit.overheads, len(benchmarks))
     return fit, fitted_path(engine)
 

@@ -12,9 +12,12 @@ from .serving.scenarios import read_scenarios
 from .serving.setup import Setup
 from .serving.trace_file import read_trace
 from .serving.workload import Workload
+from .step import Batch, Chunk, Stepper
 
 __all__ = [
+    "Batch",
     "Calibration",
+    "Chunk",
     "InfeasibleError",
     "InputError",
     "Plan",
@@ -22,6 +25,7 @@ __all__ = [
     "RoofcastError",
     "Setup",
     "Sizing",
+    "Stepper",
     "Targets",
     "Workload",
     "calibrate",

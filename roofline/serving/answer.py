@@ -64,6 +64,7 @@ class Option(msgspec.Struct, frozen=True, kw_only=True):
 class Fleet(Option, frozen=True, kw_only=True):
     spare: int
     nodes: int
+    sized_for_rate: float | None  # the design rate over the planned utilisation, at which the targets still hold
     outages: list[Outage]
     runners_up: list[Option]
 

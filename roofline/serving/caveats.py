@@ -29,7 +29,7 @@ def caveats(replica: Replica, scenarios: Sequence[Workload], fleet: Fleet, forec
 
 
 def _about_traffic(replica: Replica, workload: Workload, replicas: int) -> list[str]:
-    found = []
+    found = list(workload.trace.notes) if workload.trace else []
     if workload.longest > (limit := replica.deployment.max_model_len):
         found.append(f"Requests reach {workload.longest:,} tokens. Those above {limit:,} are cut to that length here.")
     running = replicas * replica.most_running(workload)

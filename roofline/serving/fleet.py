@@ -14,8 +14,8 @@ from .goals import Miss, Sizing, Targets, nearest_workable
 from .replica import Replica
 from .workload import Workload
 
-# An option that is sure to cost this many times the best so far is not worth simulating, even as a runner-up.
-_WORTH_SHOWING = 2.0
+# An option that needs both so many times the GPUs of the best so far, and so many more, is no runner-up.
+_FAR_BEHIND = 1.3, 4
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,9 @@ class Search:
         found: list[Sized] = []
         for candidate in sorted(candidates, key=lambda candidate: candidate.replica.gpus):
             rivals = [self._gpus(sized) for sized in found if sized.candidate.family == candidate.family]
-            most = int(_WORTH_SHOWING * min(rivals) / candidate.replica.gpus) if rivals else MAX_REPLICAS
-            if sized := self._size(candidate, most):
+            best = min(rivals, default=math.inf)
+            gpus = max(_FAR_BEHIND[0] * best, best + _FAR_BEHIND[1])
+            if sized := self._size(candidate, most=int(min(MAX_REPLICAS, gpus / candidate.replica.gpus))):
                 found.append(sized)
         if not found:
             raise InfeasibleError(self._why_not(candidates))
@@ -93,29 +94,34 @@ class Search:
         return Outage(lost=lost, replicas_left=left, holds=not problems, utilisation=load, problems=tuple(problems))
 
     def _size(self, candidate: Candidate, most: int) -> Sized | None:
-        replica = candidate.replica
-        if most < 1:
+        replica, given = candidate.replica, self.sizing.replicas
+        if most < (given or 1):
             return None
-        needs = {workload: self._for_load(replica, workload) for workload in self.scenarios}
-        binding = max(needs, key=lambda workload: needs[workload])
-        count: int | None = self.sizing.replicas or math.ceil(needs[binding])
-        if self.sizing.replicas:
-            binding = max(needs, key=lambda w: (bool(self.problems(replica, w, self.sizing.replicas or 1)), needs[w]))
-        elif self.targets.limits:
-            for workload in sorted(needs, key=lambda workload: -needs[workload]):
-                least, count = count, count and self._for_targets(replica, workload, count, most)
-                binding = binding if count == least else workload
-        return Sized(candidate, count, binding) if count and count <= most else None
+        heaviest_first = sorted(self.scenarios, key=lambda workload: -self._for_load(replica, workload))
+        binding = heaviest_first[0]
+        if given:
+            failing = (workload for workload in heaviest_first if self.problems(replica, workload, given))
+            return Sized(candidate, given, next(failing, binding))
+        count = max(1, math.ceil(self._for_load(replica, binding)))
+        if count > most:
+            return None
+        for workload in heaviest_first if self.targets.limits else ():
+            if (enough := self._for_targets(replica, workload, count, most)) is None:
+                return None
+            if enough > count:
+                count, binding = enough, workload
+        return Sized(candidate, count, binding)
 
     def _for_load(self, replica: Replica, workload: Workload) -> float:
+        """The replicas that the rate and the open conversations need, whatever the latency."""
         share = (replica.utilisation(workload, 1) or 0) / self.sizing.utilisation
-        return max(share, _replicas_for_conversations(replica, workload), 1e-9)
+        return max(share, _replicas_for_conversations(replica, workload))
 
     def _for_targets(self, replica: Replica, workload: Workload, least: int, most: int) -> int | None:
         def holds(replicas: int) -> bool:
             return not self.targets.misses(replica.serve(workload, replicas, headroom=1 / self.sizing.utilisation))
 
-        if least > most or holds(least):
+        if holds(least):
             return least
         if self.targets.misses(replica.serve_alone(workload)):
             return None

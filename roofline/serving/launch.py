@@ -20,13 +20,16 @@ _RISING_CONCURRENCY = "2 4 8 16 32 64 128"
 
 class Launch(msgspec.Struct, frozen=True):
     command: str  # for one replica
+    benchmark_tool: str  # the words with which every benchmark begins
     benchmarks: dict[str, str]  # by what each checks
     advice: list[str]
 
 
-def launch(deployment: Deployment, memory: Memory, workload: Workload, replicas: int) -> Launch:
+def launch(deployment: Deployment, memory: Memory, workload: Workload, serving: int, spare: int) -> Launch:
     command = {"vllm": _vllm, "sglang": _sglang, "trtllm": _trtllm}[deployment.engine.name](deployment, memory)
-    return Launch(command, _benchmarks(deployment, memory, workload, replicas), _advice(deployment, memory, replicas))
+    tool = _benchmark_tool(deployment, memory)
+    benchmarks = _benchmarks(tool, deployment, workload, serving)
+    return Launch(command, tool, benchmarks, _advice(deployment, memory, serving + spare))
 
 
 def _command(words: list[str], flags: Flags) -> str:
@@ -101,9 +104,9 @@ def _trtllm(deployment: Deployment, memory: Memory) -> str:
     return _command(["trtllm-serve", _model(deployment)], flags)
 
 
-def _benchmarks(deployment: Deployment, memory: Memory, workload: Workload, replicas: int) -> dict[str, str]:
+def _benchmarks(tool: str, deployment: Deployment, workload: Workload, replicas: int) -> dict[str, str]:
     def bench(prompt: int, reply: int, load: str) -> str:
-        return f"{_benchmark(deployment, memory, prompt, reply)} {load}"
+        return f"{tool} --random-input-len {prompt} --random-output-len {reply} {load}"
 
     def users(count: int) -> str:
         return f"--max-concurrency {count} --num-prompts {10 * count}"
@@ -125,14 +128,9 @@ def _benchmarks(deployment: Deployment, memory: Memory, workload: Workload, repl
     }
 
 
-def _benchmark(deployment: Deployment, memory: Memory, prompt: int, reply: int) -> str:
+def _benchmark_tool(deployment: Deployment, memory: Memory) -> str:
     """Its result file records the set-up, so that `roofcast validate` has little or nothing to ask."""
-    flags = {
-        "--model": _model(deployment),
-        "--dataset-name": "random",
-        "--random-input-len": prompt,
-        "--random-output-len": reply,
-    }
+    flags: dict[str, object] = {"--model": _model(deployment), "--dataset-name": "random"}
     if deployment.engine.name == "sglang":
         words = ["python", "-m", "sglang.bench_serving", "--backend", "sglang"]
         return _command(words, flags | {"--random-range-ratio": 1, "--output-file": "results.jsonl"})
@@ -157,6 +155,8 @@ def _benchmark(deployment: Deployment, memory: Memory, prompt: int, reply: int) 
 def _advice(deployment: Deployment, memory: Memory, replicas: int) -> list[str]:
     model, gpu, engine = deployment.model, deployment.gpu, deployment.engine
     release, advice = engine.version.release, []
+    if model.estimated and "/" not in model.name:
+        advice.append(f"Put a real checkpoint in place of {model.name}.")
     made_at_load = engine.name != "trtllm" and model.weights in ("fp8", *_PLAIN_DTYPES)
     if model.quantized_on_load and not made_at_load:
         advice.append(f"Name a {model.weights} checkpoint in the command: {engine.title} does not make one at load.")

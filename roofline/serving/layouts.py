@@ -25,6 +25,8 @@ def smallest_layout(deployment: Deployment, setup: Setup) -> Deployment:
 
 def layouts_to_search(deployment: Deployment, setup: Setup, gpus_per_node: int) -> list[Deployment]:
     """Each TP within a node, with the fewest pipeline stages that fit and, within a node, a few more."""
+    if deployment.gpu.compute_capability is None:  # a CPU has no peers
+        return [smallest_layout(deployment, setup)]
     legal = valid_tps(deployment.model, deployment.expert_parallel)
     depths = 2 if deployment.gpu.has_nvlink else 4  # over PCIe, stages are often a better use of cards than TP
     layouts: list[Deployment] = []

@@ -70,7 +70,7 @@ class Planner:
             fleet=fleet,
             cost=self._cost(replica, fleet, scenarios[0]),
             sweep=_sweep(replica, workload) if sweep else [],
-            launch=launch(deployment, memory, workload, fleet.replicas),
+            launch=launch(deployment, memory, workload, best.serving, fleet.spare),
             problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
             notes=list(dict.fromkeys(self.notes)),
             warnings=list(dict.fromkeys([*self.constants.warnings, *warnings])),
@@ -79,7 +79,7 @@ class Planner:
     def _with_lengths(self, workload: Workload) -> Workload:
         """Fills in any length that was not given, within the context that the model and the set-up allow."""
         if workload.trace:
-            self.notes += workload.trace.notes
+            self.notes.append(workload.trace.summary)
             return workload
         room = self.setup.max_model_len or self.models[0].max_context or math.inf
         scale = min(1, room / (DEFAULT_INPUT_LEN + DEFAULT_OUTPUT_LEN))
@@ -89,7 +89,9 @@ class Planner:
         if not workload.output_len:
             assumed["output_len"] = max(1, int(scale * DEFAULT_OUTPUT_LEN))
         if assumed:
-            lengths = " and ".join(f"{tokens:,} tokens {name.partition('put')[0]}" for name, tokens in assumed.items())
+            lengths = " and ".join(
+                f"{tokens:,} tokens {name.removesuffix('put_len')}" for name, tokens in assumed.items()
+            )
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in assumed)
             self.notes.append(f"Assuming {lengths} ({flags}).")
         return replace(workload, **assumed)
@@ -142,12 +144,13 @@ class Planner:
             leaders.setdefault(sized.candidate.family, sized)
         shown = [sized for rank, sized in enumerate(others) if rank < _RUNNERS_UP or sized in leaders.values()]
         per_node = self.sizing.gpus_per_node / replica.gpus
-        is_fleet = option.replicas > 1 or best.binding.design_rate
+        rate = best.binding.design_rate
         return Fleet(
             **asdict(option),
             spare=self.sizing.spare,
             nodes=math.ceil(option.replicas / (int(per_node) or per_node)),
-            outages=self.search.outages(replica, option.replicas) if is_fleet else [],
+            sized_for_rate=rate / self.sizing.utilisation if rate and not self.sizing.replicas else None,
+            outages=self.search.outages(replica, option.replicas) if rate or option.replicas > 1 else [],
             runners_up=[self._option(sized) for sized in shown],
         )
 

@@ -3,10 +3,12 @@
 import math
 from functools import cache, cached_property
 
+from ...catalog.errors import InputError
 from ...catalog.schedulers import ErrorRange, Overheads, find_error_range, find_policy
 from ..calibration import Calibration
 from ..memory import Deployment, budget
 from ..step import Batch, Chunk, Stepper
+from .bounds import MAX_PREFILL_STEPS
 from .forecast import Forecast, Served, Throughput
 from .resources import joules_per_token, limiting_resource, typical_steps
 from .scheduler import Server, Simulation
@@ -27,9 +29,8 @@ class Replica:
         self.overheads = Overheads() if calibration.spec else overheads
         self.memory = budget(deployment)
         self.gpus = deployment.tp * deployment.pp
-        self.stepper = Stepper(
-            deployment.model, calibration, deployment.tp, deployment.pp, deployment.expert_parallel, deployment.kv_dtype
-        )
+        layout = deployment.tp, deployment.pp, deployment.expert_parallel
+        self.stepper = Stepper(deployment.model, calibration, *layout, deployment.kv_dtype, self.overheads.routing_skew)
         self.times = StepTimes(self.stepper, self.overheads)
         self.serve = cache(self._serve)
         self.serve_alone = cache(self._serve_alone)
@@ -70,15 +71,18 @@ class Replica:
     def forecast(self, workload: Workload, replicas: int) -> Forecast:
         served, error = self.serve(workload, replicas), self.error
         totals, load = served.totals, self.utilisation(workload, replicas) or 0
+        # Clients that do not divide evenly make as much traffic as fewer replicas, each with the largest share.
+        shares = replicas if load else workload.clients / math.ceil(workload.clients / replicas)
         if workload.design_rate and not workload.requests:
             rate = workload.design_rate / max(load, 1)
         else:
-            rate = served.requests_per_s * replicas
+            rate = served.requests_per_s * shares
         tokens = rate * served.mean_reply
         # Short of saturation, an open loop delivers what is asked of it, whatever the error in step times.
         low, high = (min(1, ratio / load) * max(load, 1) if load else ratio for ratio in error.throughput)
         steps = typical_steps(totals, workload, self.deployment.pp)
-        decode_seconds = self.times.seconds(steps.batch, steps.context, ())
+        decodes = min(served.traffic.clients or steps.batch, self.most_running(workload))
+        decode_seconds = self.times.seconds(decodes, steps.context, ())
         pool = self.memory.kv_pool_bytes
         prefix = pool - self._server(workload.shared_prefix).pool
         return Forecast(
@@ -89,7 +93,7 @@ class Replica:
             output_tok_s=Throughput(tokens, tokens * low, tokens * high),
             requests_per_s=rate,
             decode_step_ms=1e3 * decode_seconds,
-            decode_tok_s=replicas * steps.batch / decode_seconds,
+            decode_tok_s=shares * decodes / decode_seconds,
             mean_batch=totals.batch_integral / totals.busy_seconds,
             mean_context=steps.context,
             pool_use=(prefix + totals.pool_integral / totals.busy_seconds) / pool,
@@ -123,6 +127,12 @@ class Replica:
         return Source(workload, replicas, self.deployment.max_model_len, self.memory.kv_pool_tokens)
 
     def _run(self, workload: Workload, traffic: Traffic) -> Served:
+        budget_tokens = self.memory.max_num_batched_tokens
+        if len(traffic.requests) * workload.mean_input / budget_tokens > MAX_PREFILL_STEPS:
+            raise InputError(
+                f"At {budget_tokens:,} tokens a step, these prompts take more than {MAX_PREFILL_STEPS:,} steps to"
+                " simulate. Raise --max-num-batched-tokens, or lower --requests or --concurrency."
+            )
         simulation = Simulation(self._server(workload.shared_prefix), traffic.requests, traffic.clients)
         return Served(traffic, simulation.run(until=traffic.scored.stop))
 

@@ -30,7 +30,6 @@ class Server:
     policy: Policy
     microbatches: int = 1  # in flight at once, each with its own token budget: one for each pipeline stage
     intake_seconds: float = 0.0  # the front end takes in one request at a time
-    intake_seconds_per_token: float = 0.0
 
 
 @dataclass(slots=True, eq=False)
@@ -113,9 +112,8 @@ class Simulation:
             self.now = self._last_step_began = max(self.now, self._arriving[0].queued)
 
     def _send(self, request: Request, time: float) -> None:
-        intake = self.server.intake_seconds + self.server.intake_seconds_per_token * request.prompt
         request.sent = time
-        request.queued = self._intake_free = max(time, self._intake_free) + intake
+        request.queued = self._intake_free = max(time, self._intake_free) + self.server.intake_seconds
         self._arriving.append(request)
 
     def _choose_prefills(self) -> list[tuple[Request, Chunk]]:

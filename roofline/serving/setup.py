@@ -37,6 +37,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     def deploy(self, model: Model, gpu: Gpu, longest_request: int) -> Deployment:
         """On one GPU, unless `tp` or `pp` says otherwise."""
+        longest_request = min(longest_request, model.max_context or longest_request)
         return Deployment(
             model=model,
             gpu=gpu,

@@ -7,6 +7,8 @@ from ..step import Batch, Chunk, Stepper
 from . import scheduler
 from .interpolation import curve, surface
 
+_SMALL_ALL_REDUCE_TOKENS = 128
+
 
 class StepTimes:
     def __init__(self, stepper: Stepper, overheads: Overheads) -> None:
@@ -17,12 +19,16 @@ class StepTimes:
         self._decode = surface(stepper.decode_seconds)
         self._chunk = surface(lambda tokens, context: stepper.chunk_seconds(Chunk(tokens, context)))
         self._stages = len(stepper.stages)
-        layers = len(stepper.model.layers)
-        self._waiting_for_peers = 2 * layers * overheads.all_reduce_us / 1e6 if stepper.tp > 1 else 0.0
-        self._launching = layers * overheads.launch_us / 1e6
+        model = stepper.model
+        self._launching = len(model.layers) * overheads.launch_us / 1e6
+        self._each_peer = (stepper.tp - 1) * overheads.peer_us / 1e6
+        casts = model.weights == "fp8" and stepper.calibration.gpu.is_native("fp8")
+        self._decode_factor = overheads.kernel_factor * (overheads.fp8_factor if casts else 1)
+        self._prefill_factor = self._decode_factor * overheads.prefill_factor
+        self._prefill_factor *= overheads.moe_prefill_factor if model.is_moe else 1
 
     def seconds(self, decodes: int, context: float, chunks: Sequence[scheduler.Chunk]) -> float:
-        """Under PP the step is dealt into a microbatch for each stage. They go round together, at the slowest's pace."""
+        """Under PP a step is dealt into one microbatch a stage, and they go round at the pace of the slowest."""
         if self._stages == 1:
             return self._pass(decodes, context, chunks)
         return self._pass(-(-decodes // self._stages), context, self._heaviest_microbatch(chunks))
@@ -40,10 +46,9 @@ class StepTimes:
             tokens += length
             attention += self._chunk(length, cached)
         kernels = self._tokens(tokens) + self._head(sequences) + attention
-        if chunks:  # no CUDA graph covers it, so the device can go no faster than the host launches its kernels
-            device = max(kernels * overheads.prefill_factor + self._waiting_for_peers, self._launching)
-        else:
-            device = kernels * overheads.decode_factor + self._waiting_for_peers
+        # No one CUDA graph covers a step with a prompt in it, so it goes no faster than its kernels are launched.
+        device = max(kernels * self._prefill_factor, self._launching) if chunks else kernels * self._decode_factor
+        device += min(sequences, _SMALL_ALL_REDUCE_TOKENS) * self._each_peer
         return device + overheads.step_ms / 1e3 + sequences * overheads.sequence_us / 1e6
 
     def _heaviest_microbatch(self, chunks: Sequence[scheduler.Chunk]) -> list[scheduler.Chunk]:

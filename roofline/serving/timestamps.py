@@ -21,7 +21,7 @@ def to_seconds(stamps: Sequence[Any], path: Path, column: str, notes: list[str])
     if None in stamps or "" in stamps:
         raise InputError(f"{path}: some requests have no {column}. Fill it in, or remove those rows.")
     with suppress(ValueError, TypeError):
-        numbers = np.array([float(str(stamp).replace(",", ".")) for stamp in stamps])
+        numbers: NDArray[np.float64] = np.array([float(str(stamp).replace(",", ".")) for stamp in stamps])
         if np.isfinite(numbers).all():
             return numbers * _unit(numbers, path, column, notes)
     with suppress(ValueError, TypeError):

@@ -44,6 +44,15 @@ class Trace:
             return 1.0
         return max(1.0, float(self._next_minute.max()) / PEAK_WINDOW_SECONDS / self.rate)
 
+    @property
+    def summary(self) -> str:
+        rates = (
+            self.rate and f", {self.rate:,.3g} a second ({self.rate * self.peak_to_mean:,.3g} in its busiest minute)"
+        )
+        reused = self.cached.sum() / self.prompts.sum()
+        prefixes = f"; {reused:.0%} of prompt tokens repeat an earlier prefix" if reused else ""
+        return f"{self.name}: {len(self.prompts):,} requests{rates or ''}{prefixes}."
+
     def busiest(self, count: int) -> slice:
         """Up to `count` consecutive rows around the busiest minute."""
         start = int(self._next_minute.argmax())
@@ -53,7 +62,7 @@ class Trace:
 
     def rows_at(self, quantiles: NDArray[np.float64]) -> NDArray[np.intp]:
         """The rows at these quantiles of total length: a small sample that keeps the log's mix."""
-        return self._by_length[(quantiles * len(self.prompts)).astype(int)]
+        return self._by_length.take((quantiles * len(self.prompts)).astype(np.intp))
 
     @cached_property
     def _by_length(self) -> NDArray[np.intp]:

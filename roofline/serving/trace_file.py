@@ -47,7 +47,8 @@ class _Entry(NamedTuple):
 def read_trace(path: Path, columns: Mapping[str, str] | None = None) -> Trace:
     """`columns` names the log's own columns for any of `input`, `output`, `time` and `cached`."""
     roles = _Roles(path, columns or {})
-    table, stamps, prefixes, skipped = array("q"), [], _Prefixes(), 0
+    table, prefixes, skipped = array("q"), _Prefixes(), 0
+    stamps: list[Any] = []
     for entry in _entries(path, roles):
         prompt, reply, cached = (_tokens(path, entry.line, cell) for cell in (entry.prompt, entry.reply, entry.cached))
         if not prompt or not reply:
@@ -100,9 +101,10 @@ class _Roles:
             if column := next(exact, None) or next(nested, None):
                 self.found[role] = column
             elif role in self.required:
+                hint = did_you_mean(names[0], columns)
                 raise InputError(
-                    f"{self.path} has no {role} column among {', '.join(columns)[:200]}."
-                    f"{did_you_mean(names[0], columns)} Name them with --trace-columns input=NAME,output=NAME,time=NAME."
+                    f"{self.path} has no {role} column among {', '.join(columns)[:200]}.{hint}"
+                    " Name them with --trace-columns input=NAME,output=NAME,time=NAME."
                 )
         return [self.found.get(role, "") for role in ("input", "output", "cached", "time")]
 
@@ -158,7 +160,7 @@ def _from_objects(path: Path, objects: Iterator[tuple[int, Any]], roles: _Roles)
 
 
 def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    cells = {}
+    cells: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, dict):
             cells |= _flat(value, f"{prefix}{_key(name)}_")

@@ -12,7 +12,9 @@ from .workload import Workload
 
 SAMPLE = 800  # requests scored in a steady state, where they differ
 LARGEST_SAMPLE = 4000
-_IDLE_SECONDS = 1e6  # between the turns of replicas that are replayed one after another
+_BURST_SHARE = 0.25
+_RECOVERY_SECONDS = 120
+_IDLE_SECONDS = 1e5  # between the turns of replicas that are replayed one after another
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Source:
         times = np.cumsum(gaps / gaps.mean() / rate)  # so that chance does not change the load itself
         for request, time in zip(requests, times.tolist(), strict=True):
             request.sent = time
-        return self._with_burst(requests, slice(margin, margin + scored))
+        return self._with_bursts(requests, slice(margin, margin + scored))
 
     def _replay(self, trace: Trace, rate: float) -> Traffic:
         """The log's busiest stretch, dealt out to the replicas in turn, with its busiest minute brought to `rate`."""
@@ -77,16 +79,21 @@ class Source:
                 requests.append(request)
             if len(requests) >= SAMPLE:
                 break
-        return self._with_burst(requests, slice(0, len(requests)))
+        return self._with_bursts(requests, slice(0, len(requests)))
 
-    def _with_burst(self, requests: list[Request], scored: slice) -> Traffic:
-        """A burst comes a quarter of the way into the scored requests, and is scored with them."""
-        extra = self._draw(round(self.workload.burst / self.replicas))
-        start = requests[(3 * scored.start + scored.stop) // 4].sent
-        end = requests[scored.stop - 1].sent
-        for request in extra:
-            request.sent = start + self.random.uniform(0, self.workload.burst_seconds)
-            end = max(end, request.sent)
+    def _with_bursts(self, requests: list[Request], scored: slice) -> Traffic:
+        """Where traffic is thin the burst is repeated, well apart, lest it hide beyond the scored percentile."""
+        workload = self.workload
+        if not (size := round(workload.burst / self.replicas)):
+            return Traffic(requests, scored)
+        sent = [request.sent for request in requests[scored]]
+        room = (sent[-1] - sent[0]) / (_RECOVERY_SECONDS + 3 * workload.burst_seconds)
+        bursts = 1 if workload.requests else max(1, int(min(room, _BURST_SHARE * len(sent) / size)))
+        extra = self._draw(bursts * size)
+        for index, request in enumerate(extra):
+            start = sent[int((index // size + 0.25) / bursts * len(sent))]
+            request.sent = start + self.random.uniform(0, workload.burst_seconds)
+        end = max(sent[-1], *(request.sent for request in extra))
         merged = sorted(requests + extra, key=lambda request: request.sent)
         return Traffic(merged, slice(scored.start, sum(request.sent <= end for request in merged)))
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from ...catalog.errors import InputError
-from .bounds import MAX_CLIENTS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS, Bounds, check_bounds
+from .bounds import MAX_CLIENTS, MAX_CONVERSATIONS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS, Bounds, check_bounds
 from .lengths import Lengths
 from .trace import Trace
 
@@ -18,7 +18,7 @@ _BOUNDS: Bounds = {
     **dict.fromkeys(("retries", "growth"), (0, 10)),
     "concurrency": (1, MAX_CLIENTS),
     "requests": (1, MAX_REQUESTS),
-    "conversations": (1, MAX_REQUESTS),
+    "conversations": (1, MAX_CONVERSATIONS),
     "burst": (0, MAX_CLIENTS),
     "burst_seconds": (0, 3600),
     "burstiness": (0.01, 1000),
@@ -113,6 +113,10 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise InputError(f"The peak rate, {self.peak_rate:g}, is below the usual rate, {self.rate:g}.")
         if self.trace and not (self.usual_rate or self.concurrency):
             raise InputError(f"{self.trace.name} does not say when requests arrived: add --rate or --concurrency.")
+        if not self.usual_rate and self.clients > MAX_CLIENTS:
+            raise InputError(
+                f"That is {self.clients:,} clients at once, and the limit is {MAX_CLIENTS:,}. Give --rate."
+            )
         if not self.usual_rate and (self.burst or self.retries or self.burstiness != 1):
             raise InputError("Bursts and retries add to a rate of arrivals: give --rate too.")
 

@@ -18,6 +18,8 @@ from ..serving.replica import Replica
 from ..serving.setup import Setup
 from .results import Means, Run
 
+_WILDLY_OFF = 2.0
+
 
 class Comparison(msgspec.Struct, frozen=True):
     measured: float
@@ -58,6 +60,10 @@ class Benchmark:
         replica = Replica(deployment, self.calibration, constants.overheads)
         forecast = replica.forecast(workload, 1)
         measured = msgspec.structs.asdict(self.run.measured)
+        metrics = {name: _compare(value, getattr(forecast, name)) for name, value in measured.items() if value}
+        warnings = [*self.assumed, *constants.warnings, *self.calibration.warnings, *replica.caveats]
+        if "tpot_ms" in metrics and not 1 / _WILDLY_OFF < 1 + metrics["tpot_ms"].error < _WILDLY_OFF:
+            warnings.append(f"{workload.name} is far from its forecast: check its GPU, --tp, --weights and --engine.")
         return Validation(
             run=workload.name,
             setup=f"{deployment.model.name} on {replica}, {deployment.engine.title} {deployment.engine.version}",
@@ -67,8 +73,8 @@ class Benchmark:
             rate=workload.rate,
             calibration=self.calibration.description,
             engine_overheads=constants.origin,
-            metrics={name: _compare(value, getattr(forecast, name)) for name, value in measured.items() if value},
-            warnings=[*self.assumed, *constants.warnings, *self.calibration.warnings, *replica.caveats],
+            metrics=metrics,
+            warnings=warnings,
         )
 
 

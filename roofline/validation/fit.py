@@ -15,17 +15,18 @@ Array = NDArray[np.float64]
 
 # For each constant: how far hosts and versions usually move it, and its least and greatest believable values.
 _FREE = {
-    "step_ms": (1.5, 0, 100),
-    "sequence_us": (30, 0, 2000),
+    "step_ms": (1.0, 0, 100),
+    "sequence_us": (20, 0, 2000),
     "launch_us": (400, 0, 20_000),
     "request_ms": (8, 0, 1000),
-    "decode_factor": (0.12, 0.5, 4),
+    "kernel_factor": (0.12, 0.5, 4),
     "prefill_factor": (0.15, 0.5, 4),
 }
 _SCALE, _LEAST, _MOST = np.array(list(_FREE.values()), dtype=float).T
 _NOISE = np.array([0.1, 0.03, 0.05])  # between repeats of one benchmark, in each of Means' fields
 _ROUNDS = 4
 _FOLDS = 5
+_POOR_ERROR = 0.25
 
 
 class Fit(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +37,12 @@ class Fit(msgspec.Struct, frozen=True, kw_only=True):
     error_shipped: Means
     error_fitted: Means
     error_left_out: Means
+
+    @property
+    def generalises(self) -> bool:
+        """Whether TPOT on runs left out is fair, and no worse than with the shipped constants, noise allowed for."""
+        allowed = min(_POOR_ERROR, (self.error_shipped.tpot_ms or 0) + _NOISE[1])
+        return bool((self.error_left_out.tpot_ms or 0) <= allowed)
 
 
 def fit_overheads(benchmarks: Sequence[Benchmark]) -> Fit:
@@ -86,7 +93,8 @@ class _Problem:
         from scipy.optimize import lsq_linear
 
         design = np.vstack([self.slopes[runs].reshape(-1, len(_FREE)), np.eye(len(_FREE))])
-        constants, tried = self.start, []
+        constants = self.start
+        tried: list[tuple[float, Array]] = []
         for _ in range(_ROUNDS + 1):
             misses = self.misses(constants, runs) if tried else self.first_misses[runs]
             residuals = np.concatenate([np.nan_to_num(misses / _NOISE).ravel(), (constants - self.start) / _SCALE])

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_json
+from ..serving.bounds import MAX_TOKENS
+from ..serving.trace import Trace
 from ..serving.trace_file import json_lines
 from ..serving.workload import Workload
 
@@ -101,8 +104,22 @@ def _bench_serve(result: dict[str, Any]) -> Run:
         burstiness=min(_number(result, "burstiness") or 1.0, _EVENLY_SPACED),
         spread=_length_spread(result),
     )
+    if lengths := _lengths_of_each(result, workload.requests):
+        workload = msgspec.structs.replace(workload, trace=lengths, input_len=None, output_len=None, length_spread=0.0)
     measured = Means(*(_number(result, key) for key in ("mean_ttft_ms", "mean_tpot_ms", "output_throughput")))
     return Run(workload, measured, _server(result))
+
+
+def _lengths_of_each(result: dict[str, Any], completed: int | None) -> Trace | None:
+    """A detailed result lists every request's lengths, the failed ones' replies as 0."""
+    try:
+        lengths = np.array([result["input_lens"], result["output_lens"]], dtype=np.int64).reshape(2, -1)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    prompts, replies = lengths[:, ((lengths > 0) & (lengths <= MAX_TOKENS)).all(axis=0)]
+    if len(prompts) != completed:
+        return None
+    return Trace("the result", prompts, replies, np.zeros_like(prompts), np.zeros_like(prompts), arrivals=None)
 
 
 def _length_spread(result: dict[str, Any]) -> float:
