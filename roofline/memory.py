@@ -13,7 +13,7 @@ from ..catalog.gpus import Gpu
 from ..catalog.models import LatentAttention, Model
 from .overheads import CUDA_CONTEXT_BYTES, activation_bytes, copied_expert_bytes, graph_bytes, rotary_bytes
 from .paging import Paging, paging
-from .sharding import Stage, shard
+from .sharding import Stage, cut_group, shard
 
 _COMFORTABLE_CARD_OVER_WEIGHTS = 1.3
 
@@ -186,6 +186,12 @@ def _warnings(deployment: Deployment, memory: Memory) -> Iterator[str]:
         yield (
             f"A memory fraction of {memory.memory_fraction:g} leaves {excess / GIB:.1f} GiB too little for activations "
             f"and the runtime, so {deployment.engine.title} may run out of memory. Lower --memory-fraction."
+        )
+    if group := cut_group(deployment.model, deployment.tp, deployment.expert_parallel):
+        instead = "--expert-parallel" if deployment.model.is_moe else "--pp"
+        yield (
+            f"TP {deployment.tp} cuts through the checkpoint's quantisation groups of {group}, "
+            f"which {deployment.engine.title} may refuse to load. Lower --tp, or use {instead}."
         )
     if memory.weight_bytes * _COMFORTABLE_CARD_OVER_WEIGHTS > memory.total_bytes:
         yield (

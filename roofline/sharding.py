@@ -49,6 +49,17 @@ def valid_tps(model: Model, expert_parallel: bool = False) -> list[int]:
     return [tp for tp in range(1, MAX_TP + 1) if _obstacle(model, tp, expert_parallel) is None]
 
 
+def cut_group(model: Model, tp: int, expert_parallel: bool = False) -> int | None:
+    """The size of a checkpoint's quantisation group that this split cuts through. Engines pad FP4, but not these."""
+    for layer, _ in () if model.quantized_on_load else model.kinds:
+        part = _split_layer(layer, tp, expert_parallel)
+        for whole, piece in zip(layer.linears + layer.expert_linears, part.linears + part.expert_linears, strict=True):
+            group = whole.format.group
+            if group and whole.dtype in ("int4", "int8", "fp8-block") and piece.k % group and not whole.k % group:
+                return group
+    return None
+
+
 def _check(model: Model, tp: int, pp: int, expert_parallel: bool) -> None:
     if not 1 <= tp <= MAX_TP:
         raise InputError(f"--tp must be from 1 to {MAX_TP}, not {tp}.")

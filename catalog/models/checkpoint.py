@@ -75,12 +75,15 @@ def _read_object(file: Path) -> dict[str, Any]:
 
 
 def _tidy(value: Any) -> Any:
-    """Undo what editing by hand does: keys in capitals, quoted numbers and booleans, 4096.0 for 4096."""
+    """Undo what editing by hand does: keys in capitals, stray spaces, quoted numbers and booleans, 4096.0 for 4096."""
     match value:
         case dict():
             return {key.lower() if key.isidentifier() else key: _tidy(item) for key, item in value.items()}
-        case str() if re.fullmatch(r"-?\d{1,18}|true|false", value.strip().lower(), re.ASCII):
-            return json.loads(value.lower()) if value.strip().isalpha() else int(value)
+        case str() if re.fullmatch(r"\s*-?\d{1,18}\s*", value, re.ASCII):
+            return int(value)
+        case str():
+            text = value.strip().encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
+            return {"true": True, "false": False}.get(text.lower(), text)
         case float() if value.is_integer():
             return int(value)
     return value

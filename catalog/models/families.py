@@ -35,10 +35,10 @@ def build(name: str, family: str, recipe: Recipe, config: Config) -> Model:
     if type(depth) is not int or not 1 <= depth <= MAX_LAYERS:
         raise formulas.refusal("layers", "count")
     model = formulas.build("model", Model, name=name, family=family, layers=())
-    layers = tuple(_layer(formulas, index, model) for index in range(depth))
-    if not any(layer.mixers for layer in layers):
-        raise InputError("none of its layers has attention or a recurrent mixer.")
-    return replace(model, layers=layers)
+    model = replace(model, layers=tuple(_layer(formulas, index, model) for index in range(depth)))
+    if not (model.kv_bytes(1) or model.state_bytes):
+        raise InputError("none of its layers keeps a cache or a state, so it cannot generate text alone.")
+    return model
 
 
 def text_config(config: Config) -> Config | None:

@@ -54,10 +54,10 @@ def with_weights(model: Model, weights: Dtype) -> Model:
     """The model with its layers' linears at another precision. A checkpoint already in that one stays as it is."""
     if weights not in FORMATS:
         raise InputError(f"There is no weight precision {weights!r}. Choose from {', '.join(FORMATS)}.")
-    if weights in (model.weights, model.weights.removesuffix("-block")):
-        return model
     format = FORMATS[weights]
     quantized = format.bits < 16
+    if weights in (model.weights, model.weights.removesuffix("-block")) and quantized == bool(model.quantization):
+        return model
     dtype = model.dtype if quantized else weights
     layers = {
         layer: _with_formats(replace(layer, dtype=dtype), 0, lambda *_: format if quantized else None)

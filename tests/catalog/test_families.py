@@ -94,6 +94,7 @@ def test_an_unknown_family_is_read_by_the_common_spellings():
         ({"layer_types": ["full_attention"]}, "layer_types is a list of 1"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "cannot pick 9 of 8"),
         ({"model_type": "deepseek_v3", "first_k_dense_replace": 1}, "moe_intermediate_size is missing"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 2}, "keeps a cache"),
         ({"model_type": "bert"}, "not a decoder-only"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "not a decoder-only"),
     ],

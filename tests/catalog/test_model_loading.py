@@ -73,7 +73,7 @@ def test_a_name_that_leads_nowhere_says_what_to_do(name, message):
         json.dumps(TINY, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
         json.dumps(TINY).encode("utf-16"),
         json.dumps(TINY).upper().encode(),
-        json.dumps({key: str(value) for key, value in TINY.items()} | {"tie_word_embeddings": "False"}).encode(),
+        json.dumps({key: f"{value} " for key, value in TINY.items()} | {"tie_word_embeddings": "False"}).encode(),
         json.dumps(TINY | {"num_hidden_layers": 2.0, "time_step_limit": [0, float("inf")]}).encode(),
     ],
     ids=["bom-crlf", "utf-16", "capitals", "quoted", "floats"],

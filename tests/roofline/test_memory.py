@@ -80,6 +80,14 @@ def test_weights_that_crowd_the_card_draw_a_warning():
     assert "1.3 times the weights" in warning
 
 
+def test_a_split_through_quantisation_groups_draws_a_warning():
+    sliced = deploy("MiniMax-M2.5", tp=8)  # experts of 1,536 become 192 wide
+    (warning,) = budget(sliced).warnings
+    assert "groups of 128" in warning
+    assert not budget(replace(sliced, expert_parallel=True)).warnings
+    assert not budget(replace(sliced, tp=4, pp=2)).warnings
+
+
 def test_a_cpu_has_no_cuda_runtime():
     on_gpu = deploy("Qwen3-0.6B")
     cpu = replace(on_gpu.gpu, id="cpu", compute_capability=None, memory_bytes=8 * GIB)
