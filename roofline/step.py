@@ -1,6 +1,6 @@
 """The GPU time of one forward pass over a mixed batch. Nothing that the engine does on the host is in it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
@@ -19,6 +19,14 @@ GPUS_PER_HOST = 8
 # Timed alone, a tiny kernel repeats with its code and parameters cached. Between others it takes about this long.
 SHORTEST_KERNEL = 2.5e-6
 _REMEMBERED = 2**15
+_KIND_NAMES = {
+    "gemm": "matmul",
+    "moe": "MoE",
+    "mla_decode": "MLA decode",
+    "elementwise": "small kernels",
+    "all_reduce": "all-reduce",
+    "copy": "recurrent state",
+}
 
 
 class Batch(msgspec.Struct, frozen=True):
@@ -111,12 +119,15 @@ class Stepper:
     def caveats(self, batch: Batch) -> list[str]:
         """What a reader of the time should know: borrowed efficiency, and formats that the card only emulates."""
         calibration, gpu = self.calibration, self.calibration.gpu
-        ops = [cost.op for cost in self.breakdown(batch)]
-        borrowed = {_kind(op): calibration.origin_of(op) for op in ops if calibration.source_of(op) == "borrowed"}
-        caveats = []
-        for origin in dict.fromkeys(borrowed.values()):
-            kinds = ", ".join(kind for kind in borrowed if borrowed[kind] == origin)
-            caveats.append(f"Not measured on this card: {kinds}. Efficiency is {origin}.")
+        costs = self.breakdown(batch)
+        second_hand: dict[str, dict[str, None]] = defaultdict(dict)
+        for cost in costs:
+            if (origin := calibration.origin_of(cost.op)) != cost.source:
+                second_hand[origin][_kind(cost.op)] = None
+        caveats = [f"Efficiency is {origin} for {', '.join(kinds)}." for origin, kinds in second_hand.items()]
+        links = {cost.source for cost in costs if cost.name == "all-reduce"}
+        if links - {"probed", "spec"} and not gpu.has_nvlink:
+            caveats.append("All-reduce over PCIe was timed on another host, and depends heavily on its topology.")
         if self.model.weights != "fp32" and not gpu.is_native(self.model.weights):
             caveats.append(f"{gpu.name} keeps {self.model.weights} weights small but computes on them at 16 bits.")
         if self.tp > GPUS_PER_HOST:
@@ -171,5 +182,5 @@ class Stepper:
 
 
 def _kind(op: Operation) -> str:
-    name = "small kernels" if op.name == "elementwise" else op.name.replace("_", " ")
+    name = _KIND_NAMES.get(op.name, op.name.replace("_", " "))
     return f"{op.dtype} {name}" if op.name in ("gemm", "moe", "decode_attention") else name

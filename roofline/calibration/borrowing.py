@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain, product
 from math import log2
 
 from msgspec.structs import replace
@@ -14,16 +15,15 @@ from .surface import Law
 
 _RATE_WITH_POWER = 2 / 3  # an exponent: voltage falls with the clock, so rate falls more slowly than power
 _UNCAPPED_SHARE = 0.9  # what the best bursts in the shipped profiles reach
+_HALF_RATE = 0.55  # of the donor's peak for each SM, with room for a higher clock
 _WEIGHTED = ("gemm", "moe")
 _DECODING = ("decode_attention", "mla_decode")
 _PLAIN: tuple[Dtype, ...] = ("bf16", "fp16", "fp32")
-_DEQUANTISED: tuple[Dtype, ...] = ("int4",)
 _SAME_WEIGHTS: dict[Dtype, tuple[Dtype, ...]] = {"bf16": ("fp16",), "fp16": ("bf16",)}
 _SAME_CACHE: dict[Dtype, tuple[Dtype, ...]] = {**_SAME_WEIGHTS, "int8": ("fp8",)}
 _KINDRED_DTYPES: dict[Dtype, tuple[Dtype, ...]] = {
     "fp8": ("fp8-block",),
     "fp8-block": ("fp8",),
-    "int8": ("fp8",),
     "mxfp4": ("nvfp4",),
     "nvfp4": ("mxfp4",),
 }
@@ -44,18 +44,16 @@ def equivalents(name: str, dtype: Dtype) -> tuple[Dtype, ...]:
 
 def stand_ins(name: str, dtype: Dtype, gpu: Gpu, own: Sequence[Evidence]) -> Iterator[tuple[Evidence, str, Dtype]]:
     """Where to look, best first, for an operation that the card's own profiles lack."""
-    wanted, kindred = equivalents(name, dtype), _KINDRED_DTYPES.get(dtype, ())
+    alike = equivalents(name, dtype) + _KINDRED_DTYPES.get(dtype, ())
     if name in _WEIGHTED and dtype not in _PLAIN and not gpu.is_native(dtype):
-        wanted = kindred = _DEQUANTISED
+        alike = ("int4",)  # as there, the kernel dequantises the weights
     elif name in _WEIGHTED and dtype == "int8":
-        wanted = kindred  # the only INT8 timings on offer are of a torch kernel that engines do not run
+        alike = ("fp8",)  # the only INT8 timings on offer are of a torch kernel that engines do not run
     if any(evidence.profile.device.kind == "cpu" for evidence in own):
-        kindred += _PLAIN  # any timing of a CPU tells more about it than a GPU's does
-    for operation in (name, *_KINDRED_OPERATIONS.get(name, ())):
-        for dtypes_here, dtypes_elsewhere in ((kindred, wanted + kindred), (_PLAIN, _PLAIN)):
-            yield from ((evidence, operation, other) for other in dtypes_here for evidence in own)
-            for donor in donors(gpu, over_links=name == "all_reduce"):
-                yield from ((shipped_evidence(donor), operation, other) for other in dtypes_elsewhere)
+        alike += _PLAIN  # any timing of a CPU tells more about it than a GPU's does
+    for operation, dtypes in product((name, *_KINDRED_OPERATIONS.get(name, ())), (alike, _PLAIN)):
+        for evidence in chain(own, map(shipped_evidence, donors(gpu, over_links=name == "all_reduce"))):
+            yield from ((evidence, operation, other) for other in dtypes)
 
 
 def donors(gpu: Gpu, over_links: bool = False) -> list[str]:
@@ -94,12 +92,14 @@ def _matmul_law(evidence: Evidence) -> Law | None:
 
 
 def _share_of_peak(gpu: Gpu, donor: Gpu, donor_share: float) -> float:
-    """How much of its peak an unmeasured card sustains. Large matmuls are limited by power, so that is not the
-    donor's share where the card has fewer watts, or tensor cores at half rate that its watts can keep busy."""
+    """How much of its peak an unmeasured card sustains, given that power limits large matmuls.
+
+    Less than the donor's share if it has fewer watts; more if its tensor cores run at half rate and so need fewer.
+    """
     if not (gpu.tdp_w and donor.tdp_w and gpu.sm_count and donor.sm_count):
         return donor_share
     peak_ratio = gpu.peaks["bf16"] / donor.peaks["bf16"]
-    half_rate = peak_ratio < 0.55 * gpu.sm_count / donor.sm_count
+    half_rate = peak_ratio < _HALF_RATE * gpu.sm_count / donor.sm_count
     powered: float = donor_share / peak_ratio * (gpu.tdp_w / donor.tdp_w) ** _RATE_WITH_POWER
     return min(powered, _UNCAPPED_SHARE if half_rate else donor_share)
 

@@ -31,8 +31,11 @@ class _Basis:
 
 
 class Calibration:
-    """Each operation and dtype comes from the first of `profiles` that timed it, else from the card's shipped
-    profile, else it is borrowed. Under `spec`, every operation runs at the datasheet's peaks."""
+    """`seconds(op)` for any operation, or under `spec` its time at the datasheet's peaks.
+
+    Each kind and dtype comes from the first of `profiles` that timed it, else from the card's shipped profile, else
+    it is borrowed.
+    """
 
     def __init__(
         self,
@@ -98,9 +101,9 @@ class Calibration:
         return basis.source if basis else "spec"
 
     def origin_of(self, op: Operation) -> str:
-        """`source_of` in full, such as `borrowed from H100 SXM`."""
+        """`source_of`, or where the first profile is silent, a phrase such as `borrowed from H100 SXM`."""
         basis = self._basis(op)
-        return basis.origin if basis else "datasheet"
+        return basis.origin if basis else "spec"
 
     def includes_cast(self, op: Gemm) -> bool:
         """Whether `seconds(op)` already pays for quantising the activations."""
@@ -139,11 +142,11 @@ class Calibration:
         return self._bases[key]
 
     def _measured(self, name: str, dtype: Dtype) -> _Basis | None:
-        for evidence in self.evidence:
+        for rank, evidence in enumerate(self.evidence):
             for equivalent in equivalents(name, dtype):
                 if fit := evidence.fit(name, equivalent):
-                    where = "" if evidence is self.evidence[0] else " (an earlier or the shipped profile)"
-                    return _Basis(fit, evidence.gpu, fit.source, fit.source + where)
+                    fallback = "an earlier probe" if rank < len(self._profiles) else "the shipped profile"
+                    return _Basis(fit, evidence.gpu, fit.source, f"taken from {fallback}" if rank else fit.source)
         return None
 
     def _borrowed(self, name: str, dtype: Dtype) -> _Basis | None:

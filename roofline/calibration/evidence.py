@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
 
 from msgspec.structs import replace
 
@@ -10,13 +9,11 @@ from ...catalog.dtypes import MATH_UNIT, Dtype, MathUnit
 from ..datasheet import hardware_of, ideal_times, pin_bandwidth
 from ..operations import Gemm, Operation, beats_the_pins
 from ..profile import Measurement, Profile, Source
+from .power_cap import sustained_rates
 from .providers import Rows, best_of, contenders, engine_could_use, grouped, probed_first, provider, without_slow_paths
 from .surface import Surface
 
-# Large GEMMs on an H100 run this much faster in a burst than under its power cap. A profile with both has its own.
-USUAL_BURST_GAIN = 1.12
-_NARROW_SHARE = 0.94  # of peak that an H100 sustains at 8 bits, over the share that it sustains at 16
-_LATENCY_BOUND = 0.25  # of the time goes on bytes, so it matters little where they came from
+_LATENCY_BOUND = 0.25  # when bytes take less of the time than this, it matters little where they came from
 _ENGINES = ("vllm", "sglang", "trtllm", "tensorrt")
 
 
@@ -90,37 +87,9 @@ class Evidence:
 
     @cached_property
     def _sustained_rates(self) -> dict[MathUnit, float]:
-        """FLOP/s under the power cap: as measured, or else from the 16-bit rate, which every card has."""
-        gemms = (row for name, dtype in self._rows if name == "gemm" for row in self.cold(name, dtype))
-        by_unit = grouped((row for row in gemms if is_large_gemm(row.op)), lambda row: MATH_UNIT[row.op.dtype])
-        held = {unit: [row for row in rows if row.timing == "sustained"] for unit, rows in by_unit.items()}
-        rates = {unit: typical_rate(rows) for unit, rows in held.items() if rows}
-        gain = burst_gain([row for rows in by_unit.values() for row in rows]) or USUAL_BURST_GAIN
-        for unit in sorted(by_unit.keys() - rates.keys()):  # bf16 comes first
-            rates[unit] = typical_rate(by_unit[unit]) / gain
-            if unit in self.gpu.peaks and unit != "bf16" and "bf16" in rates:
-                allowed = _NARROW_SHARE * self.gpu.peaks[unit] * rates["bf16"] / self.gpu.peaks["bf16"]
-                rates[unit] = max(rates[unit], allowed)
-        return rates
+        gemms = [row for name, dtype in self._rows if name == "gemm" for row in self.cold(name, dtype)]
+        return sustained_rates(gemms, self.gpu)
 
 
 def source_of_rows(rows: Rows) -> Source:
     return "probed" if any(row.source == "probed" for row in rows) else "published"
-
-
-def typical_rate(rows: Rows) -> float:
-    """The median FLOP/s of the format that does best: a slow kernel says nothing about the power cap."""
-    formats = grouped(best_of(rows), lambda row: row.op.dtype).values()
-    return max(median(row.op.flops / row.seconds for row in own) for own in formats)
-
-
-def burst_gain(rows: Rows) -> float | None:
-    """How much faster a burst is, over the operations that one provider timed both ways."""
-    bursts = {(row.op, row.impl): row.seconds for row in rows if row.timing == "burst"}
-    held = [row for row in rows if row.timing == "sustained" and (row.op, row.impl) in bursts]
-    return max(1.0, median(row.seconds / bursts[row.op, row.impl] for row in held)) if held else None
-
-
-def is_large_gemm(op: Operation) -> bool:
-    """Compute-bound on any card, with tiles enough for every SM."""
-    return isinstance(op, Gemm) and op.m >= 1024 and min(op.n, op.k) >= 4096

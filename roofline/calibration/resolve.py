@@ -49,7 +49,7 @@ def _state_of_files(name: str) -> tuple[object, ...]:
 
 
 def _find(name: str) -> tuple[Gpu, _Found]:
-    card = lookup_gpu(name)
+    card = None if name.startswith((".", "/")) else lookup_gpu(name)
     path = None if card else _profile_file(name)
     found = _Found({path.stem: load_profile(path)}) if path else _search(card, name)
     if not found.profiles:

@@ -24,8 +24,9 @@ Times = TypeVar("Times", float, Array)
 
 _OVERLAP = 3.0  # how sharp the roofline's corner is: 1 would add the two times, infinity take the longer
 _USUAL_LAW = (3e-6, 1 / 0.85, 1 / 0.65)  # settles only what the timings leave open
-_TRUST_IN_USUAL = (0.02, 0.15, 0.15)
+_TRUST_IN_USUAL = (0.06, 0.12, 0.12)  # the noise of a timing, over how far each constant varies between cards
 _LEAST_LATENCY = 1.2e-6  # an empty kernel in a CUDA graph
+_LONG_ENOUGH = 30e-6  # for bytes to stand out from latency
 _OUTLIER = 0.1
 _QUIRK = 0.2  # the variance that is a shape's own, over the variance that it shares with its neighbours
 _NEAR = 2.0
@@ -50,6 +51,8 @@ class Law:
     def fit(cls, memory: Array, compute: Array, seconds: Array) -> "Law":
         """Gauss-Newton on logarithms, with Huber weights. Importing scipy would take most of a plan's second."""
         usual, trust = np.log(_USUAL_LAW), np.square(_TRUST_IN_USUAL)
+        if not (memory > np.maximum(compute, _LONG_ENOUGH)).any():  # else it would soak up the other terms' errors
+            trust[1] = 100
         constants = usual.copy()
         for _ in range(25):
             law = cls(*np.exp(constants))

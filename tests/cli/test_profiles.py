@@ -109,7 +109,7 @@ def test_the_lists_survive_a_damaged_profile(run):
 
 def test_step_warns_of_what_it_cannot_vouch_for(run):
     warnings = " ".join(run("step", "70b", "--gpu", "l40s", "--weights", "int4", "--batch", 64, "--json")["warnings"])
-    assert all(text in warnings for text in ("int4 gemm", "borrowed from H100", "estimated", "does not fit"))
+    assert all(text in warnings for text in ("borrowed from H100 SXM for int4 matmul", "estimated", "does not fit"))
 
 
 def test_step_prints_each_operation(run):

@@ -52,6 +52,12 @@ def test_a_card_that_obeys_the_law_is_predicted_between_and_beyond_the_grid(op):
     assert calibrated(rows).seconds(op) == pytest.approx(law.seconds(*ideal_times(op, H100)), rel=0.02)
 
 
+def test_two_timings_are_enough_for_a_sane_surface():
+    rows = [timed(THIN, 0.5), timed(LARGE, 0.5)]
+    for op in (Gemm("bf16", 1, 4096, 14336), Gemm("bf16", 8, 57344, 8192), Gemm("bf16", 2048, 4096, 4096)):
+        assert efficiency(rows, op) == pytest.approx(0.5, rel=0.1)
+
+
 def test_one_row_past_a_tile_costs_far_more_than_one_row():
     calibration = calibrated(gemms())
     at_255, at_256, at_257 = (calibration.seconds(replace(LARGE, m=m)) for m in (255, 256, 257))

@@ -36,7 +36,8 @@ def test_a_partial_probe_falls_back_one_operation_and_dtype_at_a_time():
     stored(profile_of(gemms(0.3), day=2))
     calibration = calibrate("h100-sxm")
     assert [efficiency(calibration, op) for op in (LARGE, LARGE_FP8)] == pytest.approx([0.3, 0.25])
-    assert "shipped" in calibration.origin_of(AllReduce("bf16", 4096, 2))
+    origins = [calibration.origin_of(op) for op in (LARGE, LARGE_FP8, AllReduce("bf16", 4096, 2))]
+    assert origins == ["probed", "taken from an earlier probe", "taken from the shipped profile"]
 
 
 def test_unfinished_and_damaged_profiles_are_passed_over_with_a_warning():
