@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from statistics import median
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from ...catalog.gpus import Gpu
 from ..operations import AllReduce, DecodeAttention, Gemm, MlaDecode, Moe
 from ..profile import Measurement
@@ -69,14 +71,16 @@ def without_slow_paths(rows: list[Measurement]) -> list[Measurement]:
     """Engines pad their way round a size that is slower than a larger one, so it must not slow its neighbours."""
     if not rows or not isinstance(rows[0].op, Gemm | Moe | AllReduce):
         return rows
-    over_larger = {}
+    kept, over_larger = [], {}
     for curve in grouped(rows, lambda row: coordinates(row.op)[0]).values():
+        *others, smallest = sorted(curve, key=_load, reverse=True)
         larger = float("inf")
-        for row in sorted(curve, key=_load, reverse=True):
+        for row in others:
             over_larger[row] = row.seconds / larger
             larger = min(larger, row.seconds)
-    kept = []
-    for alike in grouped(rows, _load).values():
+        # The smallest size anchors the curve, so it is padded rather than dropped.
+        kept.append(replace(smallest, seconds=larger) if smallest.seconds > _OUTCLASSED * larger else smallest)
+    for alike in grouped(over_larger, _load).values():
         ragged = isinstance(op := alike[0].op, Gemm) and op.m > TILE_ROWS and op.m % TILE_ROWS
         if not (ragged and median(over_larger[row] for row in alike) > _USUALLY_SLOWER):
             kept += [row for row in alike if over_larger[row] <= _OUTCLASSED]

@@ -25,7 +25,7 @@ Times = TypeVar("Times", float, Array)
 _OVERLAP = 3.0  # how sharp the roofline's corner is: 1 would add the two times, infinity take the longer
 _USUAL_LAW = (3e-6, 1 / 0.85, 1 / 0.65)  # settles only what the timings leave open
 _TRUST_IN_USUAL = (0.06, 0.12, 0.12)  # the noise of a timing, over how far each constant varies between cards
-_LEAST_LATENCY = 1.2e-6  # an empty kernel in a CUDA graph
+_BEST_LAW = (1.2e-6, 1.0, 0.5)  # an empty kernel in a graph; the pins; and a rated peak can be beaten
 _LONG_ENOUGH = 30e-6  # for bytes to stand out from latency
 _OUTLIER = 0.1
 _QUIRK = 0.2  # the variance that is a shape's own, over the variance that it shares with its neighbours
@@ -63,8 +63,7 @@ class Law:
             slopes = np.stack([predicted - work, work * memory_share, work * (1 - memory_share)]) / predicted
             weighted = slopes * _OUTLIER / np.maximum(abs(error), _OUTLIER)
             step = np.linalg.solve(weighted @ slopes.T + np.diag(trust), weighted @ error + trust * (usual - constants))
-            constants += step.clip(-1, 1)
-            constants[0] = max(constants[0], np.log(_LEAST_LATENCY))
+            constants = np.maximum(constants + step.clip(-1, 1), np.log(_BEST_LAW))
             if abs(step).max() < 1e-3:
                 break
         return cls(*np.exp(constants).tolist())

@@ -1,5 +1,7 @@
 """Which timings count, and how they are interpolated."""
 
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,8 +16,9 @@ from roofcast.roofline.calibration.providers import grouped
 from roofcast.roofline.calibration.surface import Law, Surface
 from roofcast.roofline.datasheet import ideal_seconds, ideal_times
 from roofcast.roofline.operations import DecodeAttention, Gemm
-from roofcast.roofline.profile import Telemetry
+from roofcast.roofline.profile import Measurement, Telemetry
 from roofcast.roofline.store import shipped_ids
+from roofcast.roofline.summary import summarize_card
 
 LARGE = Gemm("bf16", 8192, 8192, 8192)
 THIN = Gemm("bf16", 16, 8192, 8192)
@@ -139,6 +142,12 @@ def test_a_measured_stair_is_kept_but_a_slow_path_is_padded_round():
     assert efficiency([*gemms(0.5), timed(ragged, 0.05)], padded) == pytest.approx(0.5, rel=0.1)
 
 
+def test_a_small_batch_that_is_slower_than_a_larger_one_costs_as_much_as_that():
+    one_row = replace(THIN, m=1)
+    calibration = calibrated([*gemms(0.5, rows=ROWS[1:]), timed(one_row, 0.1)])
+    assert calibration.seconds(one_row) == pytest.approx(calibration.seconds(THIN))
+
+
 def test_watts_come_from_the_most_similar_metered_operation():
     rows = [replace(row, joules=row.seconds * watts) for row, watts in ((timed(LARGE), 700), (timed(THIN), 400))]
     calibration = calibrated(gemms() + rows)
@@ -189,3 +198,20 @@ def test_any_shape_is_slower_than_the_pins_and_not_absurdly_so(gpu_id, op):
 def test_four_times_the_rows_are_never_much_cheaper(gpu_id, dtype, m, n, k):
     seconds = calibrate(gpu_id).seconds
     assert seconds(Gemm(dtype, 4 * m, n, k)) > 0.8 * seconds(Gemm(dtype, m, n, k))
+
+
+timings = st.builds(
+    Measurement,
+    op=operations | st.builds(ops.Read, st.just("fp32"), sizes) | st.builds(ops.silu_mul, sizes, sizes),
+    impl=st.sampled_from(["triton", "vllm", "other"]),
+    seconds=st.floats(1e-9, 1e4),
+    source=st.sampled_from(["probed", "published"]),
+    timing=st.sampled_from([None, "burst", "sustained"]),
+)
+
+
+@given(st.lists(timings, max_size=30), operations)
+def test_any_readable_profile_gives_finite_answers(rows, op):
+    calibration = calibrated(rows)
+    assert all(0 < calibration.seconds(each) < math.inf for each in (op, *(row.op for row in rows)))
+    assert all(0 < figure.measured < math.inf for figure in summarize_card(calibration))

@@ -19,8 +19,8 @@ def test_a_profile_survives_the_disk():
 
 def test_a_format_1_profile_still_loads_and_calibrates():
     calibration = Calibration.from_profile(load_profile(FORMAT_1))
-    assert calibration.gpu.id == "h100-sxm"
-    assert calibration.seconds(Gemm("bf16", 16, 4096, 4096)) == pytest.approx(16.6e-6, rel=0.01)
+    assert (calibration.gpu.id, calibration.source, calibration.profile.run.finished) == ("cpu", "probed", True)
+    assert calibration.seconds(Gemm("bf16", 32, 4096, 1024)) == pytest.approx(937.46e-6)
 
 
 @pytest.mark.parametrize(
