@@ -16,6 +16,8 @@ def caveats(replica: Replica, scenarios: Sequence[Workload], fleet: Fleet, forec
     found = [*replica.calibration.warnings, *replica.caveats, *replica.memory.warnings]
     if deployment.model.estimated:
         found.append(f"The architecture is estimated: {deployment.model.estimated}")
+    if replica.is_unchecked_layout:
+        found.append("Pipeline and expert parallelism have not been checked against real servers: benchmark this plan.")
     for workload in scenarios:
         found += _about_traffic(replica, workload, fleet.replicas - fleet.spare)
     if forecast.preemptions_per_request > _FREQUENT_PREEMPTION:

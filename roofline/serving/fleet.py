@@ -118,12 +118,17 @@ class Search:
         return max(share, _replicas_for_conversations(replica, workload))
 
     def _for_targets(self, replica: Replica, workload: Workload, least: int, most: int) -> int | None:
+        misses = self.targets.misses
+
         def holds(replicas: int) -> bool:
-            return not self.targets.misses(replica.serve(workload, replicas, headroom=1 / self.sizing.utilisation))
+            # Headroom does not enlarge a burst, so by chance the lighter run can be the worse one.
+            if workload.design_rate and misses(replica.serve(workload, replicas, 1 / self.sizing.utilisation)):
+                return False
+            return not misses(replica.serve(workload, replicas))
 
         if holds(least):
             return least
-        if self.targets.misses(replica.serve_alone(workload)):
+        if misses(replica.serve_alone(workload)):
             return None
         return _first_that_holds(holds, least, most)
 
@@ -131,12 +136,18 @@ class Search:
         return (sized.serving + self.sizing.spare) * sized.candidate.replica.gpus
 
     def _merit(self, sized: Sized) -> tuple[float, ...]:
-        """Among equals in price and count, the one with the most room for growth, or else the simplest."""
+        """Among equals in price and count, the simplest: no pipeline, then the smallest replicas, which fail apart."""
         replica, gpus = sized.candidate.replica, self._gpus(sized)
         cost = gpus * (sized.candidate.price or 1)
         fails = bool(self.sizing.replicas and self.problems(replica, sized.binding, sized.serving))
         order = (gpus, cost) if self.sizing.objective == "gpus" else (cost, gpus)
-        return fails, *order, replica.utilisation(sized.binding, sized.serving) or 0, replica.deployment.pp
+        return (
+            fails,
+            *order,
+            replica.deployment.pp > 1,
+            replica.gpus,
+            replica.utilisation(sized.binding, sized.serving) or 0,
+        )
 
     def _why_not(self, candidates: Sequence[Candidate]) -> str:
         def idle_misses(replica: Replica) -> list[Miss]:
@@ -146,7 +157,7 @@ class Search:
         outcomes = {candidate.replica: idle_misses(candidate.replica) for candidate in candidates}
         fastest = min(outcomes, key=lambda r: max((m.forecast_ms / m.target_ms for m in outcomes[r]), default=0))
         if not (misses := outcomes[fastest]):
-            return f"This load needs more than {MAX_REPLICAS:,} replicas. Check the rate, and the targets' units."
+            return f"Even {MAX_REPLICAS:,} replicas would not do. Check the rate, the bursts and the targets."
         nearest = " and ".join(f"{METRIC_NAMES[m.metric]} {nearest_workable(m):,.10g} ms" for m in misses)
         return (
             f"The target cannot be met by any number of GPUs, because even with no other request to serve, on the"

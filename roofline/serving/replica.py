@@ -52,7 +52,13 @@ class Replica:
         borrowed = sum(cost.seconds for cost in costs if cost.source == "borrowed")
         much = borrowed > _MUCH_BORROWED * sum(cost.seconds for cost in costs)
         model = self.deployment.model
-        return find_error_range("moe" if model.is_moe else "dense", borrowed=much or bool(model.estimated))
+        unsure = much or self.is_unchecked_layout or bool(model.estimated)
+        return find_error_range("moe" if model.is_moe else "dense", borrowed=unsure)
+
+    @property
+    def is_unchecked_layout(self) -> bool:
+        """The benchmarks behind the error ranges all used plain tensor parallelism."""
+        return self.deployment.pp > 1 or self.deployment.expert_parallel
 
     @property
     def caveats(self) -> list[str]:

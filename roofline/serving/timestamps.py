@@ -16,27 +16,24 @@ _UNITS = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e
 _UNIX_TIMES = (1e9, 5e9)  # from 2001 to 2128
 
 
-def to_seconds(stamps: Sequence[Any], path: Path, column: str, notes: list[str]) -> NDArray[np.float64]:
-    """Any assumption that had to be made is added to `notes`."""
+def to_seconds(stamps: Sequence[Any], path: Path, column: str, unit: str, notes: list[str]) -> NDArray[np.float64]:
+    """`unit` is what the column's name suggests. Any assumption that had to be made is added to `notes`."""
     if None in stamps or "" in stamps:
         raise InputError(f"{path}: some requests have no {column}. Fill it in, or remove those rows.")
-    with suppress(ValueError, TypeError):
-        numbers: NDArray[np.float64] = np.array([float(str(stamp).replace(",", ".")) for stamp in stamps])
-        if np.isfinite(numbers).all():
-            return numbers * _unit(numbers, path, column, notes)
+    with suppress(ValueError, TypeError, OverflowError):
+        numbers: NDArray[np.float64] = np.array([float(stamp) for stamp in stamps])
+        if not np.isfinite(numbers).all():
+            raise InputError(f"{path}: {column} {numbers[~np.isfinite(numbers)][0]} is not a time.")
+        if not (scale := _unix_unit(numbers.min()) or _UNITS.get(unit)):
+            notes.append(f"{path.name}: {column} is read as seconds. If it counts milliseconds, rename it {column}_ms.")
+        return numbers * (scale or 1)
     with suppress(ValueError, TypeError):
         return np.array([_iso_seconds(stamp) for stamp in stamps])
     return _local_dates(stamps, path, column)
 
 
-def _unit(numbers: NDArray[np.float64], path: Path, column: str, notes: list[str]) -> float:
-    for unit in _UNITS.values():
-        if _UNIX_TIMES[0] < numbers.min() * unit < _UNIX_TIMES[1]:
-            return unit
-    if named := _UNITS.get(column.rpartition("_")[2]):
-        return named
-    notes.append(f"{path.name}: {column} is read as seconds. If it counts milliseconds, rename it {column}_ms.")
-    return 1.0
+def _unix_unit(earliest: float) -> float | None:
+    return next((unit for unit in _UNITS.values() if _UNIX_TIMES[0] < earliest * unit < _UNIX_TIMES[1]), None)
 
 
 def _iso_seconds(stamp: str) -> float:
@@ -53,7 +50,7 @@ def _local_dates(stamps: Sequence[Any], path: Path, column: str) -> NDArray[np.f
         with warnings.catch_warnings(action="ignore"):
             times = pd.to_datetime(texts, dayfirst=day_first, utc=True, errors="coerce")
         if times.isna().any():
-            failures.append(texts[times.isna()].iloc[0])
+            failures.append(str(texts[times.isna()].iloc[0]))
         else:
             readings.append(np.asarray((times - times.min()).dt.total_seconds(), dtype=np.float64))
     if not readings:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from array import array
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
@@ -30,6 +31,7 @@ _SPELLINGS = {
     "cached": "cached_tokens cache_read_tokens",
 }
 _TIME_SUFFIXES = ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns", "_utc")
+_NUMERAL = re.compile(r"[\d.,\s]+")
 _BLOCKS_REMEMBERED = 200_000  # far more than a pool holds
 
 _key = lru_cache(maxsize=1024)(column_key)
@@ -64,7 +66,7 @@ def read_trace(path: Path, columns: Mapping[str, str] | None = None) -> Trace:
     notes = [f"{path.name}: left out {skipped:,} rows with no prompt or no reply."] if skipped else []
     rows, arrivals = np.frombuffer(table, np.int64).reshape(-1, 4), None
     if "time" in roles.found:
-        times = to_seconds(stamps, path, roles.time_column, notes)
+        times = to_seconds(stamps, path, roles.found["time"], roles.time_unit, notes)
         rows = rows[np.argsort(times, kind="stable")]
         arrivals = np.sort(times) - times.min() if np.ptp(times) else None
     return Trace(path.name, rows[:, 0], rows[:, 1], rows[:, 2], rows[:, 3], arrivals, tuple(notes))
@@ -88,10 +90,10 @@ class _Roles:
         return [form for names in self.wanted.values() for name in names for form in (name, name.replace("_", ""))]
 
     @property
-    def time_column(self) -> str:
-        """Mooncake's traces, known by their column names, count milliseconds."""
+    def time_unit(self) -> str:
+        """The end of the time column's name. Mooncake's traces, known by their column names, count milliseconds."""
         mooncake = (self.found["time"], self.found["input"]) == ("timestamp", "input_length")
-        return "timestamp_ms" if mooncake else self.found["time"]
+        return "ms" if mooncake else self.found["time"].rpartition("_")[2]
 
     def assign(self, columns: Collection[str]) -> list[str]:
         """The column of each role, or nothing. `PromptTokens` and `usage.prompt_tokens` are both prompt tokens."""
@@ -101,7 +103,7 @@ class _Roles:
             if column := next(exact, None) or next(nested, None):
                 self.found[role] = column
             elif role in self.required:
-                hint = did_you_mean(names[0], columns)
+                hint = did_you_mean(names[0], set(columns) - set(self.found.values()))
                 raise InputError(
                     f"{self.path} has no {role} column among {', '.join(columns)[:200]}.{hint}"
                     " Name them with --trace-columns input=NAME,output=NAME,time=NAME."
@@ -123,7 +125,8 @@ def _from_table(path: Path, roles: _Roles) -> Iterator[_Entry]:
     with open_table(path, roles.spellings, MAX_BYTES) as table:
         prompt, reply, cached, time = roles.assign(table.columns)
         for row in table:
-            yield _Entry(row.line, row.integer(prompt), row.integer(reply), row.integer(cached), row.text(time))
+            stamp = row.number(time) if _NUMERAL.fullmatch(row.text(time)) else row.text(time)
+            yield _Entry(row.line, row.integer(prompt), row.integer(reply), row.integer(cached), stamp)
 
 
 def json_lines(path: Path, limit: int) -> Iterator[tuple[int, Any]]:

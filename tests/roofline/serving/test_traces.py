@@ -28,6 +28,7 @@ def lines(*records):
     [
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-01 10:00:00.5000000,1200,30\n2024-03-01 10:00:02.5,50,7\n",
         "\ufeffGateway export\r\n\r\nTime (s);Prompt Tokens;Completion Tokens\r\n2,5;50;7\r\n\r\n0,5;1.200;30\r\n",
+        'time_ms,isl,osl\n"1,500",1200,30\n"3,500",50,7\n',
         "created_at,tokens_in,tokens_out\n1709287200000,1200,30\n1709287202000,50,7\n",
         "time,isl,osl\n01/02/2024 10:00:00,1200,30\n01/02/2024 10:00:02,50,7\n",
         "time,isl,osl\n2024-03-01T10:00:00Z,1200,30\n2024-03-01T11:00:02+01:00,50,7\n",
@@ -70,6 +71,7 @@ def test_a_gateway_names_its_own_columns(read):
         ("time,isl,osl\n01/02/2024 10:00,10,5\n02/02/2024 10:00,10,5\n", "day first or month first"),
         ('{"isl": 10, "osl": 5}\n{"isl": 10, "o', "line 2: the file is truncated"),
         ('{"isl": NaN, "osl": 5}\n', "not a count"),
+        ('{"time": NaN, "isl": 10, "osl": 5}\n', "nan is not a time"),
         ('{"a": 1}\n', "no input column"),
         ('{"isl": 10, "osl": 5}\n[1]\n', "line 2.*JSON object"),
     ],
