@@ -90,7 +90,7 @@ def _probe(
         raise typer.Exit(_INTERRUPTED) from None
     if speaks and not request.as_json:
         print_profile(profile)
-        say(f"Next: roofcast plan Qwen/Qwen3-8B --gpu {shlex.quote(str(output or path.stem))}")
+        say(f"Next: roofcast plan Qwen/Qwen3-4B --gpu {shlex.quote(str(output or path.stem))}")
     note(f"Saved {path}")
     return profile
 

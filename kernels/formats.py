@@ -63,4 +63,4 @@ def quantize_scaled(
 
 
 def _blocks(matrix: Tensor, down: int, across: int) -> Tensor:
-    return matrix.unflatten(-1, (across, -1)).unflatten(-3, (down, -1))
+    return torch.unflatten(torch.unflatten(matrix, -1, (across, -1)), -3, (down, -1))

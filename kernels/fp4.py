@@ -28,12 +28,12 @@ class Fp4:
 
 
 def quantize_nvfp4(matrix: Tensor) -> Fp4:
-    blocks = matrix.unflatten(1, (-1, 16))
+    blocks = torch.unflatten(matrix, 1, (-1, 16))
     return _encode(blocks, (blocks.abs().amax(-1).float() / 6).clamp(min=2**-9).to(FP8))
 
 
 def quantize_mxfp4(matrix: Tensor) -> Fp4:
-    blocks = matrix.unflatten(1, (-1, 32))
+    blocks = torch.unflatten(matrix, 1, (-1, 32))
     exponents = (blocks.abs().amax(-1).float() / 6).clamp(min=2**-100).log2().ceil()
     return _encode(blocks, exponents.exp2().to(torch.float8_e8m0fnu))
 

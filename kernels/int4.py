@@ -41,7 +41,7 @@ class Int4Weights:
 
     def codes(self) -> Tensor:
         """[..., n, k], from 0 to 15."""
-        words = self.words.unflatten(-1, (4, 4, 2)).transpose(-2, -3)
+        words = torch.unflatten(self.words, -1, (4, 4, 2)).transpose(-2, -3)
         groups = torch.stack([words >> shift & 15 for shift in (0, 4, 8, 12)], dim=-4).flatten(-4)
         return groups.transpose(-2, -3).flatten(-2)
 
@@ -51,7 +51,7 @@ class Int4Weights:
 
     def dequantize(self) -> Tensor:
         zeros = MIDPOINT if self.zeros is None else _unpair(self.zeros)[..., None]
-        levels = self.codes().unflatten(-1, (-1, GROUP)).float().sub_(zeros)
+        levels = torch.unflatten(self.codes(), -1, (-1, GROUP)).float().sub_(zeros)
         return levels.mul_(self.row_scales()[..., None]).flatten(-2)
 
 
@@ -60,7 +60,7 @@ def quantize_int4(weights: Tensor, *, zero_points: bool = False) -> Int4Weights:
     n, k = weights.shape[-2:]
     if k % GROUP or n % 16:
         raise ValueError(f"INT4 needs n in multiples of 16, and k of {GROUP}; got n={n}, k={k}")
-    groups = weights.unflatten(-1, (-1, GROUP)).transpose(-2, -3).float()
+    groups = torch.unflatten(weights, -1, (-1, GROUP)).transpose(-2, -3).float()
     if zero_points:
         low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
     else:
@@ -73,17 +73,17 @@ def quantize_int4(weights: Tensor, *, zero_points: bool = False) -> Int4Weights:
 
 
 def _pack(codes: Tensor) -> Tensor:
-    nibbles = codes.unflatten(-1, (4, 4, 4, 2)).unbind(-4)
+    nibbles = torch.unflatten(codes, -1, (4, 4, 4, 2)).unbind(-4)
     words = nibbles[0] | nibbles[1] << 4 | nibbles[2] << 8 | nibbles[3] << 12
     return words.transpose(-2, -3).flatten(-3).contiguous()
 
 
 def _pair(by_row: Tensor) -> Tensor:
-    return by_row.unflatten(-1, (-1, 2, 8)).mT.flatten(-3).contiguous()
+    return torch.unflatten(by_row, -1, (-1, 2, 8)).mT.flatten(-3).contiguous()
 
 
 def _unpair(paired: Tensor) -> Tensor:
-    return paired.unflatten(-1, (-1, 8, 2)).mT.flatten(-3).mT
+    return torch.unflatten(paired, -1, (-1, 8, 2)).mT.flatten(-3).mT
 
 
 @triton.jit

@@ -21,6 +21,16 @@ class Chip:
     sms: int
     shared_bytes: int  # the most that one program may use
 
+    @property
+    def has_tma(self) -> bool:
+        """The tensor memory accelerator, which copies whole tiles."""
+        return self.arch >= 90
+
+    @property
+    def has_large_shared(self) -> bool:
+        """Hopper and data-centre Blackwell, as against Ampere, Ada and RTX Blackwell."""
+        return self.shared_bytes >= 200_000
+
 
 # Runs neither inline PTX nor dependent launches. A few SMs are enough to make small tests split their work.
 INTERPRETER = Chip(arch=0, sms=4, shared_bytes=101_376)
@@ -55,7 +65,8 @@ def chip_of(device: torch.device) -> Chip:
 @cache
 def _cuda_chip(device: torch.device) -> Chip:
     card = torch.cuda.get_device_properties(device)
-    return Chip(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    return Chip(10 * card.major + card.minor, card.multi_processor_count, shared_bytes)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

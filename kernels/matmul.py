@@ -1,4 +1,4 @@
-"""A persistent tiled matmul for BF16, FP16 and FP8 (e4m3), fed by the tensor memory accelerator where there is one."""
+"""A persistent tiled matmul for BF16, FP16, FP8 (e4m3) and INT8."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .formats import Scaled
 from .launch import Chip, await_inputs, chip_of, launch_early
-from .tiles import locate_tile
+from .tiles import load_tile, locate_tile, store_tile, tiled
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,27 @@ class Config:
     subtile: bool = False
 
 
+# Each tile with the rate of an SM that runs it, relative to the best.
+_LARGE_SHARED_TILES = {
+    Config(128, 256, 128, 8, 4, subtile=True): 1.0,
+    Config(128, 128, 128, 4, 5): 0.85,
+    Config(64, 128, 128, 4, 6): 0.6,
+}
+_SMALL_SHARED_TILES = {Config(128, 128, 64, 4, 4, subtile=True): 1.0, Config(64, 64, 128, 4, 4): 0.6}
+_THIN = Config(16, 32, 512, 2, 4, 2)
+
+
 def choose_config(m: int, n: int, chip: Chip) -> Config:
-    return Config(128, 128, 128, 4, 3)
+    """The tile whose waves over the SMs finish first."""
+    if m <= 32:
+        return _THIN
+    rates = _LARGE_SHARED_TILES if chip.has_large_shared else _SMALL_SHARED_TILES
+
+    def duration(config: Config) -> float:
+        waves = triton.cdiv(triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n), chip.sms)
+        return float(waves * config.block_m * config.block_n / rates[config])
+
+    return min(rates, key=duration)
 
 
 def matmul(x: Tensor | Scaled, weights: Tensor | Scaled, config: Config | None = None) -> Tensor:
@@ -38,14 +56,18 @@ def matmul(x: Tensor | Scaled, weights: Tensor | Scaled, config: Config | None =
     block_k = config.block_k_bytes // x.itemsize
     out = x.new_empty(m, n, dtype=x.dtype if x.itemsize == 2 else torch.bfloat16)
     tiles = triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n)
+    blocks = (
+        (config.block_m, block_k),
+        (config.block_n, block_k),
+        (config.block_m, config.block_n // (1 + config.subtile)),
+    )
     launch_early(
         _matmul, (min(tiles, config.persistent * chip.sms or tiles),), chip,
-        TensorDescriptor.from_tensor(x, [config.block_m, block_k]),
-        TensorDescriptor.from_tensor(weights, [config.block_n, block_k]),
-        TensorDescriptor.from_tensor(out, [config.block_m, config.block_n // (2 if config.subtile else 1)]),
+        *(tiled(matrix, block, chip) for matrix, block in zip((x, weights, out), blocks, strict=True)),
         x_scale, weight_scale, m, n, k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=block_k,
-        FLATTEN=config.flatten, SUBTILE=config.subtile,
+        SUM=tl.int32 if x.dtype == torch.int8 else tl.float32,
+        FLATTEN=config.flatten and chip.has_tma, SUBTILE=config.subtile,
         num_warps=config.warps, num_stages=config.stages,
     )  # fmt: skip
     return out
@@ -57,30 +79,30 @@ def _parts(matrix: Tensor | Scaled) -> tuple[Tensor, Tensor | None]:
 
 @triton.jit(do_not_specialize=["m"])
 def _matmul(
-    x: tl.tensor_descriptor, weights: tl.tensor_descriptor, out: tl.tensor_descriptor,
-    x_scales: tl.tensor, weight_scales: tl.tensor, m: int, n: int, k: int,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ARCH: tl.constexpr,
-    FLATTEN: tl.constexpr, SUBTILE: tl.constexpr,
+    x: tl.tensor, weights: tl.tensor, out: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor,
+    m: int, n: int, k: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr,
+    FLATTEN: tl.constexpr, SUBTILE: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     await_inputs(ARCH)
+    if x_scale is not None:
+        scale = tl.load(x_scale) * tl.load(weight_scale)
     # The epilogue counts tiles for itself, so that it can overlap the loads of the next tile.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN):
         tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n)
-        product = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        product = tl.zeros((BLOCK_M, BLOCK_N), SUM)
         for step in range(tl.cdiv(k, BLOCK_K)):
-            inputs = x.load([tile_m * BLOCK_M, step * BLOCK_K])
-            product = tl.dot(inputs, weights.load([tile_n * BLOCK_N, step * BLOCK_K]).T, product)
+            left = load_tile(x, tile_m * BLOCK_M, step * BLOCK_K, m, k, BLOCK_M, BLOCK_K)
+            right = load_tile(weights, tile_n * BLOCK_N, step * BLOCK_K, n, k, BLOCK_N, BLOCK_K)
+            product = tl.dot(left, right.T, product, out_dtype=SUM)
 
-        if FLATTEN:
-            finished += tl.num_programs(0)
-            tile_m, tile_n = locate_tile(finished, tiles_m, tiles_n)
-        if x_scales is not None:
-            product *= tl.load(x_scales) * tl.load(weight_scales)
-        if SUBTILE:
-            left, right = product.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
-            out.store([tile_m * BLOCK_M, tile_n * BLOCK_N], left.to(out.dtype))
-            out.store([tile_m * BLOCK_M, tile_n * BLOCK_N + BLOCK_N // 2], right.to(out.dtype))
+        finished += tl.num_programs(0)
+        tile_m, tile_n = locate_tile(finished, tiles_m, tiles_n)
+        result = product if x_scale is None else product * scale
+        if SUBTILE:  # half the staging buffer, which leaves room for another stage of operands
+            first, second = result.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
+            store_tile(out, tile_m * BLOCK_M, tile_n * BLOCK_N, m, n, first)
+            store_tile(out, tile_m * BLOCK_M, tile_n * BLOCK_N + BLOCK_N // 2, m, n, second)
         else:
-            out.store([tile_m * BLOCK_M, tile_n * BLOCK_N], product.to(out.dtype))
+            store_tile(out, tile_m * BLOCK_M, tile_n * BLOCK_N, m, n, result)

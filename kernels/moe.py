@@ -16,7 +16,6 @@ from .formats import Scaled, exact
 from .int4 import GROUP, Int4Weights, load_int4_tile
 from .launch import Chip, await_inputs, chip_of, launch, launch_early
 
-
 Weights = Tensor | Scaled | Int4Weights  # FP8 has a scale for each row
 
 _SUM_BLOCK = 1024
@@ -62,7 +61,7 @@ def moe_reference(x: Tensor, logits: Tensor, gate_up: Weights, down: Weights, to
     best, experts = logits.float().topk(top_k)
     shares = best.softmax(-1)
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in experts.unique().tolist():
+    for expert in set(experts.flatten().tolist()):
         tokens, ranks = (experts == expert).nonzero(as_tuple=True)
         inner = silu_mul_reference(x[tokens].float() @ exact(gate_up[expert]).T)
         out[tokens] += inner @ exact(down[expert]).T * shares[tokens, ranks, None]
@@ -131,9 +130,9 @@ def _route(
 @triton.jit(do_not_specialize=["tokens", "experts", "picks_per_row"])
 def _grouped(
     x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
-    counts: tl.tensor, all_picks: tl.tensor, out: tl.tensor, tokens: int, experts: int, picks_per_row: int, n: int, k: int,
-    EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-    ARCH: tl.constexpr,
+    counts: tl.tensor, all_picks: tl.tensor, out: tl.tensor, tokens: int, experts: int, picks_per_row: int,
+    n: int, k: int, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Transposed, as in W4A16: an expert often has only a token or two."""
     await_inputs(ARCH)

@@ -9,11 +9,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .int4 import GROUP, Int4Weights, load_int4_tile
 from .launch import Chip, await_inputs, chip_of, launch_early
-from .tiles import locate_tile
+from .tiles import load_tile, locate_tile, tiled
 
 _GROUP = tl.constexpr(GROUP)
 _SUM_BLOCK = 512
@@ -31,7 +30,10 @@ class Config:
 
 
 def choose_config(m: int, n: int, k: int, chip: Chip) -> Config:
-    block_m = min(max(triton.next_power_of_2(m), 16), 128)
+    block_m = min(max(triton.next_power_of_2(m), 16), 128 if chip.has_large_shared else 64)
+    if block_m == 128:
+        tiles = triton.cdiv(m, 128) * triton.cdiv(n, 256)
+        return Config(128, 256, 8, 4, max(1, min(chip.sms // tiles, k // GROUP // 4)), True)
     tiles = triton.cdiv(m, block_m) * triton.cdiv(n, 128)
     return Config(block_m, 128, 4, 3, max(1, min(2 * chip.sms // tiles, k // GROUP // 2)))
 
@@ -45,10 +47,10 @@ def w4a16(x: Tensor, weights: Int4Weights, config: Config | None = None) -> Tens
     partials = out if config.splits == 1 else x.new_empty(config.splits, m, n, dtype=torch.float32)
     grid = (triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n), config.splits)
     launch_early(
-        _w4a16, grid, chip, TensorDescriptor.from_tensor(x, [config.block_m, GROUP]) if config.tma else x,
+        _w4a16, grid, chip, tiled(x, (config.block_m, GROUP), chip) if config.tma else x,
         weights.words, weights.scales, weights.zeros, partials, m, n, k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, STAGES=config.stages, num_warps=config.warps,
-        TMA=config.tma, PREFETCH=config.prefetch,
+        PREFETCH=config.prefetch,
     )  # fmt: skip
     if config.splits > 1:
         grid = (triton.cdiv(m * n, _SUM_BLOCK), 1)
@@ -63,7 +65,7 @@ def w4a16(x: Tensor, weights: Int4Weights, config: Config | None = None) -> Tens
 def _w4a16(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, out: tl.tensor, m: int, n: int, k: int,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, ARCH: tl.constexpr,
-    TMA: tl.constexpr, PREFETCH: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
     tile_m, tile_n = locate_tile(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N))
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -81,10 +83,7 @@ def _w4a16(
 
     product = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for group in tl.range(first, last, num_stages=STAGES):
-        if TMA:
-            inputs = x.load([tile_m * BLOCK_M, group * _GROUP])
-        else:
-            inputs = tl.load(x + tokens[:, None] * k + group * _GROUP + tl.arange(0, _GROUP), tokens[:, None] < m, 0.0)
+        inputs = load_tile(x, tile_m * BLOCK_M, group * _GROUP, m, k, BLOCK_M, _GROUP)
         product = tl.dot(
             load_int4_tile(words, scales, zeros, group, tile_n * BLOCK_N, n, BLOCK_N, ARCH), inputs.T, product
         )

@@ -53,7 +53,7 @@ def measure_all_reduce(rig: Rig, scale: Scale, rank: Rank) -> Iterator[Measureme
     try:
         distributed.init_process_group(impl, timeout=PATIENCE, device_id=device if device.type == "cuda" else None)
         for gpus in groups:
-            group, _ = distributed.new_subgroups(gpus, timeout=PATIENCE)
+            group, _ = distributed.new_subgroups(gpus, timeout=PATIENCE)  # type: ignore[no-untyped-call]
             while pending and pending[0].gpus == gpus:
                 yield _measure(rig, pending[0], impl, group)
                 del pending[0]

@@ -35,16 +35,16 @@ _CHECKED_SEQUENCES = 3
 
 def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
     for op, impl in _grid(scale):
-        if bench.holds(_pool_bytes(op, bench)):
+        if fits(op, bench):
             missing = why_missing("flashinfer") if impl == FLASHINFER else None
             yield Case(op, impl, partial(prepare, op, impl), unsupported=missing)
             if (op, impl) == (_METERED, TRITON):
                 yield Case(op, impl, partial(prepare, op, impl), "sustained", metered=True)
 
 
-def _pool_bytes(op: DecodeAttention, bench: Bench) -> float:
-    """Of every copy, with what lies outside the window, and at the 16 bits that FP8 values are first drawn in."""
-    return bench.copies(op.traffic) * 4 * op.batch * op.context * op.kv_heads * op.head_dim
+def fits(op: DecodeAttention, bench: Bench) -> bool:
+    """Every copy, with what lies outside the window, and at the 16 bits that FP8 values are first drawn in."""
+    return bench.holds(bench.copies(op.traffic) * 4 * op.batch * op.context * op.kv_heads * op.head_dim)
 
 
 def _grid(scale: Scale) -> Iterator[tuple[DecodeAttention, str]]:

@@ -27,6 +27,7 @@ class Grid:
 LAYER_SHAPES = (
     (1280, 8192), (2048, 2048), (4096, 4096), (4096, 14336), (6144, 4096), (8192, 8192), (8192, 28672), (28672, 4096),
 )  # fmt: skip
+LARGEST_SHAPE = (57344, 8192)
 _FEW_SHAPES = ((2048, 2048), (4096, 4096), (8192, 8192), (28672, 4096))
 _TOKENS = (1, 8, 16, 32, 64, 128, 192, 256, 257, 512, 1024, 2048, 8192)  # 257 is one past a tile's edge
 _FEW_TOKENS = (1, 16, 64, 256, 1024, 8192)
@@ -35,7 +36,7 @@ _HEAVY = tuple(m for m in _TOKENS if m >= 256)  # enough to reach the power limi
 # Forecasts rest on these providers, so they get the dense grid.
 _LEADS = {("bf16", CUBLAS), ("fp8", FP8_TENSORWISE), ("int4", TRITON)}
 _LEAD_GRIDS: dict[Scale, Grid] = {
-    "full": Grid(((1024, 1024), (4096, 1024), *LAYER_SHAPES, (57344, 8192)), _TOKENS, _HEAVY),
+    "full": Grid(((1024, 1024), (4096, 1024), *LAYER_SHAPES, LARGEST_SHAPE), _TOKENS, _HEAVY),
     "quick": Grid(_FEW_SHAPES, (1, 16, 64, 128, 256, 1024, 8192), (256, 1024, 8192)),
     "cpu": Grid(((512, 512), (1024, 1024), (4096, 1024)), (1, 8, 32, 128)),
 }

@@ -1,7 +1,7 @@
 """A layer of routed experts by token count, with mildly skewed routing."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 
 import numpy as np
@@ -73,14 +73,16 @@ def random_experts(op: Moe, bench: Bench) -> tuple[Weights, Weights]:
     return stack(2 * op.expert_ffn, op.hidden), stack(op.hidden, op.expert_ffn)
 
 
-def typical_logits(op: Moe, seed: int = 0) -> Tensor:
-    """Router logits [tokens, experts] for Zipf popularity: of several draws, one that touches as many experts as expected."""
-    rng = np.random.default_rng(seed)
+@lru_cache(maxsize=1)  # a model's layers ask in turn
+def typical_logits(op: Moe) -> Tensor:
+    """Router logits [tokens, experts] with Zipf popularity, drawn until they touch as many experts as expected."""
+    rng = np.random.default_rng(0)
     popularity = -op.skew * np.log(np.arange(1, op.experts + 1))
 
     def surprise(logits: Tensor) -> float:
-        return abs(len(logits.topk(op.top_k).indices.unique()) - op.experts_touched)
+        return abs(len(np.unique(logits.topk(op.top_k).indices.numpy())) - op.experts_touched)
 
     draws = _ROUTING_DRAWS if op.experts_touched < op.experts - 0.5 else 1
     noise = rng.gumbel(size=(draws, op.tokens, op.experts))
-    return min(torch.from_numpy(popularity + noise).float(), key=surprise)
+    candidates: list[Tensor] = list(torch.from_numpy(popularity + noise).float())
+    return min(candidates, key=surprise)

@@ -42,8 +42,8 @@ def prepare(op: PrefillAttention, impl: str, bench: Bench) -> Trial:
     def compare() -> tuple[Tensor, Tensor]:
         q, keys, values = sets[0]
         last = slice(-_CHECKED_QUERIES, None)
-        return prefill_attention(q, keys, values, impl)[:, :, last], prefill_attention_reference(
+        return prefill_attention(impl, q, keys, values)[:, :, last], prefill_attention_reference(
             q[:, :, last], keys, values
         )
 
-    return Trial([partial(prefill_attention, *operands, impl=impl) for operands in sets], compare)
+    return Trial([partial(prefill_attention, impl, *operands) for operands in sets], compare)

@@ -41,15 +41,15 @@ def find_device(name: str | None) -> torch.device:
 def all_cards() -> list[torch.device]:
     if not torch.cuda.is_available():
         cause = "torch sees no CUDA GPU" if torch.version.cuda else "this build of torch has no CUDA"
-        raise InputError(
-            f"No GPU: {cause}. Use --device cpu to try the pipeline, or plan from a shipped profile (roofcast list gpus)."
-        )
+        raise InputError(f"No GPU: {cause}. Try --device cpu, or plan from a shipped profile (roofcast list gpus).")
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
 def open_bench(device: torch.device) -> Bench:
     """Make `device` the current one, and size it up."""
     if device.type == "cpu":
+        # With a thread on every core, any other busy process stalls all of them at each barrier.
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // 2)))
         return Bench(device, chip_of(device), _CPU_CACHE_BYTES, _host_bytes() // 2)
     torch.cuda.set_device(device)
     torch.cuda.empty_cache()
@@ -89,4 +89,4 @@ def _host_bytes() -> int:
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*:\s*(\S.*)$", info.read_text() if info.exists() else "", re.MULTILINE)
-    return f"CPU ({model[1] if model else platform.machine()})"
+    return model[1] if model else f"{platform.machine()} CPU"

@@ -81,7 +81,7 @@ class Timer:
         return loop
 
     def rest(self, loop: Loop) -> None:
-        """Idle before a burst for as long as it and its warm-up work, so that bursts do not add up to a sustained run."""
+        """Idle for as long as a burst and its warm-up work, so that bursts do not add up to a sustained run."""
         if self._stream is not None:
             time.sleep(min(max(loop.burst_seconds, 2 * _FEWEST_ROUNDS * loop.round_seconds), _LONGEST_REST))
 

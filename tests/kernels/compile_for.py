@@ -1,0 +1,120 @@
+"""Compiles, with no GPU, every config that the launchers would pick for one architecture.
+
+Run as `python compile_for.py 89`, in a process without TRITON_INTERPRET. Prints a line of JSON for each kernel.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from itertools import product
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from roofcast.kernels import bandwidth, block_fp8, elementwise, matmul, mla_decode, moe, paged_decode, rope, w4a16
+from roofcast.kernels.formats import FP8, Scaled
+from roofcast.kernels.int4 import GROUP, Int4Weights
+from roofcast.kernels.launch import Chip, rehearse
+
+# A100, L40S, H100, B200 and RTX PRO 6000.
+CHIPS = {
+    80: Chip(80, 108, 166_912),
+    89: Chip(89, 142, 101_376),
+    90: Chip(90, 132, 232_448),
+    100: Chip(100, 148, 232_448),
+    120: Chip(120, 188, 101_376),
+}
+TOKENS = (1, 16, 17, 32, 33, 64, 65, 128, 192, 256, 257, 512, 1024, 2048, 8192)
+SHAPES = list(product((1024, 1280, 4096, 6144, 28672, 57344), (1024, 4096, 28672)))
+LOADS = list(product((1, 4, 16, 64, 256), (256, 1024, 4096, 32768)))
+
+
+class AbsentCard:
+    """All that Triton asks of a driver in order to compile."""
+
+    def __init__(self, arch):
+        self.get_current_target = lambda: GPUTarget("cuda", arch, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def distinct(configs):
+    """One of each kernel. Of those that differ only in splits, the one that also needs the merging kernel."""
+    by_splits = sorted(configs, key=lambda config: getattr(config, "splits", 0))
+    return {replace(config, splits=1) if hasattr(config, "splits") else config: config for config in by_splits}.values()
+
+
+def weights_in(dtype, *shape):
+    *stack, n, k = shape
+    if dtype == "int4":
+        scales = empty(*stack, k // GROUP, n)
+        return Int4Weights(empty(*stack, k // GROUP, n, 32, dtype=torch.int16), scales, scales)
+    if dtype == torch.bfloat16:
+        return empty(*shape)
+    return Scaled(empty(*shape, dtype=dtype), empty(*stack, n, 1, dtype=torch.float32))
+
+
+def launch_matmuls(chip, narrow):
+    for config in distinct(w4a16.choose_config(m, *shape, chip) for m, shape in product(TOKENS, SHAPES)):
+        w4a16.w4a16(empty(512, 4096), weights_in("int4", 4096, 4096), config)
+    for config in distinct(matmul.choose_config(m, n, chip) for m, (n, _) in product(TOKENS, SHAPES)):
+        for dtype in (torch.bfloat16, torch.int8, *narrow):
+            matmul.matmul(weights_in(dtype, 512, 4096), weights_in(dtype, 4096, 4096), config)
+    for dtype, m, n in product(narrow, TOKENS, (1024, 57344)):
+        block_fp8.block_fp8_matmul(weights_in(dtype, m, 4096), weights_in(dtype, n, 4096))
+    for dtype in (torch.bfloat16, "int4", *narrow):
+        gate_up, down = weights_in(dtype, 128, 1536, 2048), weights_in(dtype, 128, 2048, 768)
+        for tokens in TOKENS:
+            moe.moe(empty(tokens, 2048), empty(tokens, 128), gate_up, down, 8)
+
+
+def launch_attention(chip):
+    tables, lengths = empty(4, 64, dtype=torch.int32), empty(4, dtype=torch.int32)
+    for head_dim, dtype in product((64, 128, 256), (torch.bfloat16, FP8)):
+        cache = paged_decode.PagedCache(*[empty(256, 8, 16, head_dim, dtype=dtype)] * 2, tables, lengths)
+        choices = (
+            paged_decode.choose_config(8 * batch, tokens, head_dim, dtype == FP8, chip) for batch, tokens in LOADS
+        )
+        for config in distinct(choices):
+            paged_decode.paged_decode(empty(4, 40, head_dim), cache, config=config)
+    latents = mla_decode.LatentCache(empty(256, 64, 576), tables, lengths, 512)
+    choices = (mla_decode.choose_config(batch, heads, tokens, chip) for batch, tokens in LOADS for heads in (16, 128))
+    for config in distinct(choices):
+        mla_decode.mla_decode(empty(4, 128, 576), latents, 0.1, config)
+
+
+def launch_small_kernels(narrow):
+    x, flat, pool = empty(4, 4096), empty(2**20, dtype=torch.float32), empty(8, 8, 16, 128)
+    bandwidth.read(flat), bandwidth.write(flat), bandwidth.copy(flat, flat), bandwidth.triad(flat, flat, flat)
+    elementwise.add_rmsnorm(x, x, x[0])
+    elementwise.norm_heads(empty(4, 32, 128), empty(128))
+    rope.rope_cache(empty(4, 48, 128), empty(4, 128, dtype=torch.float32), empty(4, dtype=torch.int32), pool, pool)
+    if narrow:
+        elementwise.quantize_fp8(x, empty(1, 1, dtype=torch.float32))
+
+
+def main(chip):
+    triton.runtime.driver.set_active(AbsentCard(chip.arch))
+    narrow = [FP8] if chip.arch >= 89 else []
+    with rehearse(chip) as rehearsal:
+        launch_matmuls(chip, narrow)
+        launch_attention(chip)
+        launch_small_kernels(narrow)
+    for kernel in dict.fromkeys(rehearsal.kernels):
+        ptx = kernel.asm["ptx"]
+        facts = {
+            "name": kernel.name,
+            "shared": kernel.metadata.shared,
+            "tensor_cores": "mma" in ptx,
+            "prefetches": "cp.async" in ptx,
+        }
+        print(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main(CHIPS[int(sys.argv[1])])
