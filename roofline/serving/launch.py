@@ -120,7 +120,7 @@ def _benchmarks(tool: str, deployment: Deployment, workload: Workload, replicas:
         planned = users(-(-workload.clients // replicas))
     rising = bench(*usual, "--max-concurrency $users --num-prompts $((10 * users))")
     return {
-        "one replica's planned load": bench(*usual, planned),
+        **({} if planned == users(1) else {"one replica's planned load": bench(*usual, planned)}),
         "one user": bench(*usual, users(1)),
         "rising concurrency": f"for users in {_RISING_CONCURRENCY}; do {rising}; done",
         "long prompts, short replies": bench(long, short, users(8)),

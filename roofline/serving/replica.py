@@ -144,7 +144,8 @@ class Replica:
 
     def _server_for(self, shared_prefix: int) -> Server:
         memory = self.memory
-        footprint = cache(lambda tokens: memory.sequence_bytes(tokens, shared_prefix))
+        # A logged request may be shorter than the prefix, and must not seem to shrink as it crosses a block's edge.
+        footprint = cache(lambda tokens: memory.sequence_bytes(max(tokens, shared_prefix + 1), shared_prefix))
         return Server(
             step_time=self.times.seconds,
             footprint=footprint,

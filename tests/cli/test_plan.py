@@ -50,6 +50,11 @@ def test_a_trace_with_its_own_column_names(tmp_path, answer):
     assert (plan["load"]["rate"], plan["output_tok_s"]["mean"]) == pytest.approx((2, 80))
 
 
+def test_a_logged_request_may_be_shorter_than_the_shared_prefix(tmp_path, answer):
+    (log := tmp_path / "log.csv").write_text("isl,osl\n100,28\n3000,28\n")
+    assert answer(*PLAN, "--trace", log, "--concurrency", 1, "--shared-prefix", 600)["tpot_ms"]["mean"] > 0
+
+
 def test_with_no_gpu_named_the_newest_profile_is_used(capsys):
     assert main(PLAN[:2]) == 2
     assert "--gpu" in capsys.readouterr().err
