@@ -17,6 +17,8 @@ from ..probes import run, suite
 from ..probes.all_reduce import Rank
 from ..probes.harness.devices import all_cards, describe, find_device
 from ..probes.harness.measure import Rig
+from ..roofline.calibration import can_plan
+from ..roofline.datasheet import hardware_of
 from ..roofline.profile import Device, Profile
 from ..roofline.store import load_profile, new_profile_path, stored_profiles
 from .show import print_profile
@@ -90,7 +92,8 @@ def _probe(
         raise typer.Exit(_INTERRUPTED) from None
     if speaks and not request.as_json:
         print_profile(profile)
-        say(f"Next: roofcast plan Qwen/Qwen3-4B --gpu {shlex.quote(str(output or path.stem))}")
+        if can_plan(hardware_of(profile)):
+            say(f"Next: roofcast plan Qwen/Qwen3-4B --gpu {shlex.quote(str(output or path.stem))}")
     note(f"Saved {path}")
     return profile
 

@@ -80,7 +80,8 @@ def prepare(op: Gemm, provider: Provider, bench: Bench) -> Trial:
         first = provider.encode_weights(bench.random_weights(op.n, op.k))
         return [first, *(first.clone() for _ in range(bench.copies(op.n * op.k * BYTES_PER_ELEMENT[op.dtype]) - 1))]
 
-    copies = bench.keep((provider, op.n, op.k), build_weights)
+    # Large activations push weights out of the cache by themselves.
+    copies = bench.keep((provider, op.n, op.k), build_weights)[: bench.copies(op.traffic)]
     x = provider.encode_inputs(bench.randn(op.m, op.k))
 
     def compare() -> tuple[Tensor, Tensor]:

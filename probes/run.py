@@ -121,7 +121,7 @@ def _expected_seconds(case: Case) -> float:
 def _require_working(device: torch.device, failure: Skip) -> None:
     """After a bad memory access CUDA refuses all further work, and only a new process can go on."""
     try:
-        torch.zeros(1, device=device).item()
+        torch.randn(1, device=device).item()
     except RuntimeError as error:
         raise InputError(
             f"{failure.impl} left CUDA unusable on {failure.op.name}. Run the command again with --resume to go on."

@@ -2,14 +2,21 @@
 
 import pytest
 import torch
-
 from hardware import DEVICE, HAS_GPU
 
-FP8 = torch.float8_e4m3fn
+from roofcast.kernels.launch import chip_of
+from roofcast.probes.harness.bench import Bench
+
 # The interpreter's BF16 arithmetic is wrong, so BF16 runs only on a card.
 HALF_DTYPES = [pytest.param(torch.float16, id="fp16"), pytest.param(torch.bfloat16, id="bf16", marks=pytest.mark.gpu)]
 
 needs_fp8 = pytest.mark.skipif(HAS_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8 hardware")
+
+
+def small_bench(dtype=torch.float16):
+    """A device with so little cache that operands take few copies."""
+    device = torch.device(DEVICE, 0) if HAS_GPU else torch.device(DEVICE)
+    return Bench(device, chip_of(device), cache_bytes=2**14, free_bytes=2**30, dtype=dtype)
 
 
 def randn(*shape, dtype=torch.float16):

@@ -1,4 +1,4 @@
-"""Our kernels beside their peers, in the configs that roofcast picks by itself. Each is checked, then timed in a burst."""
+"""Our kernels beside their peers, in the configs that roofcast picks. Each is checked, then timed in a burst."""
 
 from functools import partial
 from itertools import product

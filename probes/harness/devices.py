@@ -89,4 +89,5 @@ def _host_bytes() -> int:
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*:\s*(\S.*)$", info.read_text() if info.exists() else "", re.MULTILINE)
-    return model[1] if model else f"{platform.machine()} CPU"
+    name = model[1].strip() if model else platform.machine()
+    return name if "CPU" in name else f"{name} CPU"

@@ -66,7 +66,7 @@ class Loop:
 class Timer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream = torch.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._graph: torch.cuda.CUDAGraph | None = None  # the latest, whose memory pool the next one reuses
 
     def loop(self, calls: Sequence[Call], *, eager: bool = False, laps: int | None = None) -> Loop:
@@ -102,7 +102,8 @@ class Timer:
         """Without `torch.cuda.graph`, whose emptying of the allocator's cache would take longer than most timings."""
         assert self._stream is not None
         graph = torch.cuda.CUDAGraph()
-        with self._stream:
+        torch.cuda.synchronize(self.device)
+        with torch.cuda.stream(self._stream):
             sequence[0]()  # cuBLAS allocates a workspace for each stream, which must not come from the graph's pool
             graph.capture_begin(self._graph.pool() if self._graph else None, capture_error_mode="thread_local")
             try:
@@ -130,7 +131,7 @@ class Timer:
 
 def _replay(graph: torch.cuda.CUDAGraph, rounds: int) -> list[float]:
     """The first replay is not timed. It keeps the card busy while the host queues the rest."""
-    marks = [torch.Event(enable_timing=True) for _ in range(rounds + 1)]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]  # type: ignore[no-untyped-call]
     for mark in marks:
         graph.replay()
         mark.record()

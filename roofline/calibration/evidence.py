@@ -72,6 +72,8 @@ class Evidence:
         sound = [row for row in rows if not beats_the_pins(row.op, row.seconds, pins)]
         hits = [row.op.traffic for row in rows if beats_the_pins(row.op, row.seconds, pins) and not row.timing]
         cached = max((traffic for traffic in hits if traffic <= (self.gpu.l2_bytes or 0)), default=0)
+        if not cached:
+            return sound
         return [row for row in sound if row.op.traffic > cached or not self._bound_by_bytes(row)]
 
     def _bound_by_bytes(self, row: Measurement) -> bool:

@@ -1,11 +1,12 @@
 import pytest
 import torch
+from hardware import DEVICE
+from tensors import HALF_DTYPES, assert_close, randn
 from torch.nn.functional import scaled_dot_product_attention
 
-from hardware import DEVICE
 from roofcast.kernels import mla_decode as mla
 from roofcast.kernels import paged_decode as paged
-from tensors import FP8, HALF_DTYPES, assert_close, randn
+from roofcast.kernels.formats import FP8
 
 
 def shuffled_pages(lengths, page):

@@ -1,9 +1,9 @@
 import pytest
 import torch
-
 from hardware import DEVICE
-from roofcast.kernels import bandwidth
 from tensors import randn
+
+from roofcast.kernels import bandwidth
 
 SIZES = [1000, 3 * bandwidth.READ_BLOCK + 17, pytest.param(2**28, marks=pytest.mark.gpu)]
 

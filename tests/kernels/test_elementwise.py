@@ -1,9 +1,9 @@
 import pytest
 import torch
-
 from hardware import DEVICE, HAS_GPU
-from roofcast.kernels import elementwise
 from tensors import HALF_DTYPES, assert_close, needs_fp8, randn
+
+from roofcast.kernels import elementwise
 
 FP8_ROUNDING = 0.04 if HAS_GPU else 0.2  # the interpreter rounds crudely
 SHAPES = [(3, 200), (1, 1536), pytest.param(4096, 14336, marks=pytest.mark.gpu)]

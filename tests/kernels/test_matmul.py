@@ -1,13 +1,13 @@
 import pytest
 import torch
-
 from hardware import DEVICE, HAS_GPU
+from tensors import HALF_DTYPES, assert_close, needs_fp8, randn
+
 from roofcast.kernels import matmul as triton_matmul
 from roofcast.kernels.formats import FP8, exact, matmul_reference, quantize_scaled
 from roofcast.kernels.fp4 import fp4_matmul, quantize_mxfp4, quantize_nvfp4
 from roofcast.kernels.launch import Chip, chip_of
 from roofcast.kernels.providers import PROVIDERS, TRITON, find_provider
-from tensors import HALF_DTYPES, assert_close, needs_fp8, randn
 
 RAGGED = [(1, 48, 320), (70, 272, 144), (260, 144, 64)]
 

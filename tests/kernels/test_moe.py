@@ -1,11 +1,11 @@
 import pytest
 import torch
-
 from hardware import HAS_GPU
+from tensors import HALF_DTYPES, assert_close, needs_fp8, randn
+
 from roofcast.kernels.elementwise import quantize_fp8_reference
 from roofcast.kernels.int4 import quantize_int4
 from roofcast.kernels.moe import moe, moe_reference, route
-from tensors import HALF_DTYPES, assert_close, needs_fp8, randn
 
 FORMATS = [
     pytest.param(lambda weights: weights, 0.02, id="16-bit"),

@@ -1,9 +1,10 @@
 import pytest
 import torch
-
 from hardware import DEVICE
+from tensors import assert_close, needs_fp8, randn
+
+from roofcast.kernels.formats import FP8
 from roofcast.kernels.rope import rope_cache, rope_cache_reference, rotations_at
-from tensors import FP8, assert_close, needs_fp8, randn
 
 SLOTS = [47, 0, 16, 17, 33]
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
-
 from hardware import DEVICE
+from tensors import HALF_DTYPES, assert_close, randn
+
 from roofcast.kernels.formats import matmul_reference
 from roofcast.kernels.int4 import GROUP, quantize_int4
 from roofcast.kernels.w4a16 import Config, w4a16
-from tensors import HALF_DTYPES, assert_close, randn
 
 
 def test_a_weight_takes_four_bits_and_a_share_of_its_scale():
