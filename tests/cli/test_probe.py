@@ -41,7 +41,7 @@ def test_probe_then_plan_then_replay(capsys):
     measured = {row.op.name for row in stored.profile.measurements}
     assert measured >= {"read", "copy", "gemm", "decode_attention", "prefill_attention", "mla_decode", "moe"}
 
-    plan = answer(capsys, "plan", "HuggingFaceTB/SmolLM2-135M")
+    plan = answer(capsys, "plan", "HuggingFaceTB/SmolLM2-135M-Instruct")
     assert plan["calibration"]["source"] == "probed"
     assert stored.name in plan["calibration"]["description"]
     assert plan["tpot_ms"]["mean"] > 0
@@ -91,7 +91,7 @@ def test_one_probe_alone_can_be_shown_but_not_planned_from(capsys, name):
     assert main([*CPU, "--only", name]) == 0
     assert "roofcast plan" not in capsys.readouterr().out
     assert main(["show", "cpu"]) == 0
-    assert "without --only" in refusal(capsys, "plan", "HuggingFaceTB/SmolLM2-135M", "--gpu", "cpu")
+    assert "without --only" in refusal(capsys, "plan", "HuggingFaceTB/SmolLM2-135M-Instruct", "--gpu", "cpu")
 
 
 def test_another_devices_profile_is_not_resumed(capsys, tmp_path):
