@@ -10,6 +10,8 @@ import typer
 from ..catalog.errors import InputError, RoofcastError
 from .calibrate import calibrate
 from .cases import Question
+from .check import check
+from .compare import compare
 from .listing import list_known
 from .model import model
 from .plan import plan
@@ -34,6 +36,8 @@ app.command("list")(list_known)
 app.command(cls=Question)(model)
 app.command(cls=Question)(step)
 app.command(cls=Question)(plan)
+app.command()(compare)
+app.command()(check)
 app.command()(validate)
 
 

@@ -45,6 +45,8 @@ class Question(TyperCommand):
         given, extra, _ = self.make_parser(ctx).parse_args(list(args))
         if "cases" not in given or "help" in given or extra:
             return super().parse_args(ctx, args)
+        if "report" in given:
+            raise InputError("-o writes the report of one question, so it does not go with --cases.")
         # A required option may come from the table, so the checks wait for each row.
         ctx.params = {"cases": Path(given.pop("cases")), "as_json": given.pop("as_json", False)}
         ctx.meta[_GIVEN] = {name: value for name, value in given.items() if value is not None}

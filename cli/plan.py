@@ -11,10 +11,12 @@ from . import options
 from . import plan_options as about
 from .cases import Answer
 from .plan_options import given_fields
+from .report.output import ChartName, ReportFile, check_output, write_report
 from .terminal import figure, gib
 
 if TYPE_CHECKING:
     from ..roofline.api import Workload
+    from ..roofline.contest import Job
 
 Gpus = Annotated[
     str | None,
@@ -81,6 +83,8 @@ def plan(
     price: about.Price = None,
     api_output: about.ApiPrice = None,
     api_input: about.ApiInputPrice = None,
+    report: ReportFile = None,
+    chart: ChartName = None,
 ) -> Answer:
     """Memory, latency and throughput; with --rate or a target, the fleet and its cost; and the launch command."""
     # Each option is named after the field that it fills.
@@ -88,21 +92,27 @@ def plan(
     from ..roofline import api
     from .plan_view import show_plan
 
-    given["precisions"] = about.parse_precisions(precisions) if precisions else None
+    check_output(report, chart)
     given["gpu_hour"] = about.parse_prices(price) if price else None
+    job, prices = job_from(given), api.Prices(**given_fields(api.Prices, given))
+    cards = [api.calibrate(name) for name in _cards(gpu)]
     result = api.plan(
         model,
-        _cards(gpu),
-        scenarios_from(given),
-        setup=api.Setup(**given_fields(api.Setup, given)),
-        targets=api.Targets(**given_fields(api.Targets, given)),
-        sizing=api.Sizing(**given_fields(api.Sizing, given)),
-        prices=api.Prices(**given_fields(api.Prices, given)),
+        cards,
+        job.scenarios,
+        setup=job.setup,
+        targets=job.targets,
+        sizing=job.sizing,
+        prices=prices,
         spec=spec,
-        sweep=sweep,
+        sweep=sweep or report is not None,
     )
     if not gpu:
         result.notes.insert(0, "No --gpu was given, so this uses your newest profile.")
+    if report:
+        from .report.reports import plan_report
+
+        write_report(report, chart, *plan_report(result, job, cards))
     headline = {
         "GPUs": f"{result.fleet.gpus:,}",
         "KV pool": gib(result.memory.kv_pool_bytes),
@@ -112,6 +122,21 @@ def plan(
         "Source": result.calibration.source,
     }
     return Answer(result, lambda: show_plan(result), headline, InfeasibleError.exit_code if result.problems else 0)
+
+
+def job_from(given: Mapping[str, Any]) -> "Job":
+    """From the options that `plan` and `compare` share."""
+    from ..roofline.api import Setup, Sizing, Targets
+    from ..roofline.contest import Job
+
+    given = {**given, "precisions": given["precisions"] and about.parse_precisions(given["precisions"])}
+    return Job(
+        given["model"],
+        scenarios_from(given),
+        Setup(**given_fields(Setup, given)),
+        Targets(**given_fields(Targets, given)),
+        Sizing(**given_fields(Sizing, given)),
+    )
 
 
 def scenarios_from(given: Mapping[str, Any]) -> "list[Workload]":

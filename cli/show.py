@@ -13,12 +13,14 @@ from ..catalog.dtypes import Dtype
 from ..catalog.errors import InputError
 from ..catalog.gpus import Gpu
 from ..roofline.calibration import Calibration, calibrate, can_plan, find_profile
+from ..roofline.cards import Card
 from ..roofline.datasheet import hardware_of, ideal_seconds
 from ..roofline.operations import Gemm
 from ..roofline.profile import Device, Profile
 from ..roofline.summary import Figure, Unit, summarize, summarize_card
 from ..roofline.timings import timings_csv
 from .options import GPU_HELP, Json
+from .report.output import ChartName, ReportFile, check_output, write_report
 from .terminal import duration, figure, gib, percent, print_json, print_table, say, warn
 
 _ROWS = (1, 16, 64, 256, 257, 1024, 8192)
@@ -30,9 +32,16 @@ def show(
     gpu: Annotated[str, typer.Argument(metavar="GPU", help=GPU_HELP)],
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the timings, as `calibrate` reads them.")] = False,
     as_json: Json = False,
+    report: ReportFile = None,
+    chart: ChartName = None,
 ) -> None:
     """Show a card's datasheet, measured rates and efficiency."""
+    check_output(report, chart)
     profile = find_profile(gpu)
+    if report:
+        from .report.reports import card_report
+
+        write_report(report, chart, *card_report(Card.named(gpu)))
     if as_csv:
         if as_json:
             raise InputError("Choose one of --csv and --json.")

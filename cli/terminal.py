@@ -55,7 +55,11 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell
 
 
 def print_json(data: object) -> None:
-    sys.stdout.write(msgspec.json.format(msgspec.json.encode(data, enc_hook=_builtin)).decode() + "\n")
+    sys.stdout.write(to_json(data))
+
+
+def to_json(data: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(data, enc_hook=_builtin)).decode() + "\n"
 
 
 def gib(size: float) -> str:

@@ -1,0 +1,143 @@
+"""Charts of what cards achieve, whatever the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+
+from ...catalog.dtypes import Dtype
+from ...catalog.files import MIB
+from ...roofline.cards import Card
+from ...roofline.compare import least_sure
+from ...roofline.curves import curve
+from ...roofline.operations import DecodeAttention, Gemm, Operation, Read
+from ...roofline.summary import Figure
+from ..terminal import figure
+from .document import INFERRED, Bar, BarPlot, Chart, Line, LinePlot, Plot, Point, Stroke
+
+_DTYPES: tuple[Dtype, ...] = ("bf16", "fp8", "int4", "nvfp4")
+_INTENSITIES = (0.5, 20_000)  # FLOPs a byte: from one user's decode to a long prefill
+_LLAMA_HEADS = (32, 8, 128)
+_DOTTED = "Dotted lines are borrowed from another card."
+
+
+def card_charts(cards: Sequence[Card]) -> list[Chart]:
+    return [_bandwidth(cards), _matmul(cards), _attention(cards), _burst(cards)]
+
+
+def roofline_chart(plots: Sequence[Plot]) -> Chart:
+    caption = (
+        "The most that a card can do for each byte that it reads. Left of the bend it waits for memory, and right of"
+        " it for arithmetic. Dashed lines are the datasheet; solid ones were measured."
+    )
+    return Chart("roofline", "Rooflines", f"{caption} {_DOTTED}", plots)
+
+
+def roofline_plot(title: str, lines: Sequence[Line]) -> LinePlot:
+    return LinePlot(title, "FLOPs for each byte moved", "TFLOP/s", lines, log_y=True)
+
+
+def rooflines(cards: Sequence[Card], dtypes: Sequence[str] = ("bf16", "fp8")) -> list[Plot]:
+    """A plot for each dtype, with every card in it."""
+    plots: list[Plot] = []
+    for dtype in dtypes:
+        if lines := [line for place, card in enumerate(cards) for line in roofs(card, place, dtype)]:
+            plots.append(roofline_plot(f"Matmul in {dtype}", lines + datasheet_key(lines)))
+    return plots
+
+
+def roofs(card: Card, colour: int, dtype: str) -> Iterator[Line]:
+    """The measured roof, then the datasheet's."""
+    memory, compute = card.figures.get("bandwidth"), card.figures.get(f"matmul.{dtype}")
+    if memory and compute:
+        source = least_sure(memory.source, compute.source)
+        points = _roof(memory.measured, compute.measured)
+        yield Line(f"{card.name} ({source})", points, colour, stroke_of(source), marker=colour)
+        if memory.datasheet and compute.datasheet:
+            yield Line("", _roof(memory.datasheet, compute.datasheet), colour, "dashed")
+
+
+def datasheet_key(lines: Sequence[Line]) -> list[Line]:
+    return [Line("datasheet", [], stroke="dashed")] if any(line.stroke == "dashed" for line in lines) else []
+
+
+def _roof(bandwidth: float, peak: float) -> list[Point]:
+    ridge = peak / bandwidth
+    return [(x, min(peak, x * bandwidth) / 1e12) for x in sorted((*_INTENSITIES, ridge))]
+
+
+def stroke_of(source: str) -> Stroke:
+    return "dotted" if source == "borrowed" else "solid"
+
+
+def _bandwidth(cards: Sequence[Card]) -> Chart:
+    def megabytes(op: Operation) -> float:
+        return op.traffic / MIB
+
+    reads = [Read("fp32", MIB * 4**power) for power in range(7)]
+    weights = [Gemm("bf16", 1, 1024 * 2**power, 1024 * 2**power) for power in range(5)]
+    plots = [
+        *_sweep(cards, "Reading a buffer", reads, "Size, MiB", megabytes),
+        *_sweep(cards, "Streaming bf16 weights for one token", weights, "Size, MiB", megabytes),
+    ]
+    caption = "Small reads end before the memory reaches its pace, which is why splitting a model has a cost."
+    return Chart("bandwidth", "Bandwidth against size", f"{caption} {_DOTTED}", plots)
+
+
+def _matmul(cards: Sequence[Card]) -> Chart:
+    plots: list[Plot] = []
+    for dtype in _DTYPES:
+        ops = [Gemm(dtype, m, 8192, 8192) for m in (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)]
+        plots += _sweep(
+            cards, f"{dtype} weights of 8,192 × 8,192", ops, "Tokens in the step (M)", attrgetter("m"), True
+        )
+    caption = "A card needs some hundreds of tokens in a step to reach its full rate. Bursts are held to the power cap."
+    return Chart("matmul", "Matmul rate against M", f"{caption} {_DOTTED}", plots)
+
+
+def _attention(cards: Sequence[Card]) -> Chart:
+    by_batch = [DecodeAttention("bf16", batch, 4096, *_LLAMA_HEADS) for batch in (1, 4, 16, 64, 256)]
+    by_context = [DecodeAttention("bf16", 16, context, *_LLAMA_HEADS) for context in (256, 1024, 4096, 32768)]
+    plots = [
+        *_sweep(cards, "By batch, at 4,096 tokens of context", by_batch, "Sequences", attrgetter("batch")),
+        *_sweep(cards, "By context, for 16 sequences", by_context, "Tokens of context", attrgetter("context")),
+    ]
+    caption = "How fast a paged bf16 cache is read, with 32 query and 8 KV heads unless the legend says otherwise."
+    return Chart("attention", "Decode attention against batch and context", f"{caption} {_DOTTED}", plots)
+
+
+def _sweep(
+    cards: Sequence[Card],
+    title: str,
+    wanted: Sequence[Operation],
+    x_label: str,
+    x_of: Callable[[Operation], float],
+    flops: bool = False,
+) -> Iterator[Plot]:
+    """One plot, if any card has something to show in it."""
+    lines = []
+    for place, card in enumerate(cards):
+        if found := curve(card, wanted):
+            rates = {x_of(op): (op.flops / 1e12 if flops else op.traffic / 1e9) / s for op, s in found.seconds.items()}
+            shape = "".join(f", {name.replace('_', ' ')} {size:,}" for name, size in found.other_shape.items())
+            marker = None if found.source == "borrowed" else place
+            label = f"{card.name} ({found.source}{shape})"
+            lines.append(Line(label, sorted(rates.items()), place, stroke_of(found.source), marker))
+    if lines:
+        yield LinePlot(title, x_label, "TFLOP/s" if flops else "GB/s", lines, binary_x=True)
+
+
+def _burst(cards: Sequence[Card]) -> Chart:
+    plots = []
+    for dtype in ("bf16", "fp8"):
+        key = f"matmul.{dtype}"
+        if bars := [_burst_bar(card.name, card.figures[key]) for card in cards if key in card.figures]:
+            plots.append(BarPlot(f"Matmul in {dtype}", "TFLOP/s", ("sustained", "only in a burst"), bars, "datasheet"))
+    caption = "A card runs faster for a moment than it can under its power limit, and a server gets the slower rate."
+    return Chart("burst", "Burst against sustained", f"{caption} {INFERRED}", plots)
+
+
+def _burst_bar(name: str, matmul: Figure) -> Bar:
+    sustained, burst = matmul.measured / 1e12, (matmul.burst or matmul.measured) / 1e12
+    unused = max(0, (matmul.datasheet or 0) / 1e12 - burst)
+    text = "~" * (matmul.derated or matmul.source == "borrowed") + figure(sustained)
+    parts = {"sustained": sustained, "only in a burst": burst - sustained, "datasheet": unused}
+    return Bar(f"{name} ({matmul.source})", parts, f"{text}, burst {figure(burst)}" if matmul.burst else text)

@@ -1,0 +1,188 @@
+"""A comparison's figures as tables, tiles and sentences."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+from ...roofline.compare import Comparison, Row, Value, least_sure
+from ..terminal import figure, gib, percent
+from .document import Cell, Section, Table, Tile, labelled
+
+Measure = Literal["measured", "per_watt", "per_dollar"]
+
+_MAIN_KINDS = ("bandwidth", "matmul", "decode_attention", "prefill_attention", "ridge")
+_VALUED = ("bandwidth", "matmul.bf16", "matmul.fp8", "decode_attention.bf16")
+_LEADING = {"bandwidth": "memory bandwidth", "matmul.bf16": "bf16 matmul rate"}
+_SCALES = {"B/s": ("GB/s", 1e9), "FLOP/s": ("TFLOP/s", 1e12), "s": ("us", 1e-6), "FLOP/B": ("FLOP/B", 1)}
+_LEVEL = 1.03  # two healthy cards of a kind differ by this much
+
+
+def main_figures(comparison: Comparison) -> Section:
+    rows = _main_rows(comparison)
+    valued = [row for row in rows if row.key in _VALUED]
+    ridge = "A ridge point is the arithmetic for each byte above which a card no longer waits for its memory."
+    tables = [
+        _table("Rates, and their efficiency against the datasheet", comparison, rows, "measured", ridge),
+        _ratios(comparison, [row for row in rows if row.unit != "FLOP/B" and comparison.baseline in row.values]),
+        _table("Per kilowatt of power limit", comparison, valued, "per_watt", scale=1000),
+        _table("Per dollar an hour, at your prices", comparison, valued, "per_dollar"),
+    ]
+    return Section("What was measured", [table for table in tables if table.rows])
+
+
+def other_figures(comparison: Comparison) -> Section:
+    rows = [row for row in comparison.rows if row not in _main_rows(comparison)]
+    return Section("Further measurements", [_table("", comparison, rows, "measured")] if rows else [])
+
+
+def _main_rows(comparison: Comparison) -> list[Row]:
+    return [row for row in comparison.rows if row.key.partition(".")[0] in _MAIN_KINDS] or comparison.rows
+
+
+def basis(comparison: Comparison) -> Section:
+    cards = comparison.cards
+    facts = {
+        "Timings": [Cell(card.source, source=card.source) for card in cards],
+        "Memory": [Cell(gib(card.memory_bytes) if card.memory_bytes else "") for card in cards],
+        "Power limit": [Cell(f"{card.watts:,.0f} W" if card.watts else "") for card in cards],
+        "Price of an hour": [Cell(f"{card.price:,.2f}" if card.price else "") for card in cards],
+    }
+    for name in (name for card in cards for name in card.conditions):
+        facts.setdefault(name, [Cell(card.conditions.get(name, "")) for card in cards])
+    rows = [labelled(name, cells) for name, cells in facts.items() if any(cell.text for cell in cells)]
+    notes = [*(f"{card.name}: {card.description}." for card in cards), *comparison.unlike]
+    return Section("What the figures rest on", [Table("Conditions", _columns(comparison), rows)], notes)
+
+
+def card_tiles(comparison: Comparison) -> list[Tile]:
+    tiles = []
+    for card in comparison.cards:
+        rates = [
+            f"{_amount(row, value, value.measured)} {_SCALES[row.unit][0]}"
+            + (" of bf16 matmul" if row.unit == "FLOP/s" else "")
+            for row in comparison.rows
+            if row.key in _LEADING and (value := row.values.get(card.name))
+        ]
+        room = [f"{gib(card.memory_bytes)} of memory"] * bool(card.memory_bytes)
+        first, *details = [*rates, *room] or [""]
+        tiles.append(Tile(card.name, first, details, card.source))
+    return tiles
+
+
+def figure_tiles(comparison: Comparison) -> list[Tile]:
+    """For a card alone."""
+    return [
+        Tile(
+            row.label,
+            f"{_amount(row, value, value.measured)} {_SCALES[row.unit][0]}",
+            [f"{_against_datasheet(row, value)} on the datasheet"] * bool(value.datasheet),
+            value.source,
+        )
+        for row in comparison.rows
+        for value in row.values.values()
+        if row.key in _VALUED
+    ]
+
+
+def _lone_verdict(comparison: Comparison) -> str:
+    (card,) = comparison.cards
+    values = [(row, row.values[card.name]) for row in comparison.rows if row.key in _LEADING]
+    reaches = "should reach" if any(value.source == "borrowed" for _, value in values) else "reaches"
+    if shares := [f"{percent(v.efficiency)} of its datasheet {_LEADING[row.key]}" for row, v in values if v.efficiency]:
+        return f"{card.name} {reaches} {' and '.join(shares)}"
+    rates = [f"{_amount(row, value, value.measured)} {_SCALES[row.unit][0]}" for row, value in values]
+    return f"{card.name} {reaches} {' and '.join(rates)}" if rates else f"What {card.name} achieved"
+
+
+def verdict(comparison: Comparison) -> tuple[str, list[str]]:
+    """Which card is fastest, and which gives the most for its power and price."""
+    rows = [row for row in comparison.rows if row.key in _LEADING and len(row.values) > 1]
+    if len(comparison.cards) == 1:
+        return _lone_verdict(comparison), []
+    if not rows:
+        return "These profiles have too little in common to rank", []
+    leaders = {_LEADING[row.key]: _leaders(row, "measured") for row in rows}
+    first, *others = leaders.values()
+    if all(names == first for names in others):
+        answer = f"{first[0]} is the fastest" if len(first) == 1 else f"{_listed(first)} are level"
+    else:
+        answer = ", and ".join(
+            f"{_listed(names)} lead{'s' * (len(names) == 1)} on {on}" for on, names in leaders.items()
+        )
+    return answer, [*map(_margin, rows), *_best_value(rows, "per_dollar"), *_best_value(rows, "per_watt")]
+
+
+def _leaders(row: Row, measure: Measure) -> list[str]:
+    """The best card, and any that are level with it."""
+    amounts = {name: amount for name, value in row.values.items() if (amount := getattr(value, measure))}
+    return [name for name, amount in amounts.items() if _LEVEL * amount >= max(amounts.values())]
+
+
+def _margin(row: Row) -> str:
+    (name, best), (rival, second), *_ = sorted(row.values.items(), key=lambda item: -item[1].measured)
+    borrowed = " That rests on a borrowed figure." * ("borrowed" in (best.source, second.source))
+    pace = "decoding" if row.key == "bandwidth" else "reading prompts"
+    lead = f"{best.measured / second.measured:.2f}× the {_LEADING[row.key]} of {rival}"
+    return f"{name} has {lead}, which sets the pace of {pace}.{borrowed}"
+
+
+def _best_value(rows: Sequence[Row], measure: Measure) -> Iterator[str]:
+    ranked = [row for row in rows if sum(bool(getattr(value, measure)) for value in row.values.values()) > 1]
+    bests = {_LEADING[row.key]: _listed(_leaders(row, measure)) for row in ranked}
+    each = (
+        set(bests.values()) if len(set(bests.values())) == 1 else [f"{names} for {on}" for on, names in bests.items()]
+    )
+    if bests:
+        yield f"Best {measure.replace('_', ' ')}: {'; '.join(each)}."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _columns(comparison: Comparison) -> list[str]:
+    return ["", *(card.name for card in comparison.cards)]
+
+
+def _cells(comparison: Comparison, row: Row, cell: Callable[[str, Value], Cell]) -> list[Cell]:
+    return [cell(c.name, row.values[c.name]) if c.name in row.values else Cell("–") for c in comparison.cards]
+
+
+def _table(
+    title: str, comparison: Comparison, rows: Sequence[Row], measure: Measure, note: str = "", scale: float = 1
+) -> Table:
+    def cells(row: Row) -> list[Cell]:
+        leaders = _leaders(row, measure) if row.unit in ("B/s", "FLOP/s") else []
+
+        def cell(name: str, value: Value) -> Cell:
+            if (amount := getattr(value, measure)) is None:
+                return Cell("–")
+            detail = _against_datasheet(row, value) if measure == "measured" else ""
+            is_best = name in leaders and len(leaders) < len(row.values)
+            return Cell(_amount(row, value, scale * amount), detail, value.source, "best" if is_best else "")
+
+        return labelled(row.label, _cells(comparison, row, cell), _SCALES[row.unit][0])
+
+    filled = [row for row in rows if any(getattr(value, measure) for value in row.values.values())]
+    return Table(title, _columns(comparison), list(map(cells, filled)), note)
+
+
+def _ratios(comparison: Comparison, rows: Sequence[Row]) -> Table:
+    def cells(row: Row) -> list[Cell]:
+        def cell(_: str, value: Value) -> Cell:
+            source = least_sure(value.source, row.values[comparison.baseline].source)
+            return Cell(f"{value.ratio:.2f}×" if (value.ratio or 0) >= 0.1 else f"{value.ratio:.2g}×", source=source)
+
+        return labelled(row.label, _cells(comparison, row, cell))
+
+    return Table(f"Against {comparison.baseline}", _columns(comparison), [cells(r) for r in rows if len(r.values) > 1])
+
+
+def _amount(row: Row, value: Value, amount: float) -> str:
+    return "~" * (value.derated or value.source == "borrowed") + figure(amount / _SCALES[row.unit][1])
+
+
+def _against_datasheet(row: Row, value: Value) -> str:
+    if value.datasheet is None:
+        return ""
+    datasheet = figure(value.datasheet / _SCALES[row.unit][1])
+    return f"{percent(value.efficiency)} of {datasheet}" if value.efficiency else f"spec {datasheet}"

@@ -1,0 +1,121 @@
+"""What a report holds. Every string is plain text, which each format escapes in its own way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+MARKS = {"probed": "●", "published": "◐", "borrowed": "○"}
+MEANINGS = {
+    "probed": "probed by roofcast",
+    "published": "published by others",
+    "borrowed": "borrowed from another card",
+}
+INFERRED = "~ marks a borrowed figure, or a sustained rate inferred from bursts."
+
+Point = tuple[float, float]
+Tone = Literal["", "best", "fails"]
+Stroke = Literal["solid", "dashed", "dotted", "none"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    detail: str = ""
+    source: str = ""
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]  # the first cell of each is its label
+    note: str = ""
+    left: int = 1  # columns of words, before those of figures
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A figure large enough to read from across a table."""
+
+    label: str
+    value: str
+    details: Sequence[str] = ()
+    source: str = ""
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str  # in the legend, unless empty
+    points: Sequence[Point]
+    colour: int | None = None  # a card's place in the report; None is black
+    stroke: Stroke = "solid"
+    marker: int | None = None
+    hollow: bool = False
+    last_label: str = ""  # written beside the last point
+
+
+@dataclass(frozen=True)
+class LinePlot:
+    """Its x axis is logarithmic."""
+
+    title: str
+    x_label: str
+    y_label: str
+    lines: Sequence[Line]
+    log_y: bool = False
+    binary_x: bool = False  # ticks at powers of two
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    parts: dict[str, float]
+    text: str  # written after the label
+
+
+@dataclass(frozen=True)
+class BarPlot:
+    title: str
+    x_label: str
+    parts: Sequence[str]  # all that a bar may have, so that each keeps its colour from plot to plot
+    bars: Sequence[Bar]
+    remainder: str = ""  # a last part, in grey
+
+
+Plot = LinePlot | BarPlot
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str  # for --chart
+    title: str
+    caption: str
+    plots: Sequence[Plot]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    tables: Sequence[Table] = ()
+    notes: Sequence[str] = ()
+    command: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    subject: str
+    answer: str
+    reasons: Sequence[str]
+    tiles: Sequence[Tile]
+    sections: Sequence[Section]  # before the charts
+    appendix: Sequence[Section] = ()  # after them
+
+
+def text_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> Table:
+    return Table(title, columns, [list(map(Cell, row)) for row in rows], left=left)
+
+
+def labelled(label: str, cells: Sequence[Cell | str], unit: str = "") -> list[Cell]:
+    return [Cell(label, unit), *(cell if isinstance(cell, Cell) else Cell(cell) for cell in cells)]

@@ -1,0 +1,178 @@
+"""Plots drawn with matplotlib. No line or bar relies on its colour alone."""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+from matplotlib.transforms import ScaledTranslation
+
+from ..terminal import plain
+from .document import BarPlot, Line, LinePlot, Plot
+
+# Both palettes stay distinct under colour blindness: Okabe and Ito's for cards, and Paul Tol's for the parts of a bar.
+CARD_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+PART_COLOURS = ("#332288", "#88CCEE", "#CC6677", "#DDCC77", "#117733", "#AA4499")
+_MARKERS = "os^DvPX<>"
+_INK, _FAINT, _GREY = "#1f2933", "#e6e9ed", "#d5d9de"
+_WIDTH, _HEIGHT = 5.0, 3.3  # inches, without the legend
+_LEGEND_LINE = 0.19
+_LEGEND_LETTERS = 66  # that fit across a plot
+_STYLE: dict[Any, Any] = {
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans"],
+    "font.size": 9,
+    "text.color": _INK,
+    "text.parse_math": False,  # a name may hold dollar signs
+    "axes.edgecolor": "#9aa5b1",
+    "axes.labelcolor": _INK,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "grid.color": _FAINT,
+    "legend.fontsize": 8.5,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "roofcast",  # the same chart gives the same file
+}
+
+
+def draw(plots: Sequence[Plot], file_format: str) -> bytes:
+    """The plots, two to a row, as `png` or `svg`."""
+    buffer = io.BytesIO()
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        lay_out(plots).savefig(buffer, format=file_format, dpi=130, metadata={"Date": None})
+    return buffer.getvalue()
+
+
+def lay_out(plots: Sequence[Plot]) -> Figure:
+    columns = min(2, len(plots))
+    rows = math.ceil(len(plots) / columns)
+    figure = Figure(figsize=(columns * _WIDTH, rows * max(map(_height, plots))), layout="constrained")
+    for place, plot in enumerate(plots, start=1):
+        axes = figure.add_subplot(rows, columns, place)
+        entries = _draw_lines(axes, plot) if isinstance(plot, LinePlot) else _draw_bars(axes, plot)
+        axes.set_title(_short(plot.title, 46), pad=8)
+        axes.set_xlabel(plot.x_label)
+        below_the_label = axes.transAxes + ScaledTranslation(0, -0.45, figure.dpi_scale_trans)
+        axes.legend(
+            [handle for handle, _ in entries],
+            [_short(label, 58) for _, label in entries],
+            ncols=_legend_columns(plot),
+            loc="upper left",
+            bbox_to_anchor=(0, 0),
+            bbox_transform=below_the_label,
+            borderaxespad=0,
+            borderpad=0,
+            columnspacing=1.2,
+        )
+    return figure
+
+
+def _legend_labels(plot: Plot) -> list[str]:
+    if isinstance(plot, LinePlot):
+        return [line.label for line in plot.lines if line.label]
+    return [part for part in (*plot.parts, plot.remainder) if any(bar.parts.get(part) for bar in plot.bars)]
+
+
+def _legend_columns(plot: Plot) -> int:
+    longest = max(map(len, _legend_labels(plot)), default=0)
+    return min(3, max(1, _LEGEND_LETTERS // (longest + 8)))
+
+
+def _height(plot: Plot) -> float:
+    body = _HEIGHT if isinstance(plot, LinePlot) else 0.95 + 0.5 * len(plot.bars)
+    return body + _LEGEND_LINE * math.ceil(len(_legend_labels(plot)) / _legend_columns(plot))
+
+
+def _draw_lines(axes: Axes, plot: LinePlot) -> list[tuple[Artist, str]]:
+    handles = [_draw_line(axes, line) for line in plot.lines]
+    axes.set_xscale("log", base=2 if plot.binary_x else 10)
+    scaled: list[tuple[Axis, tuple[float, float], bool]] = [(axes.xaxis, axes.get_xlim(), plot.binary_x)]
+    if plot.log_y:
+        axes.set_yscale("log")
+        scaled.append((axes.yaxis, axes.get_ylim(), False))
+    else:
+        axes.set_ylim(bottom=0, top=1.03 * axes.get_ylim()[1])
+    for axis, (low, high), binary in scaled:
+        axis.set_major_locator(FixedLocator(_log_ticks(low, high, binary)))
+        axis.set_minor_locator(NullLocator())
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(_number))
+    axes.set_ylabel(plot.y_label)
+    axes.grid()
+    return [(handle, line.label) for handle, line in zip(handles, plot.lines, strict=True) if line.label]
+
+
+def _draw_line(axes: Axes, line: Line) -> Artist:
+    colour = _INK if line.colour is None else CARD_COLOURS[line.colour % len(CARD_COLOURS)]
+    (handle,) = axes.plot(
+        [x for x, _ in line.points],
+        [y for _, y in line.points],
+        color=colour,
+        linestyle=line.stroke,
+        linewidth=1.0 if line.stroke == "dashed" else 1.9,
+        marker="" if line.marker is None else _MARKERS[line.marker % len(_MARKERS)],
+        markersize=6.5 if line.stroke == "none" else 4.5,
+        markerfacecolor="white" if line.hollow else colour,
+    )
+    if line.last_label:
+        axes.annotate(line.last_label, line.points[-1], (5, 0), textcoords="offset points", va="center", fontsize=8)
+    return handle
+
+
+def _draw_bars(axes: Axes, plot: BarPlot) -> list[tuple[Artist, str]]:
+    """Each bar has its name above it, which leaves the whole width to the bars."""
+    colours = {**dict(zip(plot.parts, PART_COLOURS, strict=False)), plot.remainder: _GREY}
+    for place, bar in enumerate(plot.bars):
+        start = 0.0
+        for part, colour in colours.items():
+            if size := bar.parts.get(part):
+                axes.barh(place, size, left=start, height=0.42, color=colour, edgecolor="white", linewidth=0.7)
+                start += size
+        axes.annotate(
+            f"{_short(bar.label, 62 - len(bar.text))}: {bar.text}",
+            (0, place - 0.21),
+            (3, 3),
+            textcoords="offset points",
+            fontsize=8.5,
+        )
+    axes.set_ylim(len(plot.bars) - 0.6, -0.7)
+    axes.set_yticks([])
+    axes.xaxis.set_major_formatter(FuncFormatter(_number))
+    return [(Patch(color=colours[part]), part) for part in _legend_labels(plot)]
+
+
+def _log_ticks(low: float, high: float, binary: bool) -> list[float]:
+    """About seven, at round values."""
+    if binary:
+        first, last = math.ceil(math.log2(low)), math.floor(math.log2(high))
+        stride = max(1, math.ceil((last - first) / 7))
+        return [2.0**power for power in range(first, last + 1) if power % stride == 0]
+    decades = math.log10(high / low)
+    leads = (1,) if decades > 3 else (1, 3) if decades > 2 else (1, 2, 5) if decades > 0.7 else range(1, 10)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+    return [tick for power in powers for lead in leads if low <= (tick := lead * 10.0**power) <= high] or [low, high]
+
+
+def _number(value: float, _position: object) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _short(text: str, letters: int) -> str:
+    """Cut in the middle, since names often differ only at their ends."""
+    text = plain(" ".join(text.split())).plain
+    half = max(8, letters // 2)
+    return text if len(text) <= 2 * half else f"{text[: half - 1]}…{text[-half:]}"

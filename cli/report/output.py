@@ -1,0 +1,66 @@
+"""The `-o` and `--chart` options: a report as a page, or its charts as pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...catalog.errors import InputError
+from ...catalog.files import check_writable, write_atomic
+from ..options import choice
+from ..terminal import note
+
+if TYPE_CHECKING:
+    from .document import Chart, Report
+
+PAGES = (".html", ".htm")
+PICTURES = (".png", ".svg")
+CHARTS = ("roofline", "bandwidth", "matmul", "attention", "burst", "latency", "step", "memory")
+
+ReportFile = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", help="Also write a page (.html) or a chart (.png, .svg)."),
+]
+ChartName = Annotated[
+    str | None,
+    choice(
+        "--chart",
+        among=(*CHARTS, "all"),
+        metavar="NAME",
+        help=f"Which chart a .png or .svg holds: {', '.join(CHARTS)}, or all, each in its own file.",
+    ),
+]
+
+
+def check_output(path: Path | None, chart: str | None, also: Sequence[str] = ()) -> None:
+    """Refuse before the work what would fail after it."""
+    suffix, known = path.suffix.casefold() if path else "", (PAGES[0], *PICTURES, *also)
+    if path and suffix not in (*known, *PAGES):
+        raise InputError(f"Cannot tell what to write in {path}: end its name with one of {', '.join(known)}.")
+    if chart and suffix not in PICTURES:
+        raise InputError("--chart picks the chart for a picture: add -o FILE.png or -o FILE.svg.")
+    if path:
+        check_writable(path)
+
+
+def write_report(path: Path, chart: str | None, report: "Report", charts: "Sequence[Chart]") -> None:
+    from .drawing import draw
+    from .page import render_page
+
+    suffix, drawable = path.suffix.casefold(), {each.name: each for each in charts if each.plots}
+    if suffix in PAGES:
+        save(path, render_page(report, list(drawable.values())))
+    elif chart == "all" and drawable:
+        for name, each in drawable.items():
+            save(path.with_stem(f"{path.stem}-{name}"), draw(each.plots, suffix[1:]))
+    elif (name := chart or CHARTS[0]) in drawable:
+        save(path, draw(drawable[name].plots, suffix[1:]))
+    else:
+        lack = "no timings for it" if any(each.name == name for each in charts) else "no model that is served"
+        raise InputError(f"There is no {name} chart: this report has {lack}. It has {', '.join(drawable) or 'none'}.")
+
+
+def save(path: Path, content: str | bytes) -> None:
+    write_atomic(path, content)
+    note(f"Wrote {path}")

@@ -1,0 +1,59 @@
+"""A comparison for other programs to read. Rates are in bytes and FLOPs a second."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import asdict
+
+from ...roofline.api import Plan
+from ...roofline.compare import Comparison, Value
+from ...roofline.contest import Outcome
+from ...roofline.tables import to_csv
+from ..terminal import to_json
+
+_COLUMNS = ("card", "figure", "unit", *Value.__struct_fields__, "note")
+
+
+def as_json(answer: str, comparison: Comparison, outcomes: Sequence[Outcome], ranked: Sequence[Outcome]) -> str:
+    serving = [
+        {
+            "name": each.name,
+            "card": each.contender.card.name,
+            "fits": each.fits,
+            "problems": each.problems,
+            "plan": each.plan,
+        }
+        for each in outcomes
+    ]
+    return to_json({"answer": answer, **asdict(comparison), "serving": serving, "ranking": [o.name for o in ranked]})
+
+
+def as_csv(comparison: Comparison, outcomes: Sequence[Outcome]) -> str:
+    rows: list[dict[str, object]] = [
+        {"card": card, "figure": row.key, "unit": row.unit, **asdict(value)}
+        for row in comparison.rows
+        for card, value in row.values.items()
+    ]
+    for outcome in outcomes:
+        about = {"card": outcome.name, "source": outcome.contender.card.source}
+        note = " ".join(outcome.problems)
+        rows.append({**about, "figure": "serving.fits", "measured": int(outcome.fits)})
+        rows.append({**about, "figure": "serving.holds", "measured": int(not outcome.problems), "note": note})
+        for name, unit, value in _forecasts(outcome.plan) if outcome.plan else ():
+            rows.append({**about, "figure": f"serving.{name}", "unit": unit, "measured": value, "note": "forecast"})
+    rows += ({"figure": "unlike", "note": remark} for remark in comparison.unlike)
+    return to_csv(_COLUMNS, rows)
+
+
+def _forecasts(plan: Plan) -> Iterator[tuple[str, str, float]]:
+    yield "gpus", "", plan.fleet.gpus
+    yield "replicas", "", plan.fleet.replicas
+    yield "tp", "", plan.layout.tp
+    yield "pp", "", plan.layout.pp
+    yield "kv_pool", "B", plan.memory.kv_pool_bytes
+    yield "requests_that_fit", "", plan.requests_that_fit
+    for name, latency in (("ttft", plan.ttft_ms), ("tpot", plan.tpot_ms)):
+        yield from ((f"{name}.{statistic}", "ms", value) for statistic, value in asdict(latency).items())
+    yield "output", "tokens/s", plan.output_tok_s.mean
+    if plan.cost:
+        yield "cost_per_hour", "", plan.cost.per_hour
+        yield "cost_per_million_output_tokens", "", plan.cost.per_million_output_tokens

@@ -1,0 +1,91 @@
+"""The reports of `compare`, `show` and `plan`, each with its charts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...roofline.api import Calibration, Plan
+from ...roofline.cards import Card
+from ...roofline.compare import Comparison, compare
+from ...roofline.contest import Job, Outcome
+from .. import plan_view
+from ..terminal import figure
+from . import card_tables, plan_tables
+from .card_charts import card_charts, roofline_chart, rooflines
+from .document import Chart, Report, Section, Tile
+from .plan_charts import Shown, operations_on_roofline, plan_charts, roof_dtypes
+
+
+def comparison_report(comparison: Comparison, job: Job | None = None, outcomes: Sequence[Outcome] = ()) -> Report:
+    answer, reasons = card_tables.verdict(comparison)
+    alone = len(comparison.cards) == 1
+    report = Report(
+        subject=" against ".join(card.name for card in comparison.cards),
+        answer=answer,
+        reasons=reasons,
+        tiles=card_tables.figure_tiles(comparison) if alone else card_tables.card_tiles(comparison),
+        sections=[card_tables.main_figures(comparison), card_tables.basis(comparison)],
+        appendix=[card_tables.other_figures(comparison), Section("Warnings", notes=warnings_of(comparison, outcomes))],
+    )
+    if job is None:
+        return report
+    ranked = job.ranked(outcomes)
+    answer, reasons = plan_tables.serving_verdict(outcomes, ranked, job)
+    tiles = list(plan_tables.serving_tiles(outcomes, ranked, job))
+    sections = [plan_tables.serving_section(outcomes), *report.sections]
+    return replace(report, answer=answer, reasons=reasons, tiles=tiles, sections=sections)
+
+
+def warnings_of(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[str]:
+    planned = [(each.contender.card.name, each.plan.warnings) for each in outcomes if each.plan]
+    named = [f"{name}: {warning}" for name, warnings in planned for warning in warnings]
+    return list(dict.fromkeys([*comparison.warnings, *named]))
+
+
+def comparison_charts(cards: Sequence[Card], job: Job | None = None, outcomes: Sequence[Outcome] = ()) -> list[Chart]:
+    shown = [
+        Shown(card, cards.index(card), outcome.plan, job.steps(outcome.plan, card.calibration))
+        for outcome in outcomes
+        if job and outcome.plan and (card := outcome.contender.card).calibration
+    ]
+    if not shown:
+        return [roofline_chart(rooflines(cards)), *card_charts(cards)]
+    together = rooflines(cards, roof_dtypes(shown[0])[-1:]) if cards[1:] else []
+    return [roofline_chart([*together, *map(operations_on_roofline, shown)]), *plan_charts(shown), *card_charts(cards)]
+
+
+def card_report(card: Card) -> tuple[Report, list[Chart]]:
+    report = comparison_report(compare([card]))
+    return replace(report, reasons=[f"From {card.description}."]), comparison_charts([card])
+
+
+def plan_report(plan: Plan, job: Job, searched: Sequence[Calibration]) -> tuple[Report, list[Chart]]:
+    def timings(calibration: Calibration) -> Calibration:
+        return calibration.datasheet() if plan.calibration.source == "spec" else calibration
+
+    chosen = plan.layout.gpu, plan.calibration.description
+    calibration = next(each for each in searched if (each.gpu.id, timings(each).description) == chosen)
+    card = Card.calibrated(calibration)
+    shown = Shown(card, 0, plan, job.steps(plan, timings(calibration)))
+    hardware = compare([card])
+    report = Report(
+        subject=f"Plan for {plan.model}",
+        answer=plan_view.headline(plan) + " does not hold" * bool(plan.problems),
+        reasons=[*plan_view.problems(plan), *plan_view.summary(plan)],
+        tiles=_plan_tiles(plan),
+        sections=[Section("Warnings", notes=plan.warnings), *plan_view.sections(plan)],
+        appendix=[card_tables.main_figures(hardware), card_tables.basis(hardware)],
+    )
+    return report, [roofline_chart([operations_on_roofline(shown)]), *plan_charts([shown]), *card_charts([card])]
+
+
+def _plan_tiles(plan: Plan) -> list[Tile]:
+    source = plan.calibration.source
+    tiles = [
+        Tile(label, f"{figure(value.mean)} ms", [f"95% within {figure(value.p95)} ms"], source)
+        for label, value in (("First token", plan.ttft_ms), ("Each token after", plan.tpot_ms))
+    ]
+    tiles.append(Tile("Output", f"{figure(plan.output_tok_s.mean)} tokens/s", [f"limited by {plan.limit}"], source))
+    if cost := plan.cost:
+        per_million = f"{plan_tables.money(cost.per_million_output_tokens)} per 1M output tokens"
+        tiles.append(Tile("Cost", f"{plan_tables.money(cost.per_hour)} an hour", [per_million], source))
+    return tiles
