@@ -35,7 +35,7 @@ class Config:
 def choose_config(programs: int, tokens: int, head_dim: int, fp8: bool, chip: Chip) -> Config:
     """For `programs` pairs of sequence and KV head, each with up to `tokens` to attend to."""
     block = 64 if head_dim <= 128 else 32
-    return Config(block, 2, 3, max(1, min(2 * chip.sms // programs, triton.cdiv(tokens, block))))
+    return Config(block, 4, 5, max(1, min(2 * chip.sms // programs, triton.cdiv(tokens, block))))
 
 
 def paged_decode(q: Tensor, cache: PagedCache, window: int | None = None, config: Config | None = None) -> Tensor:
