@@ -45,7 +45,7 @@ def require_fit(deployment: Deployment) -> Memory:
     raise InfeasibleError(
         f"{deployment.model.name} does not fit on {gpus} × {deployment.gpu.name}: each GPU is "
         f"{memory.shortfall_bytes / GIB:,.2f} GiB short, with {memory.weight_bytes / GIB:,.1f} GiB of weights and "
-        f"{memory.sequence_bytes(length) / GIB:,.1f} GiB of cache for one request of {length:,} tokens. "
+        f"{memory.sequence_bytes(length) / GIB:,.2f} GiB of cache for one request of {length:,} tokens. "
         + (f"It would fit with {changes}." if changes else "No single change makes it fit: choose a larger card.")
     )
 
@@ -63,6 +63,8 @@ def remedies(deployment: Deployment) -> Iterator[str]:
         yield f"a shorter context (--max-model-len {length})"
     if deployment.memory_fraction and budget(replace(deployment, memory_fraction=None)).fits:
         yield "the engine's default memory fraction"
+    if budget(replace(deployment, max_num_batched_tokens=None, max_num_seqs=None)).fits:
+        yield "the engine's default --max-num-batched-tokens and --max-num-seqs"
 
 
 def _fewest_gpus(deployment: Deployment) -> Deployment | None:

@@ -1,7 +1,7 @@
 """How an engine divides one GPU among weights, activations, its own runtime and the KV pool."""
 
 from collections.abc import Iterator
-from math import ceil
+from math import ceil, inf
 
 import msgspec
 
@@ -11,6 +11,7 @@ from ..catalog.errors import InputError
 from ..catalog.files import GIB, MIB
 from ..catalog.gpus import Gpu
 from ..catalog.models import LatentAttention, Model
+from ..catalog.schedulers import find_policy
 from .overheads import CUDA_CONTEXT_BYTES, activation_bytes, copied_expert_bytes, graph_bytes, rotary_bytes
 from .paging import Paging, paging
 from .sharding import Stage, cut_group, shard
@@ -115,10 +116,28 @@ def _check(deployment: Deployment) -> None:
         )
 
 
+def _step_limits(deployment: Deployment) -> tuple[int, int]:
+    """The most tokens and sequences in a step. A default gives way to what was asked for, so that the engine starts."""
+    engine, sequences = deployment.engine, deployment.max_num_seqs
+    tier, policy = engine.tier(deployment.gpu), find_policy(engine)
+    tokens = deployment.max_num_batched_tokens or tier.max_num_batched_tokens
+    if not policy.chunks:
+        tokens = max(tokens, deployment.max_model_len)
+    if not policy.mixes:
+        return tokens, sequences or tier.max_num_seqs
+    if not sequences:
+        return tokens, min(tier.max_num_seqs, tokens)
+    if deployment.max_num_batched_tokens and tokens < sequences:
+        raise InputError(
+            f"Each running request takes a token of every step, so {engine.title} needs --max-num-batched-tokens"
+            f" ({tokens:,}) to be at least --max-num-seqs ({sequences:,})."
+        )
+    return max(tokens, sequences), sequences
+
+
 def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     gpu, engine, length = deployment.gpu, deployment.engine, deployment.max_model_len
-    tokens = deployment.max_num_batched_tokens or engine.tier(gpu).max_num_batched_tokens
-    sequences = deployment.max_num_seqs or engine.tier(gpu).max_num_seqs
+    tokens, sequences = _step_limits(deployment)
     fraction = deployment.memory_fraction or engine.memory.memory_fraction or _reserve_fraction(deployment, tokens)
     kv_dtype = deployment.model.cache_dtype(deployment.kv_dtype)
     claims = _claims(deployment, stage, tokens, sequences)
@@ -186,6 +205,11 @@ def _warnings(deployment: Deployment, memory: Memory) -> Iterator[str]:
         yield (
             f"A memory fraction of {memory.memory_fraction:g} leaves {excess / GIB:.1f} GiB too little for activations "
             f"and the runtime, so {deployment.engine.title} may run out of memory. Lower --memory-fraction."
+        )
+    if memory.max_num_batched_tokens > (deployment.max_num_batched_tokens or inf):
+        yield (
+            f"{deployment.engine.title} runs each prompt whole, so its token budget is raised to --max-model-len,"
+            f" {memory.max_num_batched_tokens:,}."
         )
     if group := cut_group(deployment.model, deployment.tp, deployment.expert_parallel):
         instead = "--expert-parallel" if deployment.model.is_moe else "--pp"

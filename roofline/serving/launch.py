@@ -98,7 +98,7 @@ def _trtllm(deployment: Deployment, memory: Memory) -> str:
         "--ep_size": deployment.tp if deployment.expert_parallel else None,
         "--max_seq_len": deployment.max_model_len,
         "--max_batch_size": memory.max_num_seqs,
-        "--max_num_tokens": max(memory.max_num_batched_tokens, deployment.max_model_len),
+        "--max_num_tokens": memory.max_num_batched_tokens,
         "--kv_cache_free_gpu_memory_fraction": memory.memory_fraction,
     }
     return _command(["trtllm-serve", _model(deployment)], flags)

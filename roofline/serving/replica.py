@@ -3,12 +3,10 @@
 import math
 from functools import cache, cached_property
 
-from ...catalog.errors import InputError
 from ...catalog.schedulers import ErrorRange, Overheads, find_error_range, find_policy
 from ..calibration import Calibration
 from ..memory import Deployment, budget
 from ..step import Batch, Chunk, Stepper
-from .bounds import MAX_PREFILL_STEPS
 from .forecast import Forecast, Served, Throughput
 from .resources import joules_per_token, limiting_resource, typical_steps
 from .scheduler import Server, Simulation
@@ -133,12 +131,6 @@ class Replica:
         return Source(workload, replicas, self.deployment.max_model_len, self.memory.kv_pool_tokens)
 
     def _run(self, workload: Workload, traffic: Traffic) -> Served:
-        budget_tokens = self.memory.max_num_batched_tokens
-        if len(traffic.requests) * workload.mean_input / budget_tokens > MAX_PREFILL_STEPS:
-            raise InputError(
-                f"At {budget_tokens:,} tokens a step, these prompts take more than {MAX_PREFILL_STEPS:,} steps to"
-                " simulate. Raise --max-num-batched-tokens, or lower --requests or --concurrency."
-            )
         simulation = Simulation(self._server(workload.shared_prefix), traffic.requests, traffic.clients)
         return Served(traffic, simulation.run(until=traffic.scored.stop))
 

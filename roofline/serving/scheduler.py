@@ -1,7 +1,8 @@
 """Continuous batching on one replica, simulated over any step-time function.
 
 Decoding sequences all advance together, so they are kept as running totals and a heap of finishing steps. A step
-costs the same to simulate whatever the batch, and a stretch of pure decoding is taken in one jump.
+costs the same to simulate whatever the batch. A stretch of pure decoding is taken in one jump, and so is the middle
+of a long prompt.
 """
 
 import heapq
@@ -160,24 +161,39 @@ class Simulation:
 
     def _prefill(self, batch: list[tuple[Request, Chunk]]) -> None:
         decodes = len(self._decoding) if self.server.policy.mixes else 0
-        chunks = [chunk for _, chunk in batch]
-        seconds = self.server.step_time(decodes, self._context / decodes if decodes else 0.0, chunks)
-        self._elapse(1, seconds, decodes)
-        self.totals.prefill_seconds += seconds
-        self.totals.prefill_steps += 1
+        steps, chunks = 1, [chunk for _, chunk in batch]
+        if batch[0][0] is self._prefilling:
+            steps, chunks = self._repeat(self._prefilling, chunks, decodes)
+        context = self._context / decodes + (steps - 1) / 2 if decodes else 0.0
+        seconds = self.server.step_time(decodes, context, chunks)
+        self._elapse(steps, seconds, decodes)
+        self.totals.prefill_seconds += steps * seconds
+        self.totals.prefill_steps += steps
         for request, (tokens, cached) in batch:
-            self.totals.prefill_tokens += tokens
+            self.totals.prefill_tokens += steps * tokens
             if cached + tokens == request.prompt + request.generated:
                 self._start_decoding(request)
         self._retire()
+
+    def _repeat(self, request: Request, chunks: list[Chunk], decodes: int) -> tuple[int, list[Chunk]]:
+        """One prompt fills this step. Gives how many such steps run in a row, and the chunks of the middle one."""
+        each = sum(tokens for tokens, _ in chunks)
+        more = (request.prompt + request.generated - request.computed - 1) // each
+        if decodes:
+            more = min(more, self._steps_with_this_batch() - 1)
+        request.computed += more * each
+        return 1 + more, [(tokens, cached + more * each // 2) for tokens, cached in chunks]
+
+    def _steps_with_this_batch(self) -> int:
+        """Until a reply ends or the pool fills."""
+        steps = self._finishing[0][0] - self._step
+        return min(steps, (self.server.pool - self.pool_used) // self._growth) if self._growth else steps
 
     def _decode_stretch(self) -> None:
         """Jumps to the next event: a reply ends, the pool fills, or a request arrives."""
         server, decodes = self.server, len(self._decoding)
         context = self._context / decodes
-        steps = self._finishing[0][0] - self._step
-        if self._growth:
-            steps = min(steps, (server.pool - self.pool_used) // self._growth)
+        steps = self._steps_with_this_batch()
         if steps > 1 and self._arriving and not self._waiting:
             until_arrival = (self._arriving[0].queued - self.now) / server.step_time(decodes, context, ())
             steps = max(1, min(steps, math.ceil(until_arrival) + server.policy.overlaps))

@@ -87,7 +87,7 @@ def test_a_failed_case_does_not_stop_the_rest(tmp_path, answer):
         ("--precisions fp7", 2, "fp7"),
         ("--input-len 5000 --max-model-len 2048", 2, "--max-model-len is 2,048"),
         ("--input-len 5000000", 2, "trained length"),
-        ("--input-len 30000 --max-num-batched-tokens 2 --concurrency 500", 2, "steps to simulate"),
+        ("--max-num-batched-tokens 64 --max-num-seqs 256", 2, "at least --max-num-seqs"),
         ("--trace-columns input=a", 2, "--trace"),
         ("--tp 1 --memory-fraction 0.1", 1, "does not fit"),
         ("--tp 1 --rate 1 --ttft-slo 1ms", 1, "nearest workable"),

@@ -176,3 +176,28 @@ def test_the_cache_never_shrinks_with_context(deployment, tokens, more):
     memory, model = budget(deployment), deployment.model
     assert 0 < memory.sequence_bytes(tokens) <= memory.sequence_bytes(tokens + more)
     assert 0 < model.kv_bytes(tokens) <= model.kv_bytes(tokens + more)
+
+
+@pytest.mark.parametrize(
+    ("engine", "asked", "limits"),
+    [
+        ("vllm", {"max_num_batched_tokens": 128}, (128, 128)),
+        ("vllm", {"max_num_seqs": 4096}, (4096, 4096)),
+        ("sglang", {"max_num_batched_tokens": 128}, (128, 2048)),
+        ("trtllm", {"length": 32768}, (32768, 2048)),
+    ],
+)
+def test_default_step_limits_give_way_so_that_the_engine_starts(engine, asked, limits):
+    memory = budget(deploy("Qwen3-8B", "l40s", (engine,), **asked))
+    assert (memory.max_num_batched_tokens, memory.max_num_seqs, memory.warnings) == (*limits, ())
+
+
+def test_a_budget_that_cannot_hold_a_whole_prompt_is_raised_aloud():
+    memory = budget(deploy("Qwen3-8B", engine=("trtllm",), max_num_batched_tokens=2048))
+    assert memory.max_num_batched_tokens == 8192
+    assert "runs each prompt whole" in memory.warnings[0]
+
+
+def test_an_oversized_step_is_named_among_the_remedies():
+    with pytest.raises(InfeasibleError, match="default --max-num-batched-tokens"):
+        require_fit(deploy("Qwen3-8B", max_num_batched_tokens=2_000_000))

@@ -41,6 +41,21 @@ def test_a_jump_takes_as_long_as_its_steps_one_by_one():
     assert request.finished == pytest.approx(0.02 + sum(linear(1, context, ()) for context in range(101, 600)))
 
 
+def test_a_long_prompt_is_jumped_over_at_the_cost_of_its_chunks_one_by_one():
+    calls = []
+
+    def step_time(decodes, context, chunks):
+        calls.append(chunks)
+        return 1 + context + sum(tokens * cached for tokens, cached in chunks)
+
+    decoding, long = Request(1, 600), Request(10_000, 1, sent=1)
+    Simulation(server(step_time, max_tokens=11), [decoding, long]).run()
+    shared = sum(1 + (2 + step) + 10 * (10 * step) for step in range(599))
+    alone = sum(1 + min(11, 10_000 - cached) * cached for cached in range(5990, 10_000, 11))
+    assert (decoding.finished, long.first_token) == pytest.approx((1 + shared, 1 + shared + alone), rel=1e-4)
+    assert len(calls) < 10
+
+
 @pytest.mark.parametrize("load", [0.3, 0.7])
 def test_one_slot_is_an_m_d_1_queue(load):
     requests = poisson(load / 5, [(10, 5)] * 20_000)
