@@ -42,6 +42,14 @@ class Engine(msgspec.Struct, frozen=True):
     version: Version
     memory: MemoryRules
 
+    @property
+    def version_warning(self) -> str | None:
+        """Where the version lies outside those that the catalog describes. A later patch changes no defaults."""
+        oldest, newest = (Version(_sheets()[self.name][end]) for end in ("oldest", "newest"))
+        if oldest.release <= self.version.release and self.version.release[:2] <= newest.release[:2]:
+            return None
+        return f"roofcast knows {self.title} {oldest} to {newest}. The defaults and flags of {self.version} may differ."
+
     def tier(self, gpu: Gpu) -> Tier:
         if gpu.id.startswith(self.memory.lowest_tier_cards):
             return self.memory.tiers[0]

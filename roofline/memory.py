@@ -10,7 +10,7 @@ from ..catalog.engines import Engine
 from ..catalog.errors import InputError
 from ..catalog.files import GIB, MIB
 from ..catalog.gpus import Gpu
-from ..catalog.models import LatentAttention, Model
+from ..catalog.models import Model
 from ..catalog.schedulers import find_policy
 from .overheads import CUDA_CONTEXT_BYTES, activation_bytes, copied_expert_bytes, graph_bytes, rotary_bytes
 from .paging import Paging, paging
@@ -191,8 +191,8 @@ def _pool(engine: Engine, fraction: float, card: int, claims: _Claims) -> float:
 def _reserve_fraction(deployment: Deployment, tokens: int) -> float:
     """SGLang's default: all of the card but a reserve for activations and graphs."""
     tier = deployment.engine.tier(deployment.gpu)
-    latent = any(isinstance(mixer, LatentAttention) for layer, _ in deployment.model.kinds for mixer in layer.mixers)
-    graphs = 2 * tier.graph_batches[deployment.tp >= 4] + (1536 if latent else 8 * tier.prefill_graphs)
+    prefill_graphs = 1536 if deployment.model.has_latent_attention else 8 * tier.prefill_graphs
+    graphs = 2 * tier.graph_batches[deployment.tp >= 4] + prefill_graphs
     reserve = max(512 + 1.5 * tokens + 128 * deployment.tp * deployment.pp + graphs, tier.least_reserve_mib)
     return max(0.001, round(1 - reserve * MIB / deployment.gpu.memory_bytes, 3))
 

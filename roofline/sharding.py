@@ -51,7 +51,7 @@ def valid_tps(model: Model, expert_parallel: bool = False) -> list[int]:
 
 def cut_group(model: Model, tp: int, expert_parallel: bool = False) -> int | None:
     """The size of a checkpoint's quantisation group that this split cuts through. Engines pad FP4, but not these."""
-    for layer, _ in () if model.quantized_on_load else model.kinds:
+    for layer, _ in () if model.converted_from else model.kinds:
         part = _split_layer(layer, tp, expert_parallel)
         for whole, piece in zip(layer.linears + layer.expert_linears, part.linears + part.expert_linears, strict=True):
             group = whole.format.group

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..dtypes import BYTES_PER_ELEMENT, Dtype
-from .blocks import Block, Count, Experts, Mixer, Mlp, Recurrent, Size
+from .blocks import Block, Count, Experts, LatentAttention, Mixer, Mlp, Recurrent, Size
 from .formats import FORMATS, Linear, WeightFormat
 
 KvDtype = Literal["bf16", "fp16", "fp8", "int8"]
@@ -103,7 +103,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
     towers: tuple[Tower, ...] = ()
     dtype: Dtype = "bf16"  # of whatever is not quantised
     quantization: str | None = None  # as the checkpoint names it: "awq", "fp8" ...
-    quantized_on_load: bool = False  # the precision was asked for, and is not the checkpoint's own
+    converted_from: Dtype | None = None  # the checkpoint's own precision, where another was asked for
     head_format: WeightFormat | None = None
     kv_dtype: KvDtype | None = None  # declared by the checkpoint
     checkpoint_bytes: int | None = None  # what an engine loads, counted from the real tensors
@@ -121,6 +121,10 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
     @property
     def is_moe(self) -> bool:
         return any(layer.experts for layer, _ in self.kinds)
+
+    @property
+    def has_latent_attention(self) -> bool:
+        return any(isinstance(mixer, LatentAttention) for layer, _ in self.kinds for mixer in layer.mixers)
 
     @cached_property
     def weights(self) -> Dtype:

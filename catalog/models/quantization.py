@@ -68,7 +68,7 @@ def with_weights(model: Model, weights: Dtype) -> Model:
         layers=tuple(layers[layer] for layer in model.layers),
         dtype=dtype,
         quantization=weights if quantized else None,
-        quantized_on_load=quantized,
+        converted_from=model.converted_from or model.weights,
         head_format=None,
         checkpoint_bytes=None,
     )

@@ -16,6 +16,8 @@ def caveats(replica: Replica, scenarios: Sequence[Workload], fleet: Fleet, forec
     found = [*replica.calibration.warnings, *replica.caveats, *replica.memory.warnings]
     if deployment.model.estimated:
         found.append(f"The architecture is estimated: {deployment.model.estimated}")
+    if unknown_version := deployment.engine.version_warning:
+        found.append(unknown_version)
     if deployment.gpu.compute_capability is None:
         found.append("This is a CPU, but the engine overheads and the ranges come from GPU servers.")
     if replica.is_unchecked_layout:

@@ -70,7 +70,7 @@ class Planner:
             fleet=fleet,
             cost=self._cost(replica, fleet, scenarios[0]),
             sweep=_sweep(replica, workload) if sweep else [],
-            launch=launch(deployment, memory, workload, best.serving, fleet.spare),
+            launch=launch(deployment, memory, workload, best.serving, self.sizing),
             problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
             notes=list(dict.fromkeys(self.notes)),
             warnings=list(dict.fromkeys([*self.constants.warnings, *warnings])),

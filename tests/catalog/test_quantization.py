@@ -126,7 +126,7 @@ def test_unreadable_settings_are_refused(tmp_path, settings, message):
 def test_asking_for_a_precision_leaves_embeddings_and_head_at_16_bits(tmp_path):
     model = load_model(write_config(tmp_path), "int4")
     assert model.weight_bytes == LINEAR_WEIGHTS * (0.5 + 2 / 128) + 2 * OTHER_PARAMS
-    assert model.quantized_on_load
+    assert model.converted_from == "bf16"
 
 
 def test_asking_for_a_checkpoints_own_precision_changes_nothing():

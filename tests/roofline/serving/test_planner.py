@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 
 import msgspec
 import pytest
@@ -179,36 +178,3 @@ def test_a_sweep_trades_latency_for_throughput():
     assert [point.concurrency for point in points] == [1, 2, 4, 8, 16, 32, 64]
     for figures in ([p.output_tok_s.mean for p in points[:-1]], [p.tpot_ms.mean for p in points[:-1]]):
         assert figures == sorted(figures)
-
-
-@pytest.mark.parametrize(
-    ("setup", "gpu", "present", "absent"),
-    [
-        (Setup(), "h100-sxm", "--max-model-len 2048", "--gpu-memory-utilization"),
-        (Setup(engine_version="0.30"), "h100-sxm", "--gpu-memory-utilization 0.92", "--quantization"),
-        (Setup(weights="fp8", kv_dtype="fp8"), "l40s", "--quantization fp8 --kv-cache-dtype fp8", "--dtype"),
-        (Setup(engine="sglang", kv_dtype="fp8", tp=2), "h100-sxm", "--tp-size 2 --kv-cache-dtype fp8_e4m3", "flash"),
-        (Setup(engine="sglang"), "rtx-pro-6000-server", "--attention-backend flashinfer", "--gpu-memory"),
-        (Setup(engine="trtllm", pp=2), "h100-sxm", "--tp_size 1 --pp_size 2", "--tensor-parallel-size"),
-    ],
-)
-def test_launch_flags_suit_the_engine_and_its_version(setup, gpu, present, absent):
-    command = plan(gpu=gpu, setup=setup).launch.command
-    assert present in command
-    assert absent not in command
-
-
-def test_a_quantised_checkpoint_needs_no_flag():
-    assert "--quantization" not in plan(model="Qwen/Qwen2.5-72B-Instruct-AWQ").launch.command
-
-
-def test_an_awkward_name_stays_one_word_and_a_short_context_shortens_the_default_load(tmp_path):
-    folder = tmp_path / "it's a $(model); really"
-    folder.mkdir()
-    shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = {"model_type": "llama", "vocab_size": 1000, "max_position_embeddings": 640, **shape}
-    (folder / "config.json").write_bytes(msgspec.json.encode(config))
-    result = plan(model=str(folder))
-    for command in (result.launch.command, *result.launch.benchmarks.values()):
-        assert str(folder) in shlex.split(command)
-    assert (result.load.input_len, result.load.output_len) == (512, 128)

@@ -1,0 +1,25 @@
+"""Command lines in which every name stays one word."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+Flags = Mapping[str, object]  # True is a bare flag; None and False leave the flag out
+
+
+def command_line(program: Sequence[str], flags: Flags) -> str:
+    words = list(program)
+    for flag, value in flags.items():
+        if value is True:
+            words.append(flag)
+        elif value is not None and value is not False:
+            words += [flag, f"{value:.4g}" if isinstance(value, float) else str(value)]
+    return shlex.join(words)
+
+
+def as_argument(name: str) -> str:
+    """A folder's name must not pass for a flag."""
+    return f"./{name}" if name.startswith("-") else name
+
+
+def beyond_one(count: int) -> int | None:
+    return count if count > 1 else None

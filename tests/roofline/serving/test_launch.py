@@ -1,0 +1,76 @@
+"""The launch command starts the server that was planned."""
+
+import shlex
+
+import msgspec
+import pytest
+from model_configs import write_config
+
+from roofcast.roofline import api
+from roofcast.roofline.api import Setup, Sizing
+
+
+def plan(model="Qwen3-8B", gpu="h100-sxm", **more):
+    return api.plan(model, gpu, **more)
+
+
+@pytest.mark.parametrize(
+    ("setup", "gpu", "present", "absent"),
+    [
+        (Setup(), "h100-sxm", "--max-model-len 2048", "--gpu-memory-utilization"),
+        (Setup(engine_version="0.30"), "h100-sxm", "--gpu-memory-utilization 0.92", "--quantization"),
+        (Setup(weights="fp8", kv_dtype="fp8"), "l40s", "--quantization fp8 --kv-cache-dtype fp8", "--dtype"),
+        (Setup(engine="sglang", kv_dtype="fp8", tp=2), "h100-sxm", "--tp-size 2 --kv-cache-dtype fp8_e4m3", "flash"),
+        (Setup(engine="sglang"), "rtx-pro-6000-server", "--attention-backend flashinfer", "--gpu-memory"),
+        (Setup(weights="fp16"), "h100-sxm", "--dtype float16", "--quantization"),
+        (Setup(), "t4", "--dtype float16", "--distributed"),
+        (Setup(max_num_batched_tokens=512), "h100-sxm", "--max-num-seqs 512", "--dtype"),
+        (Setup(engine="trtllm", pp=2), "h100-sxm", "--tp_size 1 --pp_size 2", "--tensor-parallel-size"),
+    ],
+)
+def test_launch_flags_suit_the_engine_and_its_version(setup, gpu, present, absent):
+    command = plan(gpu=gpu, setup=setup).launch.command
+    assert present in command
+    assert absent not in command
+
+
+def test_a_quantised_checkpoint_needs_no_flag():
+    assert "--quantization" not in plan(model="Qwen/Qwen2.5-72B-Instruct-AWQ").launch.command
+
+
+def test_an_awkward_name_stays_one_word_and_a_short_context_shortens_the_default_load(tmp_path):
+    folder = tmp_path / "it's a $(model); really"
+    folder.mkdir()
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = {"model_type": "llama", "vocab_size": 1000, "max_position_embeddings": 640, **shape}
+    (folder / "config.json").write_bytes(msgspec.json.encode(config))
+    result = plan(model=str(folder))
+    for command in (result.launch.command, *result.launch.benchmarks.values()):
+        assert str(folder) in shlex.split(command)
+    assert (result.load.input_len, result.load.output_len) == (512, 128)
+
+
+@pytest.mark.parametrize("weights", ["fp8", "bf16"])
+def test_a_quantised_checkpoint_is_not_converted_at_load(weights):
+    launch = plan("Qwen3-32B-AWQ", setup=Setup(weights=weights)).launch
+    assert not {"--quantization", "--dtype"} & set(launch.command.split())
+    assert launch.advice[0].startswith(f"Name a checkpoint with {weights} weights")
+
+
+def test_a_cache_wider_than_the_checkpoint_declares_is_asked_for(tmp_path):
+    scheme = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    model = str(write_config(tmp_path, quantization_config=scheme))
+    assert "--kv-cache-dtype fp8" in plan(model).launch.command
+    assert "--kv-cache-dtype bfloat16" in plan(model, setup=Setup(kv_dtype="bf16")).launch.command
+
+
+@pytest.mark.parametrize(("engine", "flag"), [("vllm", "--distributed-executor-backend ray"), ("sglang", "--nnodes 2")])
+def test_a_replica_that_spans_machines(engine, flag):
+    launch = plan(setup=Setup(engine=engine, tp=4, pp=2), sizing=Sizing(gpus_per_node=4)).launch
+    assert flag in launch.command
+    assert "spans 2 machines" in launch.advice[0]
+
+
+@pytest.mark.parametrize(("version", "warns"), [("0.6.3", True), ("0.10.1rc1", False), ("0.35.9", False), ("35", True)])
+def test_a_version_that_the_catalog_does_not_describe_draws_a_warning(version, warns):
+    assert any("roofcast knows vLLM" in w for w in plan(setup=Setup(engine_version=version)).warnings) == warns
