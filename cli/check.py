@@ -12,8 +12,8 @@ from ..roofline.datasheet import datasheet_of
 from ..roofline.profile import Profile
 from ..roofline.store import shipped_profile
 from .options import Json, amount
-from .show import rate
-from .terminal import Cell, percent, plain, print_json, print_table, say
+from .show import library, rate
+from .terminal import Cell, plain, print_json, print_table, say
 
 if TYPE_CHECKING:
     from ..roofline.health import Finding, Health
@@ -62,16 +62,13 @@ def _reference(name: str) -> Profile:
 
 
 def _show(health: "Health", subject: str, basis: str) -> None:
-    # Of the kernels and timings behind a figure, the one nearest to failing.
-    worst: dict[str, Finding] = {}
-    for finding in health.findings:
-        rivals = finding, worst.get(finding.key, finding)
-        worst[finding.key] = min(rivals, key=lambda rival: rival.change + rival.allowed)
-    short = sum(finding.short for finding in worst.values())
+    telling = {finding.key: finding for finding in sorted(health.findings, key=_interest)}
+    shown = [telling[key] for key in dict.fromkeys(finding.key for finding in health.findings)]
+    short = sum(finding.short for finding in shown)
     if health.healthy:
-        say(f"PASS: {subject} keeps up with its reference on {_figures(len(worst))}.", "bold green")
+        say(f"PASS: {subject} keeps up with its reference on {_figures(len(shown))}.", "bold green")
     elif short:
-        say(f"FAIL: {subject} falls short on {short} of {_figures(len(worst))}.", "bold red")
+        say(f"FAIL: {subject} falls short on {short} of {_figures(len(shown))}.", "bold red")
     else:
         say(f"FAIL: {subject} cannot run kernels that its reference ran.", "bold red")
     for rank, cause in enumerate(health.causes):
@@ -81,15 +78,25 @@ def _show(health: "Health", subject: str, basis: str) -> None:
     for kernel in health.broken:
         say(f"Broken: {kernel}")
     say(f"{basis}\n")
-    if worst:
-        columns = ["", "Reference", "Measured", "Expected", "Change", "Allowed", ""]
-        print_table("", columns, map(_row, worst.values()), left=2)
-    if any(finding.match == "other kernel" for finding in worst.values()):
+    if shown:
+        columns = ["", "Kernel", "Measured", "Expected", "From", "Change", "Allowed", ""]
+        print_table("", columns, map(_row, shown), left=2)
+    if any(finding.match == "other kernel" for finding in shown):
         say("* The reference was timed with another kernel, so more is allowed.", "dim")
     if health.not_compared:
         say(f"The reference has nothing like: {'; '.join(health.not_compared)}.", "dim")
     for remark in health.remarks:
         say(f"Note: {remark}")
+
+
+def _interest(finding: "Finding") -> tuple[bool, float, bool, float]:
+    """Of the kernels behind a figure, show the one furthest short, or else the one that a server would run."""
+    return (
+        finding.short,
+        -finding.change * finding.short,
+        finding.timing == "sustained" and finding.unit == "FLOP/s",
+        finding.expected,
+    )
 
 
 def _figures(count: int) -> str:
@@ -100,10 +107,11 @@ def _row(finding: "Finding") -> list[Cell]:
     is_burst = finding.unit == "FLOP/s" and finding.timing == "burst"
     return [
         finding.label + " (burst)" * is_burst,
-        {"same kernel": finding.source, "other kernel": f"{finding.source}*", "datasheet": "datasheet"}[finding.match],
+        library(finding.provider),
         rate(finding.measured, finding.unit),
-        rate(finding.expected, finding.unit),
+        rate(finding.expected, finding.unit).partition(" ")[0],
+        {"same kernel": finding.source, "other kernel": f"{finding.source}*", "datasheet": "datasheet"}[finding.match],
         f"{finding.change:+.1%}",
-        percent(-finding.allowed),
+        f"{-finding.allowed:.1%}",
         plain("SHORT", "bold red") if finding.short else "ok",
     ]

@@ -103,7 +103,7 @@ def compare(
         sys.stdout.write(formats[printed[0]]())
     else:
         text.print_report(document)
-    for warning in reports.warnings_of(comparison, outcomes):
+    for warning in document.warnings:
         warn(warning)
     raise typer.Exit(InfeasibleError.exit_code if job and not ranked else 0)
 

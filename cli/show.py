@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -41,7 +41,7 @@ def show(
     if report:
         from .report.reports import card_report
 
-        write_report(report, chart, *card_report(Card.named(gpu)))
+        write_report(report, chart, *card_report(Card.named(gpu), list(_remarks(profile)) if profile else []))
     if as_csv:
         if as_json:
             raise InputError("Choose one of --csv and --json.")
@@ -71,6 +71,11 @@ def rate(value: float | None, unit: Unit) -> str:
         return duration(value)
     prefix, scale = ("T", 1e12) if unit == "FLOP/s" and value >= 1e12 else ("G", 1e9)
     return f"{figure(value / scale)} {prefix}{unit}"
+
+
+def library(provider: str) -> str:
+    """`torch._scaled_mm rowwise` as `torch`."""
+    return re.split("[ .]", provider)[0]
 
 
 def _show_profile_alone(profile: Profile, as_json: bool) -> None:
@@ -130,22 +135,27 @@ def _print_figures(figures: Sequence[Figure]) -> None:
 def _source(row: Figure) -> str:
     if row.source == "borrowed":
         return f"borrowed {row.provider}"
-    return f"{row.source}: {re.split('[ .]', row.provider)[0]}"
+    return f"{row.source}: {library(row.provider)}"
 
 
 def _print_remarks(profile: Profile | None, warnings: Sequence[str]) -> None:
     if profile:
-        skipped = Counter((skip.op.name, skip.op.dtype, skip.impl, skip.cause) for skip in profile.skips)
-        reasons = {(skip.op.name, skip.op.dtype, skip.impl, skip.cause): skip.reason for skip in profile.skips}
-        for key, shapes in skipped.items():
-            say("Skipped {} {} by {}".format(*key) + f" ({shapes} × {key[3]}): {reasons[key]}")
-        states = (row.telemetry for row in profile.measurements if row.telemetry)
-        for reason, timings in Counter(reason for state in states for reason in state.throttle).items():
-            say(f"Held back by {reason} in {timings:,} of {len(profile.measurements):,} timings.")
+        for remark in _remarks(profile):
+            say(remark)
         for credit in profile.credits:
             say(credit, "dim")
     for warning in warnings:
         warn(warning)
+
+
+def _remarks(profile: Profile) -> Iterator[str]:
+    skipped = Counter((skip.op.name, skip.op.dtype, skip.impl, skip.cause) for skip in profile.skips)
+    reasons = {(skip.op.name, skip.op.dtype, skip.impl, skip.cause): skip.reason for skip in profile.skips}
+    for key, shapes in skipped.items():
+        yield "Skipped {} {} by {}".format(*key) + f" ({shapes} × {key[3]}): {reasons[key]}"
+    states = (row.telemetry for row in profile.measurements if row.telemetry)
+    for reason, timings in Counter(reason for state in states for reason in state.throttle).items():
+        yield f"Held back by {reason} in {timings:,} of {len(profile.measurements):,} timings."
 
 
 def _matmul_efficiency(calibration: Calibration) -> list[dict[str, Any]]:

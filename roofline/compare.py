@@ -7,6 +7,7 @@ import msgspec
 
 from .calibration import Provenance
 from .cards import Card
+from .causes import suspects
 from .conditions import conditions, differences, usual_power_limit
 from .summary import Figure, Unit
 
@@ -52,6 +53,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     rows: list[Row]
     unlike: list[str]  # conditions that make the comparison less than fair
     warnings: list[str]
+    credits: list[str]
 
 
 def compare(cards: Sequence[Card], prices: Sequence[float | None] = (), baseline: Card | None = None) -> Comparison:
@@ -66,6 +68,7 @@ def compare(cards: Sequence[Card], prices: Sequence[float | None] = (), baseline
         rows=[_with_ratios(row, baseline.name) for row in rows if row.values],
         unlike=_unlike(cards),
         warnings=[f"{card.name}: {warning}" for card in cards for warning in card.warnings],
+        credits=list(dict.fromkeys(line for card in cards for each in card.evidence for line in each.profile.credits)),
     )
 
 
@@ -142,13 +145,15 @@ def _unlike(cards: Sequence[Card]) -> list[str]:
     devices = {card.name: card.device for card in cards if card.device}
     remarks = differences(devices)
     for name, device in devices.items():
-        if (limit := device.power_limit_w) and (usual := usual_power_limit(device)) and round(limit) != round(usual):
-            remarks.append(f"{name} ran with a power limit of {limit:,.0f} W, not its usual {usual:,.0f} W.")
+        if (limit := device.power_limit_w) and (usual := usual_power_limit(device)) and limit > usual + 1:
+            remarks.append(f"{name}: The power limit was raised to {limit:,.0f} W from {usual:,.0f} W.")
         if device.kind == "cpu" and any(card.gpu.id != "cpu" for card in cards):
             remarks.append(f"{name} is a CPU, timed at small sizes.")
-    if len({card.source for card in cards}) > 1:
-        sources = "; ".join(f"{card.source} for {card.name}" for card in cards)
+    for card in cards:
+        faults = [suspect for suspect in suspects(card.profile, None) if suspect.is_fault] if card.profile else []
+        remarks += [f"{card.name}: {fault.evidence}" for fault in faults]
+    by_source = {card.source: [each.name for each in cards if each.source == card.source] for card in cards}
+    if len(by_source) > 1:
+        sources = "; ".join(f"{source} for {', '.join(names)}" for source, names in by_source.items())
         remarks.append(f"The timings were not made the same way: {sources}.")
-    if unrecorded := [card.name for card in cards if card.device and not conditions(card.device)]:
-        remarks.append(f"ECC, power limit and driver were not recorded for {', '.join(unrecorded)}.")
     return remarks

@@ -19,7 +19,7 @@ def conditions(device: Device) -> dict[str, str]:
         "Power limit": device.power_limit_w and f"{device.power_limit_w:,.0f} W",
         "Highest clocks": clocks and f"{device.max_sm_mhz:,} MHz, memory {device.max_memory_mhz:,}",
         "PCIe link": link and f"{device.pcie_generation}.0 x{device.pcie_width}",
-        **{f"{name} version": version for name, version in device.versions.items()},
+        **{f"Version of {name}": version for name, version in device.versions.items()},
     }
     return {name: value for name, value in known.items() if isinstance(value, str)}
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -11,7 +12,9 @@ from ..catalog.gpus import Gpu
 from ..catalog.models import load_model
 from .api import Batch, Calibration, Chunk, Plan, Prices, Setup, Sizing, Stepper, Targets, Workload
 from .cards import Card
-from .fitting import smallest_tp
+from .memory import Deployment
+from .serving.cost import Cost as FleetCost
+from .serving.layouts import layouts_to_search
 from .serving.planner import Planner
 from .step import Cost
 
@@ -30,7 +33,7 @@ class Outcome:
     contender: Contender
     plan: Plan | None
     problems: Sequence[str]  # why there is no plan, or why it does not hold
-    fits_on: int | None = None  # the fewest GPUs of one host that hold the model and its longest request
+    fits_on: int | None = None  # the fewest GPUs that hold the model and its longest request
 
     @property
     def fits(self) -> bool:
@@ -68,10 +71,13 @@ class Job:
         def merit(outcome: Outcome) -> tuple[float, ...]:
             assert outcome.plan
             cost, gpus, wait = outcome.plan.cost, outcome.plan.fleet.gpus, outcome.plan.latency_ms.mean
-            bill = 0 if cost is None else cost.per_hour if self.has_goal else cost.per_million_output_tokens
+            bill = round(self.bill(cost), 9) if cost else 0
             return (gpus, bill, wait) if self.sizing.objective == "gpus" else (bill, gpus, wait)
 
         return sorted((outcome for outcome in outcomes if not outcome.problems), key=merit)
+
+    def bill(self, cost: FleetCost) -> float:
+        return cost.per_hour if self.has_goal else cost.per_million_output_tokens
 
     @property
     def has_goal(self) -> bool:
@@ -91,8 +97,13 @@ class Job:
     def _fewest_gpus(self, gpu: Gpu) -> int | None:
         longest = max(workload.longest for workload in self.scenarios)
         models = [load_model(self.model, weights) for weights in self.sizing.precisions or (self.setup.weights,)]
-        alone = replace(self.setup, tp=None, pp=None)
-        return min(filter(None, (smallest_tp(alone.deploy(model, gpu, longest)) for model in models)), default=None)
+        layouts: list[Deployment] = []
+        for model in models:
+            with suppress(InfeasibleError):
+                layouts += layouts_to_search(
+                    self.setup.deploy(model, gpu, longest), self.setup, self.sizing.gpus_per_node
+                )
+        return min((layout.tp * layout.pp for layout in layouts), default=None)
 
     def _plan(self, card: Calibration, price: float | None, setup: Setup, sizing: Sizing, sweep: bool = False) -> Plan:
         planner = Planner(self.model, self.scenarios, setup, self.targets, sizing, Prices(gpu_hour=price))

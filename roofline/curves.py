@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from ..catalog.dtypes import Dtype
 from .calibration import Provenance
+from .calibration.coordinates import TILE_ROWS
 from .calibration.evidence import Evidence, source_of_rows
 from .calibration.providers import Rows, best_of, grouped
 from .cards import Card
@@ -45,8 +46,13 @@ def _arithmetic(op: Operation) -> Dtype:
     return op.dtype if isinstance(op, Gemm) else "bf16"
 
 
+def _is_ragged(op: Operation) -> bool:
+    """Engines pad such sizes, and on a logarithmic axis 257 would sit on top of 256."""
+    return isinstance(op, Gemm) and op.m > TILE_ROWS and op.m % TILE_ROWS > 0
+
+
 def _nearest_series(evidence: Evidence, wanted: Sequence[Operation], fixed: dict[str, int | None]) -> Rows:
-    rows = evidence.cold(wanted[0].name, wanted[0].dtype)
+    rows = [row for row in evidence.cold(wanted[0].name, wanted[0].dtype) if not _is_ragged(row.op)]
     rows = best_of([row for row in rows if row.source == "probed"] or rows)
 
     def distance(series: Rows) -> float:

@@ -14,9 +14,8 @@ from ..terminal import figure
 from .document import INFERRED, Bar, BarPlot, Chart, Line, LinePlot, Plot, Point, Stroke
 
 _DTYPES: tuple[Dtype, ...] = ("bf16", "fp8", "int4", "nvfp4")
-_INTENSITIES = (0.5, 20_000)  # FLOPs a byte: from one user's decode to a long prefill
+_INTENSITIES = (0.8, 10_000)  # FLOPs a byte: from one user's decode to a long prefill
 _LLAMA_HEADS = (32, 8, 128)
-_DOTTED = "Dotted lines are borrowed from another card."
 
 
 def card_charts(cards: Sequence[Card]) -> list[Chart]:
@@ -28,7 +27,7 @@ def roofline_chart(plots: Sequence[Plot]) -> Chart:
         "The most that a card can do for each byte that it reads. Left of the bend it waits for memory, and right of"
         " it for arithmetic. Dashed lines are the datasheet; solid ones were measured."
     )
-    return Chart("roofline", "Rooflines", f"{caption} {_DOTTED}", plots)
+    return Chart("roofline", "Rooflines", caption, plots)
 
 
 def roofline_plot(title: str, lines: Sequence[Line]) -> LinePlot:
@@ -40,7 +39,7 @@ def rooflines(cards: Sequence[Card], dtypes: Sequence[str] = ("bf16", "fp8")) ->
     plots: list[Plot] = []
     for dtype in dtypes:
         if lines := [line for place, card in enumerate(cards) for line in roofs(card, place, dtype)]:
-            plots.append(roofline_plot(f"Matmul in {dtype}", lines + datasheet_key(lines)))
+            plots.append(roofline_plot(f"Roofs for {dtype}", lines + datasheet_key(lines)))
     return plots
 
 
@@ -78,8 +77,8 @@ def _bandwidth(cards: Sequence[Card]) -> Chart:
         *_sweep(cards, "Reading a buffer", reads, "Size, MiB", megabytes),
         *_sweep(cards, "Streaming bf16 weights for one token", weights, "Size, MiB", megabytes),
     ]
-    caption = "Small reads end before the memory reaches its pace, which is why splitting a model has a cost."
-    return Chart("bandwidth", "Bandwidth against size", f"{caption} {_DOTTED}", plots)
+    caption = "A small read ends before the memory reaches its full pace, so small or finely split models get less."
+    return Chart("bandwidth", "Bandwidth against size", caption, plots)
 
 
 def _matmul(cards: Sequence[Card]) -> Chart:
@@ -89,8 +88,11 @@ def _matmul(cards: Sequence[Card]) -> Chart:
         plots += _sweep(
             cards, f"{dtype} weights of 8,192 × 8,192", ops, "Tokens in the step (M)", attrgetter("m"), True
         )
-    caption = "A card needs some hundreds of tokens in a step to reach its full rate. Bursts are held to the power cap."
-    return Chart("matmul", "Matmul rate against M", f"{caption} {_DOTTED}", plots)
+    caption = (
+        "A card needs some hundreds of tokens in a step to reach its full rate."
+        " Where only a burst was timed, the rate is limited to what the card can sustain."
+    )
+    return Chart("matmul", "Matmul rate against M", caption, plots)
 
 
 def _attention(cards: Sequence[Card]) -> Chart:
@@ -100,8 +102,11 @@ def _attention(cards: Sequence[Card]) -> Chart:
         *_sweep(cards, "By batch, at 4,096 tokens of context", by_batch, "Sequences", attrgetter("batch")),
         *_sweep(cards, "By context, for 16 sequences", by_context, "Tokens of context", attrgetter("context")),
     ]
-    caption = "How fast a paged bf16 cache is read, with 32 query and 8 KV heads unless the legend says otherwise."
-    return Chart("attention", "Decode attention against batch and context", f"{caption} {_DOTTED}", plots)
+    caption = (
+        "How fast a paged bf16 cache is read, with 32 query and 8 KV heads unless the legend says otherwise."
+        " Timings that the L2 cache may have served are left out."
+    )
+    return Chart("attention", "Decode attention against batch and context", caption, plots)
 
 
 def _sweep(
@@ -118,9 +123,10 @@ def _sweep(
         if found := curve(card, wanted):
             rates = {x_of(op): (op.flops / 1e12 if flops else op.traffic / 1e9) / s for op, s in found.seconds.items()}
             shape = "".join(f", {name.replace('_', ' ')} {size:,}" for name, size in found.other_shape.items())
-            marker = None if found.source == "borrowed" else place
             label = f"{card.name} ({found.source}{shape})"
-            lines.append(Line(label, sorted(rates.items()), place, stroke_of(found.source), marker))
+            lines.append(
+                Line(label, sorted(rates.items()), place, stroke_of(found.source), place, found.source == "borrowed")
+            )
     if lines:
         yield LinePlot(title, x_label, "TFLOP/s" if flops else "GB/s", lines, binary_x=True)
 

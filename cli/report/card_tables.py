@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from ...roofline.compare import Comparison, Row, Value, least_sure
+from ...roofline.compare import Comparison, Entry, Row, Value, least_sure
 from ..terminal import figure, gib, percent
 from .document import Cell, Section, Table, Tile, labelled
 
@@ -17,16 +17,22 @@ _LEVEL = 1.03  # two healthy cards of a kind differ by this much
 
 
 def main_figures(comparison: Comparison) -> Section:
+    note = "A ridge point is the arithmetic for each byte above which a card no longer waits for its memory."
+    title = "Rates, and their efficiency against the datasheet"
+    rows = _main_rows(comparison)
+    has_ridge = any(row.unit == "FLOP/B" for row in rows)
+    return Section("What was measured", [_table(title, comparison, rows, "measured", note * has_ridge)] if rows else [])
+
+
+def relative_figures(comparison: Comparison) -> Section:
     rows = _main_rows(comparison)
     valued = [row for row in rows if row.key in _VALUED]
-    ridge = "A ridge point is the arithmetic for each byte above which a card no longer waits for its memory."
     tables = [
-        _table("Rates, and their efficiency against the datasheet", comparison, rows, "measured", ridge),
         _ratios(comparison, [row for row in rows if row.unit != "FLOP/B" and comparison.baseline in row.values]),
         _table("Per kilowatt of power limit", comparison, valued, "per_watt", scale=1000),
         _table("Per dollar an hour, at your prices", comparison, valued, "per_dollar"),
     ]
-    return Section("What was measured", [table for table in tables if table.rows])
+    return Section("In proportion", [table for table in tables if table.rows])
 
 
 def other_figures(comparison: Comparison) -> Section:
@@ -49,23 +55,24 @@ def basis(comparison: Comparison) -> Section:
     for name in (name for card in cards for name in card.conditions):
         facts.setdefault(name, [Cell(card.conditions.get(name, "")) for card in cards])
     rows = [labelled(name, cells) for name, cells in facts.items() if any(cell.text for cell in cells)]
-    notes = [*(f"{card.name}: {card.description}." for card in cards), *comparison.unlike]
+    notes = [f"{card.name}: {card.description}." for card in cards]
+    if unrecorded := [card.name for card in cards if not card.conditions]:
+        notes.append(f"No conditions were recorded for {listed(unrecorded)}, so any power limit is the datasheet's.")
     return Section("What the figures rest on", [Table("Conditions", _columns(comparison), rows)], notes)
 
 
 def card_tiles(comparison: Comparison) -> list[Tile]:
-    tiles = []
-    for card in comparison.cards:
-        rates = [
-            f"{_amount(row, value, value.measured)} {_SCALES[row.unit][0]}"
-            + (" of bf16 matmul" if row.unit == "FLOP/s" else "")
-            for row in comparison.rows
-            if row.key in _LEADING and (value := row.values.get(card.name))
-        ]
-        room = [f"{gib(card.memory_bytes)} of memory"] * bool(card.memory_bytes)
-        first, *details = [*rates, *room] or [""]
-        tiles.append(Tile(card.name, first, details, card.source))
-    return tiles
+    """Each leads with its bandwidth, which matters most to serving."""
+
+    def rate(key: str, card: Entry) -> str:
+        row = next((row for row in comparison.rows if row.key == key and card.name in row.values), None)
+        return _rate(row, row.values[card.name]) if row else "–"
+
+    def tile(card: Entry) -> Tile:
+        memory = f"from {gib(card.memory_bytes)} of memory" if card.memory_bytes else "from memory"
+        return Tile(card.name, rate("bandwidth", card), [memory, f"{rate('matmul.bf16', card)} in bf16"], card.source)
+
+    return list(map(tile, comparison.cards))
 
 
 def figure_tiles(comparison: Comparison) -> list[Tile]:
@@ -73,7 +80,7 @@ def figure_tiles(comparison: Comparison) -> list[Tile]:
     return [
         Tile(
             row.label,
-            f"{_amount(row, value, value.measured)} {_SCALES[row.unit][0]}",
+            _rate(row, value),
             [f"{_against_datasheet(row, value)} on the datasheet"] * bool(value.datasheet),
             value.source,
         )
@@ -87,9 +94,9 @@ def _lone_verdict(comparison: Comparison) -> str:
     (card,) = comparison.cards
     values = [(row, row.values[card.name]) for row in comparison.rows if row.key in _LEADING]
     reaches = "should reach" if any(value.source == "borrowed" for _, value in values) else "reaches"
-    if shares := [f"{percent(v.efficiency)} of its datasheet {_LEADING[row.key]}" for row, v in values if v.efficiency]:
+    if shares := [f"{percent(v.efficiency)} of its rated {_LEADING[row.key]}" for row, v in values if v.efficiency]:
         return f"{card.name} {reaches} {' and '.join(shares)}"
-    rates = [f"{_amount(row, value, value.measured)} {_SCALES[row.unit][0]}" for row, value in values]
+    rates = [_rate(row, value) for row, value in values]
     return f"{card.name} {reaches} {' and '.join(rates)}" if rates else f"What {card.name} achieved"
 
 
@@ -102,11 +109,11 @@ def verdict(comparison: Comparison) -> tuple[str, list[str]]:
         return "These profiles have too little in common to rank", []
     leaders = {_LEADING[row.key]: _leaders(row, "measured") for row in rows}
     first, *others = leaders.values()
-    if all(names == first for names in others):
-        answer = f"{first[0]} is the fastest" if len(first) == 1 else f"{_listed(first)} are level"
+    if best := [name for name in first if all(name in names for names in others)]:
+        answer = f"{best[0]} is the fastest" if len(best) == 1 else f"{listed(best)} are level"
     else:
         answer = ", and ".join(
-            f"{_listed(names)} lead{'s' * (len(names) == 1)} on {on}" for on, names in leaders.items()
+            f"{listed(names)} lead{'s' * (len(names) == 1)} on {on}" for on, names in leaders.items()
         )
     return answer, [*map(_margin, rows), *_best_value(rows, "per_dollar"), *_best_value(rows, "per_watt")]
 
@@ -120,14 +127,19 @@ def _leaders(row: Row, measure: Measure) -> list[str]:
 def _margin(row: Row) -> str:
     (name, best), (rival, second), *_ = sorted(row.values.items(), key=lambda item: -item[1].measured)
     borrowed = " That rests on a borrowed figure." * ("borrowed" in (best.source, second.source))
-    pace = "decoding" if row.key == "bandwidth" else "reading prompts"
-    lead = f"{best.measured / second.measured:.2f}× the {_LEADING[row.key]} of {rival}"
-    return f"{name} has {lead}, which sets the pace of {pace}.{borrowed}"
+    pace = (
+        "Memory bandwidth sets the pace of replies"
+        if row.key == "bandwidth"
+        else "Matmul rate sets the pace of prompts"
+    )
+    if len(level := _leaders(row, "measured")) > 1:
+        return f"{pace}: {listed(level)} are level.{borrowed}"
+    return f"{pace}: {name} has {best.measured / second.measured:,.2f}× that of {rival}.{borrowed}"
 
 
 def _best_value(rows: Sequence[Row], measure: Measure) -> Iterator[str]:
     ranked = [row for row in rows if sum(bool(getattr(value, measure)) for value in row.values.values()) > 1]
-    bests = {_LEADING[row.key]: _listed(_leaders(row, measure)) for row in ranked}
+    bests = {_LEADING[row.key]: listed(_leaders(row, measure)) for row in ranked}
     each = (
         set(bests.values()) if len(set(bests.values())) == 1 else [f"{names} for {on}" for on, names in bests.items()]
     )
@@ -135,7 +147,7 @@ def _best_value(rows: Sequence[Row], measure: Measure) -> Iterator[str]:
         yield f"Best {measure.replace('_', ' ')}: {'; '.join(each)}."
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
@@ -175,6 +187,10 @@ def _ratios(comparison: Comparison, rows: Sequence[Row]) -> Table:
         return labelled(row.label, _cells(comparison, row, cell))
 
     return Table(f"Against {comparison.baseline}", _columns(comparison), [cells(r) for r in rows if len(r.values) > 1])
+
+
+def _rate(row: Row, value: Value) -> str:
+    return f"{_amount(row, value, value.measured)} {_SCALES[row.unit][0]}"
 
 
 def _amount(row: Row, value: Value, amount: float) -> str:

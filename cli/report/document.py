@@ -94,6 +94,10 @@ class Chart:
     caption: str
     plots: Sequence[Plot]
 
+    @property
+    def borrows(self) -> bool:
+        return any(line.stroke == "dotted" for plot in self.plots if isinstance(plot, LinePlot) for line in plot.lines)
+
 
 @dataclass(frozen=True)
 class Section:
@@ -109,8 +113,11 @@ class Report:
     answer: str
     reasons: Sequence[str]
     tiles: Sequence[Tile]
-    sections: Sequence[Section]  # before the charts
-    appendix: Sequence[Section] = ()  # after them
+    sections: Sequence[Section]
+    cautions: Sequence[str] = ()  # to be read with the answer
+    warnings: Sequence[str] = ()
+    appendix: Sequence[Section] = ()  # too much for the terminal
+    before_charts: int = 1  # how many of the sections a page puts there
 
 
 def text_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> Table:

@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import matplotlib.style
@@ -11,7 +12,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 from matplotlib.transforms import ScaledTranslation
 
@@ -25,7 +29,8 @@ _MARKERS = "os^DvPX<>"
 _INK, _FAINT, _GREY = "#1f2933", "#e6e9ed", "#d5d9de"
 _WIDTH, _HEIGHT = 5.0, 3.3  # inches, without the legend
 _LEGEND_LINE = 0.19
-_LEGEND_LETTERS = 66  # that fit across a plot
+_ROOM = 290  # points across a plot, clear of its axis and margins
+_LEGEND_KEY = 36  # points that an entry takes besides its label
 _STYLE: dict[Any, Any] = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans"],
@@ -48,28 +53,31 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def draw(plots: Sequence[Plot], file_format: str) -> bytes:
+def draw(plots: Sequence[Plot], file_format: str, title: str = "") -> bytes:
     """The plots, two to a row, as `png` or `svg`."""
     buffer = io.BytesIO()
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        lay_out(plots).savefig(buffer, format=file_format, dpi=130, metadata={"Date": None})
+        _lay_out(plots, title).savefig(buffer, format=file_format, dpi=130, metadata={"Date": None})
     return buffer.getvalue()
 
 
-def lay_out(plots: Sequence[Plot]) -> Figure:
+def _lay_out(plots: Sequence[Plot], title: str) -> Figure:
     columns = min(2, len(plots))
     rows = math.ceil(len(plots) / columns)
-    figure = Figure(figsize=(columns * _WIDTH, rows * max(map(_height, plots))), layout="constrained")
+    size = columns * _WIDTH, rows * max(map(_height, plots)) + 0.3 * bool(title)
+    figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(hspace=0.06, wspace=0.04))
+    if title:
+        figure.suptitle(_fitted(title, columns * _ROOM, 12), x=0.01, ha="left", fontsize=12)
     for place, plot in enumerate(plots, start=1):
         axes = figure.add_subplot(rows, columns, place)
         entries = _draw_lines(axes, plot) if isinstance(plot, LinePlot) else _draw_bars(axes, plot)
-        axes.set_title(_short(plot.title, 46), pad=8)
+        axes.set_title(_fitted(plot.title, _ROOM, 11.5), pad=8)
         axes.set_xlabel(plot.x_label)
-        below_the_label = axes.transAxes + ScaledTranslation(0, -0.45, figure.dpi_scale_trans)
+        below_the_label = axes.transAxes + ScaledTranslation(0, -0.5, figure.dpi_scale_trans)
         axes.legend(
             [handle for handle, _ in entries],
-            [_short(label, 58) for _, label in entries],
+            [_fitted(label, _ROOM - _LEGEND_KEY) for _, label in entries],
             ncols=_legend_columns(plot),
             loc="upper left",
             bbox_to_anchor=(0, 0),
@@ -88,8 +96,8 @@ def _legend_labels(plot: Plot) -> list[str]:
 
 
 def _legend_columns(plot: Plot) -> int:
-    longest = max(map(len, _legend_labels(plot)), default=0)
-    return min(3, max(1, _LEGEND_LETTERS // (longest + 8)))
+    widest = max((_width(_fitted(label, _ROOM)) for label in _legend_labels(plot)), default=0)
+    return min(3, max(1, int(_ROOM / (widest + _LEGEND_KEY))))
 
 
 def _height(plot: Plot) -> float:
@@ -143,7 +151,7 @@ def _draw_bars(axes: Axes, plot: BarPlot) -> list[tuple[Artist, str]]:
                 axes.barh(place, size, left=start, height=0.42, color=colour, edgecolor="white", linewidth=0.7)
                 start += size
         axes.annotate(
-            f"{_short(bar.label, 62 - len(bar.text))}: {bar.text}",
+            f"{_fitted(bar.label, _ROOM - _width(bar.text))}: {bar.text}",
             (0, place - 0.21),
             (3, 3),
             textcoords="offset points",
@@ -159,7 +167,7 @@ def _log_ticks(low: float, high: float, binary: bool) -> list[float]:
     """About seven, at round values."""
     if binary:
         first, last = math.ceil(math.log2(low)), math.floor(math.log2(high))
-        stride = max(1, math.ceil((last - first) / 7))
+        stride = max(1, math.ceil((last - first) / 6))
         return [2.0**power for power in range(first, last + 1) if power % stride == 0]
     decades = math.log10(high / low)
     leads = (1,) if decades > 3 else (1, 3) if decades > 2 else (1, 2, 5) if decades > 0.7 else range(1, 10)
@@ -171,8 +179,12 @@ def _number(value: float, _position: object) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
-def _short(text: str, letters: int) -> str:
-    """Cut in the middle, since names often differ only at their ends."""
+def _width(text: str, size: float = 8.5) -> float:
+    return text_to_path.get_text_width_height_descent(text, FontProperties(size=size), ismath=False)[0]
+
+
+def _fitted(text: str, points: float, size: float = 8.5) -> str:
+    """On one line, and cut in the middle if too wide, since names often differ only at their ends."""
     text = plain(" ".join(text.split())).plain
-    half = max(8, letters // 2)
-    return text if len(text) <= 2 * half else f"{text[: half - 1]}…{text[-half:]}"
+    cuts = (f"{text[:kept]}…{text[-kept:]}" for kept in range(min(len(text) // 2, 50), 0, -1))
+    return next((cut for cut in chain([text], cuts) if _width(cut, size) <= points), "…")

@@ -53,9 +53,9 @@ def write_report(path: Path, chart: str | None, report: "Report", charts: "Seque
         save(path, render_page(report, list(drawable.values())))
     elif chart == "all" and drawable:
         for name, each in drawable.items():
-            save(path.with_stem(f"{path.stem}-{name}"), draw(each.plots, suffix[1:]))
+            save(path.with_stem(f"{path.stem}-{name}"), draw(each.plots, suffix[1:], each.title))
     elif (name := chart or CHARTS[0]) in drawable:
-        save(path, draw(drawable[name].plots, suffix[1:]))
+        save(path, draw(drawable[name].plots, suffix[1:], drawable[name].title))
     else:
         lack = "no timings for it" if any(each.name == name for each in charts) else "no model that is served"
         raise InputError(f"There is no {name} chart: this report has {lack}. It has {', '.join(drawable) or 'none'}.")

@@ -54,7 +54,10 @@ def operations_on_roofline(shown: Shown) -> Plot:
             name = "" if roof.stroke == "dashed" else dtype
             label = "borrowed" if roof.stroke == "dotted" else "measured"
             lines.append(replace(roof, label=label if name == "bf16" else "", marker=None, last_label=name))
-    return roofline_plot(f"The model on {shown.replica}", [*lines, *datasheet_key(lines), *_operations(shown)])
+    return roofline_plot(
+        f"{shown.plan.model.rpartition('/')[2]} on {shown.replica}",
+        [*lines, *datasheet_key(lines), *_operations(shown)],
+    )
 
 
 def _operations(shown: Shown) -> Iterator[Line]:
@@ -108,11 +111,10 @@ def _memory(plans: Sequence[Shown]) -> Chart:
 
 
 def _latency(plans: Sequence[Shown]) -> Chart:
-    caption = (
-        "One replica as its users double from one; the last point is labelled with their number."
-        " Lower and further right is better."
-    )
-    plots = [_latency_plot(plans, "tpot_ms", "Time per output token"), _latency_plot(plans, "ttft_ms", "First token")]
+    caption = "One replica, as its users double from point to point. Lower and further right is better."
+    has_second_token = all(at.tpot_ms.p50 for shown in plans for at in shown.plan.sweep)
+    plots = [_latency_plot(plans, "tpot_ms", "Time per output token")] if has_second_token else []
+    plots.append(_latency_plot(plans, "ttft_ms", "Time to first token"))
     return Chart("latency", "Latency against throughput", caption, plots)
 
 
@@ -124,9 +126,10 @@ def _latency_plot(plans: Sequence[Shown], metric: Literal["ttft_ms", "tpot_ms"],
     for place, shown in enumerate(plans):
         plan, gpus = shown.plan, shown.plan.layout.tp * shown.plan.layout.pp
         points = [(at.output_tok_s.mean / gpus, getattr(getattr(at, metric), statistic)) for at in plan.sweep]
-        source, users = plan.calibration.source, f"{plan.sweep[-1].concurrency:,}"
-        label, stroke = f"{shown.replica} ({source})", stroke_of(source)
-        lines.append(Line(label, points, shown.colour, stroke, marker=place, last_label=users))
+        source, users = plan.calibration.source, counted(plan.sweep[-1].concurrency, "user")
+        is_repeat = any(earlier.card is shown.card for earlier in plans[:place])
+        label = f"{shown.replica} ({source}), up to {users}"
+        lines.append(Line(label, points, shown.colour, stroke_of(source), shown.colour, is_repeat))
     if limit:
         across = [x for line in lines for x, _ in line.points]
         lines.append(Line("target", [(min(across), limit), (max(across), limit)], stroke="dashed"))

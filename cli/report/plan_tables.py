@@ -43,9 +43,9 @@ _FACTS: dict[tuple[str, str], Fact] = {
     ("Weights and KV", ""): lambda plan: f"{plan.layout.weights}, {plan.memory.kv_dtype}",
     ("KV pool on each GPU", ""): lambda plan: gib(plan.memory.kv_pool_bytes),
     ("Requests that fit a replica", ""): lambda plan: f"{plan.requests_that_fit:,}",
-    ("Mean TTFT", "ms"): _latency("ttft_ms", "mean"),
+    ("Mean TTFT and its range", "ms"): _latency("ttft_ms", "mean"),
     ("p95 TTFT", "ms"): _latency("ttft_ms", "p95"),
-    ("Mean TPOT", "ms"): _latency("tpot_ms", "mean"),
+    ("Mean TPOT and its range", "ms"): _latency("tpot_ms", "mean"),
     ("p95 TPOT", "ms"): _latency("tpot_ms", "p95"),
     ("Output", "tokens/s"): lambda plan: _forecast(plan.output_tok_s.mean, plan),
     ("Capacity used", ""): lambda plan: percent(used) if (used := plan.fleet.utilisation) else None,
@@ -100,7 +100,8 @@ def _failure(outcome: Outcome) -> str:
 
 def serving_verdict(outcomes: Sequence[Outcome], ranked: Sequence[Outcome], job: Job) -> tuple[str, list[str]]:
     plans = [(outcome.name, outcome.plan) for outcome in ranked if outcome.plan]
-    context = [describe_job(outcome.plan) for outcome in (*ranked, *outcomes) if outcome.plan][:1]
+    first = next((outcome.plan for outcome in (*ranked, *outcomes) if outcome.plan), None)
+    context = [describe_job(first), *first.notes] if first else []
     if not plans:
         return f"None of these can serve {job.model} as asked", context
     (name, best), *rivals = plans
@@ -127,10 +128,13 @@ def _merit(best: Plan, rivals: Sequence[Plan], job: Job, entered: int) -> str:
 
 
 def _against(best: Plan, name: str, rival: Plan, job: Job) -> str:
-    if best.cost and rival.cost:
-        unit, amount = (
-            ("an hour", "per_hour") if job.has_goal else ("for a million output tokens", "per_million_output_tokens")
-        )
-        ours, theirs = getattr(best.cost, amount), getattr(rival.cost, amount)
-        return f"It costs {money(ours)} {unit} at your prices, against {money(theirs)} for the runner-up, {name}."
-    return f"The runner-up is {name}. Give --price to rank them by cost."
+    if best.cost is None or rival.cost is None:
+        return f"The runner-up is {name}. Give --price to rank them by cost."
+    unit = "an hour" if job.has_goal else "for a million output tokens"
+    ours, theirs = job.bill(best.cost), job.bill(rival.cost)
+    if money(ours) == money(theirs):
+        return f"It costs {money(ours)} {unit} at your prices, as does the runner-up, {name}."
+    # The cost of a token is only as sure as the throughput.
+    is_close = not job.has_goal and ours < theirs < ours * best.output_tok_s.mean / best.output_tok_s.low
+    doubt = " That gap is within the forecast's error." * is_close
+    return f"It costs {money(ours)} {unit} at your prices, against {money(theirs)} for the runner-up, {name}.{doubt}"

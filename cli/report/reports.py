@@ -19,12 +19,19 @@ def comparison_report(comparison: Comparison, job: Job | None = None, outcomes: 
     answer, reasons = card_tables.verdict(comparison)
     alone = len(comparison.cards) == 1
     report = Report(
-        subject=" against ".join(card.name for card in comparison.cards),
+        subject=("Profile of " if alone else "Comparing ")
+        + card_tables.listed([card.name for card in comparison.cards]),
         answer=answer,
         reasons=reasons,
         tiles=card_tables.figure_tiles(comparison) if alone else card_tables.card_tiles(comparison),
-        sections=[card_tables.main_figures(comparison), card_tables.basis(comparison)],
-        appendix=[card_tables.other_figures(comparison), Section("Warnings", notes=warnings_of(comparison, outcomes))],
+        cautions=comparison.unlike,
+        sections=[
+            card_tables.main_figures(comparison),
+            card_tables.relative_figures(comparison),
+            card_tables.basis(comparison),
+        ],
+        appendix=[card_tables.other_figures(comparison), Section("Credits", notes=comparison.credits)],
+        warnings=_warnings(comparison, outcomes),
     )
     if job is None:
         return report
@@ -35,27 +42,31 @@ def comparison_report(comparison: Comparison, job: Job | None = None, outcomes: 
     return replace(report, answer=answer, reasons=reasons, tiles=tiles, sections=sections)
 
 
-def warnings_of(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[str]:
+def _warnings(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[str]:
     planned = [(each.contender.card.name, each.plan.warnings) for each in outcomes if each.plan]
     named = [f"{name}: {warning}" for name, warnings in planned for warning in warnings]
     return list(dict.fromkeys([*comparison.warnings, *named]))
 
 
 def comparison_charts(cards: Sequence[Card], job: Job | None = None, outcomes: Sequence[Outcome] = ()) -> list[Chart]:
-    shown = [
+    plans = [
         Shown(card, cards.index(card), outcome.plan, job.steps(outcome.plan, card.calibration))
         for outcome in outcomes
         if job and outcome.plan and (card := outcome.contender.card).calibration
     ]
+    # The charts are of one replica, so of two fleets that differ only in size, the one that holds is enough.
+    soundest = {each.replica: each for each in sorted(plans, key=lambda each: not each.plan.problems)}
+    shown = [each for each in plans if each is soundest[each.replica]]
     if not shown:
         return [roofline_chart(rooflines(cards)), *card_charts(cards)]
     together = rooflines(cards, roof_dtypes(shown[0])[-1:]) if cards[1:] else []
     return [roofline_chart([*together, *map(operations_on_roofline, shown)]), *plan_charts(shown), *card_charts(cards)]
 
 
-def card_report(card: Card) -> tuple[Report, list[Chart]]:
+def card_report(card: Card, remarks: Sequence[str]) -> tuple[Report, list[Chart]]:
     report = comparison_report(compare([card]))
-    return replace(report, reasons=[f"From {card.description}."]), comparison_charts([card])
+    sections = [*report.sections, Section("During the probe", notes=remarks)]
+    return replace(report, reasons=[f"Timings: {card.description}."], sections=sections), comparison_charts([card])
 
 
 def plan_report(plan: Plan, job: Job, searched: Sequence[Calibration]) -> tuple[Report, list[Chart]]:
@@ -67,13 +78,21 @@ def plan_report(plan: Plan, job: Job, searched: Sequence[Calibration]) -> tuple[
     card = Card.calibrated(calibration)
     shown = Shown(card, 0, plan, job.steps(plan, timings(calibration)))
     hardware = compare([card])
+    *sections, table_of_sweep, launch, benchmarks = plan_view.sections(plan)
     report = Report(
         subject=f"Plan for {plan.model}",
         answer=plan_view.headline(plan) + " does not hold" * bool(plan.problems),
-        reasons=[*plan_view.problems(plan), *plan_view.summary(plan)],
+        reasons=list(plan_view.summary(plan)),
         tiles=_plan_tiles(plan),
-        sections=[Section("Warnings", notes=plan.warnings), *plan_view.sections(plan)],
-        appendix=[card_tables.main_figures(hardware), card_tables.basis(hardware)],
+        cautions=plan_view.problems(plan),
+        warnings=plan.warnings,
+        sections=[*sections, launch, table_of_sweep, benchmarks],
+        appendix=[
+            card_tables.main_figures(hardware),
+            card_tables.basis(hardware),
+            Section("Credits", notes=hardware.credits),
+        ],
+        before_charts=len(sections) + 1,
     )
     return report, [roofline_chart([operations_on_roofline(shown)]), *plan_charts([shown]), *card_charts([card])]
 

@@ -21,13 +21,15 @@ def print_report(report: Report) -> None:
     say(report.answer, "bold")
     for reason in report.reasons:
         say(reason)
+    for caution in report.cautions:
+        say(caution, "yellow")
     say(f"\n{_LEGEND}\n", "dim")
     for section in report.sections:
         print_section(section)
 
 
 def print_section(section: Section) -> None:
-    if not section.tables:
+    if not section.tables and (section.notes or section.command):
         say(section.title, "bold")
     for table in section.tables:
         _print_table(table)
@@ -74,8 +76,10 @@ def _parts(names: Sequence[str], columns: Sequence[Sequence[Text]]) -> list[list
 
 
 def markdown(report: Report) -> str:
-    blocks = [f"# {_escaped(report.answer)}", *map(_escaped, (*report.reasons, _LEGEND))]
-    for section in (*report.sections, *report.appendix):
+    blocks = [f"# {_escaped(report.answer)}", *map(_escaped, (*report.reasons, *report.cautions, _LEGEND))]
+    for section in (*report.sections, *report.appendix, Section("Keep in mind", notes=report.warnings)):
+        if not (section.tables or section.notes):
+            continue
         blocks.append(f"## {_escaped(section.title)}")
         for table in section.tables:
             blocks += [table.title and f"### {_escaped(table.title)}", "\n".join(_lines(table)), _escaped(table.note)]
