@@ -22,6 +22,10 @@ from .tensors import Tensor, loaded_bytes, with_real_size
 _TIMEOUT_S = 10
 
 
+class NoHubError(InputError):
+    """The Hub said nothing about the model either way."""
+
+
 def load_from_hub(repo: str, hint: str = "") -> Model:
     """`hint` is a clause that suggests another name, for when this one leads nowhere."""
     try:
@@ -87,7 +91,7 @@ def _explain(repo: str, error: Exception, hint: str) -> InputError:
         cause = f"the Hub answered with HTTP {refusal.response.status_code}"
     else:
         cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the Hub cannot be reached"
-    return InputError(f"{repo} is not in the catalog or the cache, and {cause}.{hint} A config.json works offline.")
+    return NoHubError(f"{repo} is not in the catalog or the cache, and {cause}.{hint} A config.json works offline.")
 
 
 def _holds_gguf(repo: str) -> bool:

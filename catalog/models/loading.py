@@ -10,12 +10,11 @@ from ..errors import InputError, did_you_mean
 from .builtin import catalog_model, catalog_names, look_up, model_of_size
 from .checkpoint import load_checkpoint, other_runtime
 from .description import Model
+from .hints import model_hinted_at
 from .quantization import with_weights
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_URL = re.compile(r"^(https?://)?(huggingface|hf)\.co/")
-_SUFFIXES = {"awq": "int4", "gptq": "int4", "w4a16": "int4", "w8a8": "int8", "fp8": "fp8", "nvfp4": "nvfp4"}
-_PRECISION_SUFFIX = re.compile(rf"[-.]({'|'.join(_SUFFIXES)})\b", re.IGNORECASE)
 
 
 def load_model(name: str | Path, weights: Dtype | None = None) -> Model:
@@ -49,6 +48,8 @@ def _find(name: str) -> Model:
         return _from_hub(name)
     if "/" in name or name.endswith(".json"):
         raise InputError(f"There is no file or folder {name!r:.200}.")
+    if model := model_hinted_at(name):
+        return model
     raise InputError(
         f"Unknown model {name!r:.200}.{_suggest(name)} See `roofcast list models`, or give a Hub id or a folder."
     )
@@ -56,14 +57,18 @@ def _find(name: str) -> Model:
 
 @lru_cache(maxsize=128)
 def _from_hub(repo: str) -> Model:
-    from .hub import load_from_hub
+    from .hub import NoHubError, load_from_hub
 
-    return load_from_hub(repo, _suggest(repo))
+    try:
+        return load_from_hub(repo, _suggest(repo))
+    except NoHubError:
+        if model := model_hinted_at(repo):
+            return model
+        raise
 
 
 def _suggest(name: str) -> str:
-    """The catalog model that a quantised one was made from, or else the nearest spelling."""
-    if (suffix := _PRECISION_SUFFIX.search(name)) and (original := look_up(name[: suffix.start()])):
-        return f" For an estimate, use {original.name!r} with --weights {_SUFFIXES[suffix[1].lower()]}."
+    if model_hinted_at(name):
+        return f" For an estimate, leave out the owner: {name.rpartition('/')[2]!r}."
     names = [known if "/" in name else known.rpartition("/")[2] for known in catalog_names()]
     return did_you_mean(name[:200], names)

@@ -100,6 +100,12 @@ def test_each_refusal_of_the_hub_has_its_own_advice(ask):
     assert "llama.cpp" in gguf
 
 
+def test_a_name_is_taken_at_its_word_only_when_the_hub_cannot_be_asked(ask):
+    (missing,), (guessed,) = (ask("acme/Qwen3-8B-FP8", offline=offline) for offline in (False, True))
+    assert "has no model" in missing["error"]
+    assert (guessed["weights"], guessed["estimated"]) == ("fp8", True)
+
+
 def test_an_unreachable_hub_is_named_as_the_cause(ask, hub):
     hub.shutdown()
     hub.server_close()

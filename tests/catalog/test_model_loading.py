@@ -37,6 +37,21 @@ def test_every_catalog_model_is_found_by_its_name_in_any_case_and_without_its_ow
         assert load_model(model.name.upper()) == load_model(model.name.split("/")[1]) == model
 
 
+@pytest.mark.parametrize(
+    ("name", "original", "weights"),
+    [
+        ("Qwen3-8B-FP8", "Qwen3-8B", "fp8"),
+        ("Qwen2.5-7B-Instruct-GPTQ-Int8", "Qwen2.5-7B-Instruct", "int8"),
+        ("Llama-3.3-70B-Instruct-quantized.w4a16", "Llama-3.3-70B-Instruct", "int4"),
+        ("DeepSeek-R1-0528-FP4", "DeepSeek-R1", "nvfp4"),
+    ],
+)
+def test_a_precision_after_a_catalog_name_gives_an_estimate(name, original, weights):
+    model = load_model(name)
+    assert (model.name, model.weight_bytes) == (name, load_model(original, weights).weight_bytes)
+    assert "was not read" in model.estimated
+
+
 def test_an_alias_keeps_its_own_hub_id_for_the_launch_command():
     assert load_model("https://huggingface.co/meta-llama/Llama-3.1-8B").name == "meta-llama/Llama-3.1-8B"
 
@@ -52,7 +67,7 @@ def test_a_bare_size_gives_an_estimated_model_of_that_size(size, params):
     ("name", "message"),
     [
         ("qwen3-32bb", "Did you mean 'Qwen3-32B'"),
-        ("Qwen3-8B-AWQ", "'Qwen/Qwen3-8B' with --weights int4"),
+        ("Qwen3-8B-quantized", "Unknown model"),
         ("0b", "from 200m to 3t"),
         (" ", "No model is named"),
         ("./nowhere/config.json", "no file or folder"),
