@@ -12,6 +12,7 @@ import typer
 from ..catalog.dtypes import Dtype
 from ..catalog.errors import InputError
 from ..roofline.serving.bounds import (
+    MAX_BURST,
     MAX_CLIENTS,
     MAX_CONVERSATIONS,
     MAX_MILLISECONDS,
@@ -130,7 +131,7 @@ Rate = Annotated[
 ]
 PeakRate = Annotated[Amount, amount("--peak-rate", help="The rate that the fleet must carry.", most=MAX_RATE)]
 Burstiness = Annotated[Amount, amount("--burstiness", help="1 is Poisson; less is burstier.", most=1000)]
-Burst = Annotated[Count, count("--burst", help="Extra requests in one burst.", least=0, most=MAX_CLIENTS)]
+Burst = Annotated[Count, count("--burst", help="Extra requests in one burst.", least=0, most=MAX_BURST)]
 BurstSeconds = Annotated[Amount, _share("--burst-seconds", "Length of that burst; 20 by default.", most=3600)]
 Conversations = Annotated[
     Count, count("--conversations", help="Open conversations whose cache must be kept.", most=MAX_CONVERSATIONS)

@@ -16,6 +16,7 @@ from .workload import Workload
 
 # An option that needs both so many times the GPUs of the best so far, and so many more, is no runner-up.
 _FAR_BEHIND = 1.3, 4
+_QUICK_CROWD = 500  # requests at once on one replica, which is still quick to simulate
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,12 @@ class Search:
     def rank(self, candidates: Sequence[Candidate]) -> list[Sized]:
         """The best first. Each card's and precision's best is always among them."""
         found: list[Sized] = []
+        one_family = len({candidate.family for candidate in candidates}) == 1
         for candidate in sorted(candidates, key=lambda candidate: candidate.replica.gpus):
             rivals = [self._gpus(sized) for sized in found if sized.candidate.family == candidate.family]
-            best = min(rivals, default=math.inf)
-            gpus = max(_FAR_BEHIND[0] * best, best + _FAR_BEHIND[1])
+            gpus = min(rivals, default=math.inf)
+            if one_family:  # otherwise the runners-up are the other families
+                gpus = max(_FAR_BEHIND[0] * gpus, gpus + _FAR_BEHIND[1])
             if sized := self._size(candidate, most=int(min(MAX_REPLICAS, gpus / candidate.replica.gpus))):
                 found.append(sized)
         if not found:
@@ -113,8 +116,11 @@ class Search:
         return Sized(candidate, count, binding)
 
     def _for_load(self, replica: Replica, workload: Workload) -> float:
-        """The replicas that the rate and the open conversations need, whatever the latency."""
+        """The replicas that the load and the open conversations need, whatever the latency."""
         share = (replica.utilisation(workload, 1) or 0) / self.sizing.utilisation
+        # TPOT leaves out the wait, so one replica would meet it with every other client in the queue.
+        if self.targets.limits.keys() == {"tpot_ms"} and not workload.design_rate:
+            share = workload.clients / replica.most_running(workload)
         return max(share, _replicas_for_conversations(replica, workload))
 
     def _for_targets(self, replica: Replica, workload: Workload, least: int, most: int) -> int | None:
@@ -126,17 +132,19 @@ class Search:
                 return False
             return not misses(replica.serve(workload, replicas))
 
-        if holds(least):
-            return least
+        crowd = workload.burst if workload.design_rate else workload.clients
+        first = min(most, max(least, crowd // _QUICK_CROWD))
+        if holds(first):
+            return _bisect(holds, least - 1, first)
         if misses(replica.serve_alone(workload)):
             return None
-        return _first_that_holds(holds, least, most)
+        return _gallop(holds, first, most)
 
     def _gpus(self, sized: Sized) -> int:
         return (sized.serving + self.sizing.spare) * sized.candidate.replica.gpus
 
     def _merit(self, sized: Sized) -> tuple[float, ...]:
-        """Among equals in price and count, the simplest: no pipeline, then the smallest replicas, which fail apart."""
+        """Among equals in price and count, the simplest: no pipeline, then small replicas, then the fastest."""
         replica, gpus = sized.candidate.replica, self._gpus(sized)
         cost = gpus * (sized.candidate.price or 1)
         fails = bool(self.sizing.replicas and self.problems(replica, sized.binding, sized.serving))
@@ -146,7 +154,7 @@ class Search:
             *order,
             replica.deployment.pp > 1,
             replica.gpus,
-            replica.utilisation(sized.binding, sized.serving) or 0,
+            replica.serve(sized.binding, sized.serving).statistic("latency_ms", "mean"),
         )
 
     def _why_not(self, candidates: Sequence[Candidate]) -> str:
@@ -170,13 +178,15 @@ def _replicas_for_conversations(replica: Replica, workload: Workload) -> float:
     return (workload.conversations or 0) * (1 + workload.growth) / replica.requests_that_fit(workload)
 
 
-def _first_that_holds(holds: Callable[[int], bool], fails: int, most: int) -> int | None:
-    """Gallops up from a count that fails, then bisects."""
+def _gallop(holds: Callable[[int], bool], fails: int, most: int) -> int | None:
+    """The first count above `fails` that holds, if any does up to `most`."""
     stride = max(1, fails // 4)
     while fails < most and not holds(enough := min(most, fails + stride)):
         fails, stride = enough, 2 * stride
-    if fails >= most:
-        return None
+    return _bisect(holds, fails, enough) if fails < most else None
+
+
+def _bisect(holds: Callable[[int], bool], fails: int, enough: int) -> int:
     while enough - fails > 1:
         middle = (fails + enough) // 2
         fails, enough = (fails, middle) if holds(middle) else (middle, enough)

@@ -24,15 +24,17 @@ def smallest_layout(deployment: Deployment, setup: Setup) -> Deployment:
 
 
 def layouts_to_search(deployment: Deployment, setup: Setup, gpus_per_node: int) -> list[Deployment]:
-    """Each TP within a node, with the fewest pipeline stages that fit and, within a node, a few more."""
+    """Each TP with the fewest pipeline stages that fit, and a few more. Only the widest TP may outgrow a node."""
     if deployment.gpu.compute_capability is None:  # a CPU has no peers
         return [smallest_layout(deployment, setup)]
     legal = valid_tps(deployment.model, deployment.expert_parallel)
     depths = 2 if deployment.gpu.has_nvlink else 4  # over PCIe, stages are often a better use of cards than TP
+    tps = [setup.tp] if setup.tp else [tp for tp in legal if tp <= gpus_per_node]
     layouts: list[Deployment] = []
-    for tp in [setup.tp] if setup.tp else [tp for tp in legal if tp <= gpus_per_node]:
+    for tp in tps:
         fitting = list(islice(_pipelines_that_fit(replace(deployment, tp=tp), setup), depths))
-        layouts += fitting[:1] + [layout for layout in fitting[1:] if tp * layout.pp <= gpus_per_node]
+        in_a_node = [layout for layout in fitting if tp * layout.pp <= gpus_per_node]
+        layouts += in_a_node or (fitting[:1] if tp == tps[-1] or setup.pp else [])
     return layouts or [smallest_layout(deployment, setup)]
 
 

@@ -10,6 +10,7 @@ from ...catalog.errors import InfeasibleError, InputError
 from ...catalog.models import Model, load_model
 from ..calibration import Calibration
 from .answer import Basis, Fleet, Layout, Load, Option, Plan, Scenario, SweepPoint
+from .bounds import MAX_REQUESTS_IN_A_SEARCH
 from .caveats import caveats
 from .cost import Cost, price_fleet
 from .fitted import engine_constants
@@ -37,6 +38,11 @@ class Planner:
         self.notes: list[str] = []
         self.models = [load_model(model, weights) for weights in sizing.precisions or (setup.weights,)]
         self.scenarios = [self._with_lengths(workload) for workload in scenarios]
+        if self._searches and any((workload.requests or 0) > MAX_REQUESTS_IN_A_SEARCH for workload in scenarios):
+            raise InputError(
+                f"A fleet search simulates the run many times, so --requests is at most {MAX_REQUESTS_IN_A_SEARCH:,}."
+                " Leave it out, or give --replicas."
+            )
         self.search = Search(self.scenarios, targets, sizing)
         self.constants = engine_constants(find_engine(setup.engine, setup.engine_version))
 
@@ -48,7 +54,7 @@ class Planner:
         binding = scenarios[self.scenarios.index(workload)]
         fleet = self._fleet(best, others)
         overheads = "none" if calibration.source == "spec" else self.constants.origin
-        warnings = caveats(replica, self.scenarios, fleet, binding.forecast)
+        warnings = caveats(replica, self.scenarios, self.targets, fleet, binding.forecast)
         return Plan(
             **asdict(binding.forecast),
             model=deployment.model.name,
@@ -75,6 +81,11 @@ class Planner:
             notes=list(dict.fromkeys(self.notes)),
             warnings=list(dict.fromkeys([*self.constants.warnings, *warnings])),
         )
+
+    @property
+    def _searches(self) -> bool:
+        has_goal = self.targets.limits or any(workload.design_rate for workload in self.scenarios)
+        return bool(has_goal) and not self.sizing.replicas
 
     def _with_lengths(self, workload: Workload) -> Workload:
         """Fills in any length that was not given, within the context that the model and the set-up allow."""
@@ -114,8 +125,7 @@ class Planner:
         if (mean := max(workload.mean_length for workload in self.scenarios)) > deployment.max_model_len:
             limit = "--max-model-len" if self.setup.max_model_len else "the model's trained length"
             raise InputError(f"Prompt plus reply is {mean:,} tokens, but {limit} is {deployment.max_model_len:,}.")
-        has_goal = self.targets.limits or any(workload.design_rate for workload in self.scenarios)
-        if has_goal and not self.sizing.replicas:
+        if self._searches:
             layouts = layouts_to_search(deployment, self.setup, self.sizing.gpus_per_node)
         else:
             layouts = [smallest_layout(deployment, self.setup)]

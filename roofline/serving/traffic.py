@@ -57,7 +57,9 @@ class Source:
         margin = 0 if workload.requests else 2 * in_flight
         scored = math.ceil((workload.requests or 0) / self.replicas) or min(max(SAMPLE, 2 * margin), LARGEST_SAMPLE)
         requests = self._draw(margin) + self._draw(scored) + self._draw(margin)
-        gaps = self.random.gamma(workload.burstiness, size=len(requests))
+        # Dealing a stream out at random brings the squared variation of its gaps, 1 / shape, towards Poisson's 1.
+        shape = 1 / (1 + (1 / workload.burstiness - 1) / self.replicas)
+        gaps = self.random.gamma(shape, size=len(requests))
         times = np.cumsum(gaps / gaps.mean() / rate)  # so that chance does not change the load itself
         for request, time in zip(requests, times.tolist(), strict=True):
             request.sent = time

@@ -3,7 +3,7 @@
 import msgspec
 
 from ...catalog.errors import InputError
-from .bounds import MAX_CLIENTS, MAX_CONVERSATIONS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS, Bounds, check_bounds
+from .bounds import MAX_BURST, MAX_CLIENTS, MAX_CONVERSATIONS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS, Bounds, check_bounds
 from .lengths import Lengths
 from .trace import Trace
 
@@ -19,7 +19,7 @@ _BOUNDS: Bounds = {
     "concurrency": (1, MAX_CLIENTS),
     "requests": (1, MAX_REQUESTS),
     "conversations": (1, MAX_CONVERSATIONS),
-    "burst": (0, MAX_CLIENTS),
+    "burst": (0, MAX_BURST),
     "burst_seconds": (0, 3600),
     "burstiness": (0.01, 1000),
     "shared_prefix": (0, MAX_TOKENS),

@@ -78,6 +78,7 @@ def test_a_failed_case_does_not_stop_the_rest(tmp_path, answer):
         ("--concurrency 0", 2, "--concurrency"),
         ("--rate nan", 2, "--rate"),
         ("--requests 1e12", 2, "200,000"),
+        ("--rate 5 --requests 50000", 2, "fleet search"),
         ("--ttft-slo -5", 2, "--ttft-slo"),
         ("--tpot-slo 5parsecs", 2, "500ms"),
         ("--tp 3", 2, "3"),

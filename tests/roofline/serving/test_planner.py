@@ -125,6 +125,32 @@ def test_clients_are_divided_among_replicas_to_meet_a_target():
     assert result.requests_per_s * result.latency_ms.mean / 1000 == pytest.approx(200)
 
 
+def test_a_tpot_target_is_not_met_by_leaving_clients_in_the_queue():
+    result = plan(Workload(concurrency=1000), gpu="l40s", targets=Targets(tpot_ms=500))
+    assert result.fleet.replicas == math.ceil(1000 / result.requests_that_fit)
+
+
+def test_a_crowd_gets_the_smallest_fleet_even_if_that_is_below_the_first_guess():
+    load, targets = Workload(concurrency=2000, input_len=64, output_len=8), Targets(latency_ms=7000)
+    replicas = plan(load, targets=targets).fleet.replicas
+    assert 1 < replicas < 4
+    assert plan(load, targets=targets, sizing=Sizing(replicas=replicas - 1)).problems
+
+
+def test_more_replicas_smooth_bursty_arrivals():
+    result = plan(Workload(rate=5, burstiness=0.02), targets=Targets(ttft_ms=200))
+    assert result.fleet.replicas < 20
+
+
+def test_a_replica_spans_nodes_only_at_the_widest_tp():
+    fleet = plan(Workload(rate=1), model="DeepSeek-V3", setup=Setup()).fleet
+    assert [(option.layout.tp, option.layout.pp) for option in (fleet, *fleet.runners_up)] == [(8, 2)]
+
+
+def test_a_tie_between_cards_goes_to_the_faster():
+    assert plan(gpu=["l40s", "h100-sxm"]).layout.gpu == "h100-sxm"
+
+
 def test_an_impossible_target_names_one_that_works():
     with pytest.raises(InfeasibleError, match="cannot be met by any number") as refusal:
         plan(Workload(rate=2), targets=Targets(tpot_ms=1))
@@ -156,8 +182,19 @@ def test_the_search_covers_layouts_and_precisions():
     sizing = Sizing(precisions=("bf16", "fp8"))
     fleet = plan(Workload(rate=0.5), "l40s", "Qwen/Qwen3-32B", Setup(), sizing=sizing).fleet
     assert (fleet.layout.weights, fleet.gpus) == ("fp8", 1)
-    assert {"bf16"} < {option.layout.weights for option in fleet.runners_up}
-    assert [option.gpus for option in fleet.runners_up] == sorted(option.gpus for option in fleet.runners_up)
+    assert {(o.layout.weights, o.layout.tp, o.layout.pp) for o in fleet.runners_up} == {("bf16", 2, 1), ("bf16", 1, 2)}
+
+
+def test_runners_up_are_in_order_and_a_much_faster_one_is_pointed_out():
+    def search(targets):
+        return plan(Workload(rate=1), model="Qwen3-235B-A22B", setup=Setup(), targets=targets)
+
+    result = search(Targets())
+    gpus = [option.gpus for option in (result.fleet, *result.fleet.runners_up)]
+    assert len(gpus) > 2
+    assert gpus == sorted(gpus)
+    assert "--tpot-slo" in " ".join(result.warnings)
+    assert "--tpot-slo" not in " ".join(search(Targets(tpot_ms=1000)).warnings)
 
 
 def test_cost_and_break_even_by_hand():
