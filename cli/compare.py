@@ -78,9 +78,8 @@ def compare(
     contenders = _contenders(gpus, price)
     if report and any(_is_profile(report, name) for name in gpus):
         raise InputError(f"{report} is one of the profiles being compared. Name another file.")
-    if not model and (
-        any(value not in (None, False) for value in workload.values()) or any(c.count for c in contenders)
-    ):
+    given = any(value is not None and value is not False for value in workload.values())
+    if not model and (given or any(contender.count for contender in contenders)):
         raise InputError("A workload, an engine's set-up or a count such as 2xl40s needs a model: add --model.")
     prices = {contender.card.name: contender.price for contender in contenders}
     cards = list({contender.card.name: contender.card for contender in contenders}.values())

@@ -60,4 +60,4 @@ def _nearest_series(evidence: Evidence, wanted: Sequence[Operation], fixed: dict
         return shape + _EACH_MISSING_POINT * max(0, len(wanted) - len(series))
 
     shapes = grouped(rows, lambda row: tuple(getattr(row.op, name) for name in fixed)).values()
-    return min(shapes, key=distance, default=[])
+    return min([series for series in shapes if series[1:]] or shapes, key=distance, default=[])

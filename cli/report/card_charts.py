@@ -85,9 +85,7 @@ def _matmul(cards: Sequence[Card]) -> Chart:
     plots: list[Plot] = []
     for dtype in _DTYPES:
         ops = [Gemm(dtype, m, 8192, 8192) for m in (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)]
-        plots += _sweep(
-            cards, f"{dtype} weights of 8,192 × 8,192", ops, "Tokens in the step (M)", attrgetter("m"), True
-        )
+        plots += _sweep(cards, f"{dtype} weights, 8,192 × 8,192", ops, "Tokens in the step (M)", attrgetter("m"), True)
     caption = (
         "A card needs some hundreds of tokens in a step to reach its full rate."
         " Where only a burst was timed, the rate is limited to what the card can sustain."
@@ -117,25 +115,33 @@ def _sweep(
     x_of: Callable[[Operation], float],
     flops: bool = False,
 ) -> Iterator[Plot]:
-    """One plot, if any card has something to show in it."""
-    lines = []
+    """One plot, if any card has something to show. The title's shape, after a comma, stays if any card has it."""
+    lines, as_titled = [], False
     for place, card in enumerate(cards):
         if found := curve(card, wanted):
             rates = {x_of(op): (op.flops / 1e12 if flops else op.traffic / 1e9) / s for op, s in found.seconds.items()}
             shape = "".join(f", {name.replace('_', ' ')} {size:,}" for name, size in found.other_shape.items())
+            as_titled |= not shape
             label = f"{card.name} ({found.source}{shape})"
             lines.append(
                 Line(label, sorted(rates.items()), place, stroke_of(found.source), place, found.source == "borrowed")
             )
     if lines:
-        yield LinePlot(title, x_label, "TFLOP/s" if flops else "GB/s", lines, binary_x=True)
+        yield LinePlot(
+            title if as_titled else title.partition(",")[0],
+            x_label,
+            "TFLOP/s" if flops else "GB/s",
+            lines,
+            binary_x=True,
+        )
 
 
 def _burst(cards: Sequence[Card]) -> Chart:
+    gpus = [card for card in cards if card.gpu.id != "cpu"]  # a CPU is timed only in bursts
     plots = []
     for dtype in ("bf16", "fp8"):
         key = f"matmul.{dtype}"
-        if bars := [_burst_bar(card.name, card.figures[key]) for card in cards if key in card.figures]:
+        if bars := [_burst_bar(card.name, card.figures[key]) for card in gpus if key in card.figures]:
             plots.append(BarPlot(f"Matmul in {dtype}", "TFLOP/s", ("sustained", "only in a burst"), bars, "datasheet"))
     caption = "A card runs faster for a moment than it can under its power limit, and a server gets the slower rate."
     return Chart("burst", "Burst against sustained", f"{caption} {INFERRED}", plots)

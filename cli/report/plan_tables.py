@@ -11,6 +11,8 @@ from .document import Cell, Section, Table, Tile, labelled
 
 Fact = Callable[[Plan], Cell | str | None]
 
+_TOO_CLOSE = " The gap is within the forecast's error."
+
 
 def money(amount: float) -> str:
     return f"{amount:,.2f}" if amount >= 1 else figure(amount)
@@ -129,12 +131,13 @@ def _merit(best: Plan, rivals: Sequence[Plan], job: Job, entered: int) -> str:
 
 def _against(best: Plan, name: str, rival: Plan, job: Job) -> str:
     if best.cost is None or rival.cost is None:
-        return f"The runner-up is {name}. Give --price to rank them by cost."
+        is_close = rival.fleet.gpus == best.fleet.gpus and rival.latency_ms.mean < best.latency_ms.high
+        return f"The runner-up is {name}.{_TOO_CLOSE * is_close} Give --price to rank them by cost."
     unit = "an hour" if job.has_goal else "for a million output tokens"
     ours, theirs = job.bill(best.cost), job.bill(rival.cost)
     if money(ours) == money(theirs):
         return f"It costs {money(ours)} {unit} at your prices, as does the runner-up, {name}."
     # The cost of a token is only as sure as the throughput.
     is_close = not job.has_goal and ours < theirs < ours * best.output_tok_s.mean / best.output_tok_s.low
-    doubt = " That gap is within the forecast's error." * is_close
+    doubt = _TOO_CLOSE * is_close
     return f"It costs {money(ours)} {unit} at your prices, against {money(theirs)} for the runner-up, {name}.{doubt}"

@@ -1,5 +1,6 @@
 """The reports of `compare`, `show` and `plan`, each with its charts."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -43,9 +44,13 @@ def comparison_report(comparison: Comparison, job: Job | None = None, outcomes: 
 
 
 def _warnings(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[str]:
-    planned = [(each.contender.card.name, each.plan.warnings) for each in outcomes if each.plan]
-    named = [f"{name}: {warning}" for name, warnings in planned for warning in warnings]
-    return list(dict.fromkeys([*comparison.warnings, *named]))
+    """Each once, after the names of all that it applies to."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for outcome in outcomes:
+        for warning in outcome.plan.warnings if outcome.plan else ():
+            if warning not in outcome.contender.card.warnings:
+                names[warning].append(outcome.name)
+    return [*comparison.warnings, *(f"{card_tables.listed(each)}: {warning}" for warning, each in names.items())]
 
 
 def comparison_charts(cards: Sequence[Card], job: Job | None = None, outcomes: Sequence[Outcome] = ()) -> list[Chart]:

@@ -91,6 +91,12 @@ def test_an_assumed_workload_is_stated(run):
     assert "Assuming 1,024 tokens in and 256" in run("compare", "l40s", "l4", "--model", "Qwen3-0.6B")
 
 
+def test_a_narrow_win_on_borrowed_figures_says_so(run):
+    printed = run("compare", "h200-sxm", "h200-nvl", *SMALL_JOB)
+    assert "within the forecast's error" in printed
+    assert "1 × H200 NVL are borrowed" in printed
+
+
 def test_when_no_card_will_do_the_answer_is_no(run):
     assert run("compare", "1xl4", "1xl40s", *SMALL_JOB, exit_code=1).startswith("None of these can serve")
 
