@@ -6,7 +6,7 @@ from ...roofline.api import Plan
 from ...roofline.contest import Job, Outcome
 from ...roofline.serving.forecast import METRIC_NAMES, Metric, Statistic
 from ..plan_view import counted, describe_layout, describe_load, describe_range
-from ..terminal import duration, figure, gib, percent
+from ..terminal import figure, gib, percent
 from .document import Cell, Section, Table, Tile, labelled
 
 Fact = Callable[[Plan], Cell | str | None]
@@ -110,8 +110,8 @@ def serving_verdict(outcomes: Sequence[Outcome], ranked: Sequence[Outcome], job:
     reasons = [_against(best, *rival, job) for rival in rivals[:1]]
     quickest, fastest = min(plans, key=lambda named: named[1].latency_ms.mean)
     if fastest is not best:
-        times = (duration(plan.latency_ms.mean / 1e3) for plan in (fastest, best))
-        reasons.append(f"{quickest} replies soonest: in {' against '.join(times)}.")
+        times = (f"{figure(plan.latency_ms.mean / 1e3)} s" for plan in (fastest, best))
+        reasons.append(f"{quickest} finishes a reply soonest: in {' against '.join(times)}.")
     if borrowed := [name for name, plan in plans if plan.calibration.source == "borrowed"]:
         reasons.append(
             f"The figures for {', '.join(borrowed)} are borrowed from another card: probe one before buying."
