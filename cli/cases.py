@@ -1,6 +1,7 @@
 """Commands that answer a question: in words, as JSON, or once for each row of a `--cases` table."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ MOST_CASES = 10_000
 _MAY_NAME_FILES = ("model", "gpu", "trace", "workload")  # relative to the table, if not to the working folder
 _GIVEN = "roofcast.given"
 _NUMERIC_METAVARS = {"N": Row.integer, "X": Row.number}
+_MAYBE_NUMERIC_METAVARS = ("TIME", "PRICE")  # which may instead have a unit, or be a list
 
 Cases = Annotated[
     Path | None,
@@ -108,6 +110,9 @@ class Question(TyperCommand):
         text = row.text(column)
         if read := _NUMERIC_METAVARS.get(param.metavar or ""):
             return param.name, read(row, column)
+        if param.metavar in _MAYBE_NUMERIC_METAVARS:
+            with suppress(InputError):
+                text = f"{row.number(column):f}"
         if param.name in _MAY_NAME_FILES and not _names_a_file(Path(text)) and _names_a_file(path.parent / text):
             text = str(path.parent / text)
         return param.name, [text] if param.multiple else text

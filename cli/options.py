@@ -16,15 +16,18 @@ _DTYPE_SPELLINGS = {
     "float32": "fp32",
     "fp8_e4m3": "fp8",
     "fp8_e5m2": "fp8",
+    **dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "w4a16"), "int4"),
     "auto": None,
 }
+_MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
 
 
 def count(*flags: str, help: str, most: int, least: int = 1, **settings: Any) -> Any:
-    """An option that takes a whole number from `least` to `most`."""
+    """An option that takes a whole number from `least` to `most`, which may be written as 32k."""
 
     def parse(given: str | int) -> int:
-        value = _number(given)
+        text = str(given)
+        value = _number(text[:-1]) * _MULTIPLES[text[-1]] if text[-1:] in _MULTIPLES else _number(text)
         if not (least <= value <= most and value.is_integer()):
             raise typer.BadParameter(f"{given!r} is not a whole number from {least:,} to {most:,}.")
         return int(value)

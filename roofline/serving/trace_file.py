@@ -13,7 +13,7 @@ import numpy as np
 
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import GIB, open_text, read_json
-from ..tables import column_key, open_table
+from ..tables import Row, column_key, open_table
 from .bounds import MAX_TOKENS
 from .timestamps import to_seconds
 from .trace import Trace
@@ -31,6 +31,7 @@ _SPELLINGS = {
     "cached": "cached_tokens cache_read_tokens",
 }
 _TIME_SUFFIXES = ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns", "_utc")
+_NO_VALUE = ("null", "none", "n/a", "-")  # as gateways export a failed request's tokens
 _NUMERAL = re.compile(r"[\d.,\s]+")
 _BLOCKS_REMEMBERED = 200_000  # far more than a pool holds
 
@@ -113,6 +114,8 @@ class _Roles:
 
 def _entries(path: Path, roles: _Roles) -> Iterator[_Entry]:
     with open_text(path, MAX_BYTES) as file:
+        if not file.seekable():
+            raise InputError(f"{path} is a pipe, and a log is read twice. Save it to a file.")
         opening = "".join(file.read(4096).split())
     if opening.startswith("[{"):
         return _from_objects(path, enumerate(read_json(path), start=1), roles)
@@ -126,7 +129,16 @@ def _from_table(path: Path, roles: _Roles) -> Iterator[_Entry]:
         prompt, reply, cached, time = roles.assign(table.columns)
         for row in table:
             stamp = row.number(time) if _NUMERAL.fullmatch(row.text(time)) else row.text(time)
-            yield _Entry(row.line, row.integer(prompt), row.integer(reply), row.integer(cached), stamp)
+            yield _Entry(row.line, _count(row, prompt), _count(row, reply), _count(row, cached), stamp)
+
+
+def _count(row: Row, column: str) -> int | None:
+    try:
+        return row.integer(column)
+    except InputError:
+        if row.text(column).casefold() in _NO_VALUE:
+            return None
+        raise
 
 
 def json_lines(path: Path, limit: int) -> Iterator[tuple[int, Any]]:

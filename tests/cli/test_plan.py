@@ -30,7 +30,9 @@ def test_json_has_the_documented_fields(answer):
 
 def test_vllms_spellings_and_units_of_time(answer):
     ours = "--tp 2 --pp 1 --kv-dtype fp8 --memory-fraction 0.8 --ttft-slo 2000"
+    ours += " --weights int4 --max-model-len 32768 --max-num-batched-tokens 4000"
     theirs = "--tensor-parallel-size 2 --pp 1 --kv-cache-dtype fp8_e4m3 --gpu-memory-utilization 0.8 --ttft-slo 2s"
+    theirs += " --quantization awq --max-model-len 32K --max-num-batched-tokens 4k"
     assert answer(*PLAN, *ours.split()) == answer(*PLAN, *theirs.split())
 
 
@@ -63,6 +65,12 @@ def test_with_no_gpu_named_the_newest_profile_is_used(capsys):
     assert main(PLAN[:2]) == 0
     text = capsys.readouterr().out
     assert all(words in text for words in ("L40S", "your newest profile", path.stem))
+
+
+def test_prices_and_targets_in_a_table_may_have_decimal_commas(tmp_path, answer):
+    (cases := tmp_path / "cases.csv").write_text("price;ttft_slo\n2,25;2.500,5\n$3;2s\n")
+    rows = answer(*PLAN, "--replicas", 1, "--cases", cases)
+    assert [(row["cost"]["per_hour"], row["targets"]["ttft_ms"]) for row in rows] == [(2.25, 2500.5), (3, 2000)]
 
 
 def test_a_failed_case_does_not_stop_the_rest(tmp_path, answer):

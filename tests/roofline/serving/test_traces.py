@@ -1,5 +1,7 @@
 import json
+import os
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +81,20 @@ def test_a_gateway_names_its_own_columns(read):
 def test_a_bad_log_names_its_fault(read, text, cause):
     with pytest.raises(InputError, match=cause):
         read(text)
+
+
+def test_failed_requests_are_left_out_and_counted(read):
+    trace = read("prompt_tokens,completion_tokens\n10,NULL\n-,-\n20,5\n30,N/A\n")
+    assert (trace.prompts.tolist(), trace.replies.tolist()) == ([20], [5])
+    assert "left out 3 rows" in trace.notes[0]
+
+
+def test_a_pipe_is_refused_rather_than_read_from_its_middle():
+    reading, writing = os.pipe()
+    with os.fdopen(reading), os.fdopen(writing, "w") as pipe:
+        print("prompt_tokens,completion_tokens\n20,5", file=pipe, flush=True)
+        with pytest.raises(InputError, match="is a pipe"):
+            read_trace(Path(f"/dev/fd/{reading}"))
 
 
 def test_too_many_rows_are_refused(read, monkeypatch):
