@@ -10,8 +10,10 @@ _RISING_CONCURRENCY = "2 4 8 16 32 64 128"
 
 
 def benchmarks(tool: str, deployment: Deployment, workload: Workload, replicas: int) -> dict[str, str]:
-    def bench(prompt: int, reply: int, load: str) -> str:
-        return f"{tool} --random-input-len {prompt} --random-output-len {reply} {load}"
+    """Each has its own seed, or it would find the prompts of the one before in the server's prefix cache."""
+
+    def bench(prompt: int, reply: int, load: str, seed: int | str) -> str:
+        return f"{tool} --random-input-len {prompt} --random-output-len {reply} {load} --seed {seed}"
 
     def users(count: int) -> str:
         return f"--max-concurrency {count} --num-prompts {10 * count}"
@@ -23,13 +25,13 @@ def benchmarks(tool: str, deployment: Deployment, workload: Workload, replicas: 
         planned = f"--request-rate {rate:.3g} --num-prompts {max(100, round(120 * rate))}"
     else:
         planned = users(-(-workload.clients // replicas))
-    rising = bench(*usual, "--max-concurrency $users --num-prompts $((10 * users))")
+    rising = bench(*usual, "--max-concurrency $users --num-prompts $((10 * users))", seed="$users")
     return {
-        **({} if planned == users(1) else {"one replica's planned load": bench(*usual, planned)}),
-        "one user": bench(*usual, users(1)),
+        **({} if planned == users(1) else {"one replica's planned load": bench(*usual, planned, seed=1)}),
+        "one user": bench(*usual, users(1), seed=3),
         "rising concurrency": f"for users in {_RISING_CONCURRENCY}; do {rising}; done",
-        "long prompts, short replies": bench(long, short, users(8)),
-        "short prompts, long replies": bench(short, min(long, 2048), users(8)),
+        "long prompts, short replies": bench(long, short, users(8), seed=5),
+        "short prompts, long replies": bench(short, min(long, 2048), users(8), seed=7),
     }
 
 

@@ -1,13 +1,14 @@
 """The launch command starts the server that was planned."""
 
 import shlex
+import subprocess
 
 import msgspec
 import pytest
 from model_configs import write_config
 
 from roofcast.roofline import api
-from roofcast.roofline.api import Setup, Sizing
+from roofcast.roofline.api import Setup, Sizing, Workload
 
 
 def plan(model="Qwen3-8B", gpu="h100-sxm", **more):
@@ -74,3 +75,10 @@ def test_a_replica_that_spans_machines(engine, flag):
 @pytest.mark.parametrize(("version", "warns"), [("0.6.3", True), ("0.10.1rc1", False), ("0.35.9", False), ("35", True)])
 def test_a_version_that_the_catalog_does_not_describe_draws_a_warning(version, warns):
     assert any("roofcast knows vLLM" in w for w in plan(setup=Setup(engine_version=version)).warnings) == warns
+
+
+def test_no_benchmark_can_hit_the_prompts_of_another_in_the_prefix_cache():
+    launch = plan(workload=Workload(concurrency=8)).launch
+    script = "\n".join(command.replace(launch.benchmark_tool, "echo") for command in launch.benchmarks.values())
+    runs = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout.splitlines()
+    assert len({int(run.split("--seed ")[1]) for run in runs}) == len(runs) == 11
