@@ -11,10 +11,9 @@ from ..catalog.files import GIB
 from ..catalog.models import Model
 from ..catalog.models.quantization import with_weights
 from .memory import Deployment, Memory, budget
-from .sharding import valid_tps
+from .sharding import GPUS_PER_HOST, valid_tps
 
-GPUS_PER_HOST = 8
-_MOST_STAGES = 16
+MOST_STAGES = 16
 _LENGTH_STEP = 256
 _LOWER_PRECISIONS: tuple[Dtype, ...] = ("fp8", "int4")
 
@@ -70,7 +69,7 @@ def remedies(deployment: Deployment) -> Iterator[str]:
 def _fewest_gpus(deployment: Deployment) -> Deployment | None:
     """Tensor parallelism first, then pipeline stages of the largest TP."""
     tps = host_tps(deployment)
-    depths = range(2, min(_MOST_STAGES, len(deployment.model.layers)) + 1)
+    depths = range(2, min(MOST_STAGES, len(deployment.model.layers)) + 1)
     layouts = [*((tp, 1) for tp in tps), *((tps[-1], pp) for pp in depths)]
     larger = (replace(deployment, tp=tp, pp=pp) for tp, pp in layouts if tp * pp > deployment.tp * deployment.pp)
     return next((layout for layout in larger if budget(layout).fits), None)

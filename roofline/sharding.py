@@ -13,6 +13,7 @@ from ..catalog.errors import InputError
 from ..catalog.models import Attention, Experts, LatentAttention, Layer, Linear, Mixer, Mlp, Model, Recurrent
 
 MAX_TP = 64
+GPUS_PER_HOST = 8
 
 
 class Stage(msgspec.Struct, frozen=True, dict=True, cache_hash=True):

@@ -11,11 +11,10 @@ from ..catalog.models import Layer, Model
 from .calibration import Calibration, Provenance
 from .forward import Chunk, Work, chunk_work, decode_work, handover_work, head_work, token_work
 from .operations import PROBE_ROUTING_SKEW, Gemm, Operation
-from .sharding import Stage, shard
+from .sharding import GPUS_PER_HOST, Stage, shard
 
 __all__ = ["Batch", "Chunk", "Cost", "Stepper"]
 
-GPUS_PER_HOST = 8
 # Timed alone, a tiny kernel repeats with its code and parameters cached. Between others it takes about this long.
 SHORTEST_KERNEL = 2.5e-6
 _REMEMBERED = 2**15
@@ -86,16 +85,6 @@ class Stepper:
         """Through every pipeline stage in turn."""
         attention = self.decode_seconds(batch.decodes, batch.context) + sum(map(self.chunk_seconds, batch.chunks))
         return self.token_seconds(batch.tokens) + self.head_seconds(batch.sequences) + attention
-
-    def stage_seconds(self, batch: Batch) -> float:
-        """In the slowest stage, which sets the pace of a full pipeline."""
-        if len(self.stages) == 1:
-            return self.seconds(batch)
-        layers = {layer: self._total(self._layer_work(layer, batch)) for layer, _ in self._kinds}
-        return max(
-            sum(count * layers[layer] for layer, count in stage.kinds) + self._total(self._exit_work(stage, batch))
-            for stage in self.stages
-        )
 
     def breakdown(self, batch: Batch) -> list[Cost]:
         """`seconds`, operation by operation."""

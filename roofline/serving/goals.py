@@ -7,6 +7,7 @@ import msgspec
 
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError
+from ..sharding import GPUS_PER_HOST
 from .bounds import MAX_MILLISECONDS, MAX_PRICE, MAX_REPLICAS, check_bounds
 from .forecast import METRIC_NAMES, Metric, Served, Statistic
 
@@ -52,7 +53,7 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
     utilisation: float = 0.7  # the design rate, as a share of the most at which the fleet still meets its targets
     spare: int = 0  # replicas
     replicas: int | None = None  # judge a fleet of this size, rather than find one
-    gpus_per_node: int = 8
+    gpus_per_node: int = GPUS_PER_HOST
     precisions: tuple[Dtype, ...] = ()  # of the weights, to search among
     objective: Objective | None = None  # cost where there are prices, and otherwise GPUs
 

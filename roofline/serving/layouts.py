@@ -7,12 +7,10 @@ from itertools import islice
 from msgspec.structs import replace
 
 from ...catalog.errors import InputError
-from ..fitting import host_tps, require_fit, smallest_tp
+from ..fitting import MOST_STAGES, host_tps, require_fit, smallest_tp
 from ..memory import Deployment, budget
 from ..sharding import valid_tps
 from .setup import Setup
-
-_MOST_STAGES = 16
 
 
 def smallest_layout(deployment: Deployment, setup: Setup) -> Deployment:
@@ -39,7 +37,7 @@ def layouts_to_search(deployment: Deployment, setup: Setup, gpus_per_node: int) 
 
 
 def _pipelines_that_fit(deployment: Deployment, setup: Setup) -> Iterator[Deployment]:
-    for pp in [setup.pp] if setup.pp else range(1, _MOST_STAGES + 1):
+    for pp in [setup.pp] if setup.pp else range(1, MOST_STAGES + 1):
         # An illegal layout is passed over here. If none is left, `smallest_layout` says what is wrong.
         with suppress(InputError):
             if budget(layout := replace(deployment, pp=pp)).fits:

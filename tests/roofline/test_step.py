@@ -102,7 +102,6 @@ def test_tensor_parallelism_pays_for_two_all_reduces_a_layer():
 def test_a_pipeline_divides_the_pace_but_not_the_latency():
     one, four = stepper(), stepper(pp=4)
     assert one.seconds(MIXED) < four.seconds(MIXED) < 1.02 * one.seconds(MIXED)
-    assert 1 / 4 < four.stage_seconds(MIXED) / four.seconds(MIXED) < 1 / 3
 
 
 def test_an_empty_batch_is_free():
