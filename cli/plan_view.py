@@ -161,11 +161,11 @@ def _fleet(fleet: Fleet, load: Load) -> Section:
 
 def _headroom(fleet: Fleet, load: Load) -> Iterator[str]:
     if fleet.replica_capacity and load.rate:
-        overload = f", so {load.rate:,.4g} would overload it" if load.rate >= fleet.replica_capacity else ""
+        overload = ", so one alone would be overloaded" if load.rate >= fleet.replica_capacity else ""
         yield f"One replica saturates at {figure(fleet.replica_capacity)} requests/s{overload}."
     if fleet.sized_for_rate and load.rate:
         planned = percent(load.rate / fleet.sized_for_rate)
-        yield f"Sized at {planned} utilisation: the plan holds up to {figure(fleet.sized_for_rate)} requests/s."
+        yield f"Sized at {planned} utilisation: the plan still holds at {figure(fleet.sized_for_rate)} requests/s."
     for outage in fleet.outages:
         used = f" at {percent(outage.utilisation)}" if outage.utilisation else ""
         left = f"{outage.replicas_left:,} left{used}; " if outage.replicas_left else ""

@@ -163,14 +163,14 @@ class Search:
             return list({miss.metric: miss for miss in sorted(misses, key=lambda miss: miss.forecast_ms)}.values())
 
         outcomes = {candidate.replica: idle_misses(candidate.replica) for candidate in candidates}
-        fastest = min(outcomes, key=lambda r: max((m.forecast_ms / m.target_ms for m in outcomes[r]), default=0))
-        if not (misses := outcomes[fastest]):
+        closest = min(outcomes, key=lambda r: max((m.forecast_ms / m.target_ms for m in outcomes[r]), default=0))
+        if not (misses := outcomes[closest]):
             return f"Even {MAX_REPLICAS:,} replicas would not do. Check the rate, the bursts and the targets."
         nearest = " and ".join(f"{METRIC_NAMES[m.metric]} {nearest_workable(m):,.10g} ms" for m in misses)
         return (
             f"The target cannot be met by any number of GPUs, because even with no other request to serve, on the"
-            f" fastest layout ({fastest}), {' and '.join(map(str, misses))}. The nearest workable target is {nearest};"
-            " a faster card, a smaller model, fewer bits or shorter requests would go lower."
+            f" layout that comes closest ({closest}), {' and '.join(map(str, misses))}. The nearest workable"
+            f" target is {nearest}; a faster card, a smaller model, fewer bits or shorter requests would go lower."
         )
 
 

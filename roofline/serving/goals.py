@@ -1,6 +1,7 @@
 """What the user asks of a fleet: latency targets, room to spare, and prices."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 import msgspec
@@ -67,7 +68,7 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
 class Prices(msgspec.Struct, frozen=True, kw_only=True):
     """In any one currency."""
 
-    gpu_hour: float | tuple[float, ...] | None = None  # with several cards, one for each
+    gpu_hour: float | Sequence[float] | None = None  # with several cards, one for each
     api_input: float = 0.0  # for a million tokens
     api_output: float = 0.0
 
@@ -80,7 +81,9 @@ class Prices(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def _hourly(self) -> tuple[float, ...]:
-        return self.gpu_hour if isinstance(self.gpu_hour, tuple) else () if self.gpu_hour is None else (self.gpu_hour,)
+        if isinstance(self.gpu_hour, Sequence):
+            return tuple(self.gpu_hour)
+        return () if self.gpu_hour is None else (self.gpu_hour,)
 
     def for_cards(self, cards: int) -> tuple[float | None, ...]:
         if self._hourly and len(self._hourly) != cards:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 
@@ -120,8 +121,9 @@ def _trtllm(deployment: Deployment, memory: Memory) -> str:
 
 def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[str]:
     model, engine = deployment.model, deployment.engine
-    if model.estimated and "/" not in model.name:
-        yield f"Put a real checkpoint in place of {model.name}."
+    made_up = model.estimated and "/" not in model.name and not Path(model.name).is_dir()
+    if made_up or model.name.endswith(".json"):
+        yield "Put a real checkpoint's folder or Hub id in place of the model's name."
     if model.converted_from and not _converts_at_load(deployment):
         yield (
             f"Name a checkpoint with {model.weights} weights in the command: {engine.title} does not make them from"

@@ -21,6 +21,12 @@ def smallest_layout(deployment: Deployment, setup: Setup) -> Deployment:
     return deployment
 
 
+def smallest_layout_for_nodes(deployment: Deployment, setup: Setup, gpus_per_node: int) -> Deployment:
+    """Where the smallest TP would outgrow a node, pipeline stages join the nodes instead."""
+    layout = smallest_layout(deployment, setup)
+    return layout if layout.tp <= gpus_per_node else layouts_to_search(deployment, setup, gpus_per_node)[0]
+
+
 def layouts_to_search(deployment: Deployment, setup: Setup, gpus_per_node: int) -> list[Deployment]:
     """Each TP with the fewest pipeline stages that fit, and a few more. Only the widest TP may outgrow a node."""
     if deployment.gpu.compute_capability is None:  # a CPU has no peers

@@ -17,7 +17,7 @@ from .fitted import engine_constants
 from .fleet import Candidate, Search, Sized
 from .goals import Prices, Sizing, Targets
 from .launch import launch
-from .layouts import layouts_to_search, smallest_layout
+from .layouts import layouts_to_search, smallest_layout_for_nodes
 from .replica import Replica
 from .setup import Setup
 from .workload import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Workload
@@ -116,7 +116,7 @@ class Planner:
                 except InfeasibleError as refusal:
                     refusals.append(refusal)
         if not candidates:
-            raise refusals[-1]
+            raise InfeasibleError(f"None of these fits. For one: {refusals[-1]}") if refusals[1:] else refusals[0]
         self.notes += map(str, refusals)
         return candidates
 
@@ -128,7 +128,7 @@ class Planner:
         if self._searches:
             layouts = layouts_to_search(deployment, self.setup, self.sizing.gpus_per_node)
         else:
-            layouts = [smallest_layout(deployment, self.setup)]
+            layouts = [smallest_layout_for_nodes(deployment, self.setup, self.sizing.gpus_per_node)]
         return [Replica(layout, card, self.constants.overheads) for layout in layouts]
 
     def _scenario(self, replica: Replica, workload: Workload, replicas: int) -> Scenario:

@@ -18,8 +18,9 @@ MAX_SCENARIOS = 20
 _FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(Workload)}
 
 
-def read_scenarios(path: Path, overrides: Mapping[str, Any] | None = None) -> list[Workload]:
+def read_scenarios(path: str | Path, overrides: Mapping[str, Any] | None = None) -> list[Workload]:
     """`overrides` are fields of Workload that replace the file's shared keys; a scenario's own still win."""
+    path = Path(path)
     document = read_toml(path)
     shared = {column_key(key): value for key, value in document.items() if not isinstance(value, dict | list)}
     if (version := shared.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
@@ -27,6 +28,8 @@ def read_scenarios(path: Path, overrides: Mapping[str, Any] | None = None) -> li
     tables = _scenario_tables(path, document) or [{"name": path.stem}]
     if len(tables) > MAX_SCENARIOS:
         raise InputError(f"{path} has {len(tables)} scenarios, and the limit is {MAX_SCENARIOS}.")
+    if moot := [key for key in overrides or () if all(key in table for table in tables)]:
+        raise InputError(f"Every scenario of {path} sets {moot[0]}, so giving it again would change nothing.")
     scenarios = []
     for table in tables:
         try:

@@ -47,8 +47,9 @@ class _Entry(NamedTuple):
     blocks: Any = None  # hashes of the prompt's blocks, each standing for the whole prefix up to it
 
 
-def read_trace(path: Path, columns: Mapping[str, str] | None = None) -> Trace:
+def read_trace(path: str | Path, columns: Mapping[str, str] | None = None) -> Trace:
     """`columns` names the log's own columns for any of `input`, `output`, `time` and `cached`."""
+    path = Path(path)
     roles = _Roles(path, columns or {})
     table, prefixes, skipped = array("q"), _Prefixes(), 0
     stamps: list[Any] = []

@@ -23,3 +23,12 @@ def test_the_python_examples(index, printed, capsys):
 def test_the_workload_file(tmp_path):
     (path := tmp_path / "load.toml").write_text(examples("planning.md", "toml")[0])
     assert [scenario.name for scenario in api.read_scenarios(path)] == ["normal", "long", "bad day"]
+
+
+def test_paths_may_be_strings_and_prices_a_list(tmp_path):
+    (tmp_path / "log.csv").write_text("prompt_tokens,completion_tokens\n20,5\n")
+    (tmp_path / "day.toml").write_text("concurrency = 2")
+    trace = api.read_trace(f"{tmp_path}/log.csv")
+    scenarios = api.read_scenarios(f"{tmp_path}/day.toml", {"trace": trace})
+    result = api.plan("Qwen3-8B", ["l40s", "h100-sxm"], scenarios, prices=api.Prices(gpu_hour=[1, 3]))
+    assert (result.load.input_len, result.load.concurrency, result.cost.per_hour) == (20, 2, 1)

@@ -82,3 +82,18 @@ def test_no_benchmark_can_hit_the_prompts_of_another_in_the_prefix_cache():
     script = "\n".join(command.replace(launch.benchmark_tool, "echo") for command in launch.benchmarks.values())
     runs = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout.splitlines()
     assert len({int(run.split("--seed ")[1]) for run in runs}) == len(runs) == 11
+
+
+def test_a_name_cannot_break_out_of_the_comments(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "two\nlines").mkdir()
+    write_config(folder, model_type="novel", architectures=["NovelForCausalLM"])
+    result = plan(folder.name)
+    assert result.estimated
+    assert not any("\n" in advice or "real checkpoint" in advice for advice in result.launch.advice)
+
+
+def test_a_size_or_a_lone_config_is_no_checkpoint(tmp_path):
+    config = (write_config(tmp_path) / "config.json").rename(tmp_path / "mine.json")
+    for name in ("8b", str(config)):
+        assert "real checkpoint" in plan(name).launch.advice[0]

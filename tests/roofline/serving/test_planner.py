@@ -147,6 +147,11 @@ def test_a_replica_spans_nodes_only_at_the_widest_tp():
     assert [(option.layout.tp, option.layout.pp) for option in (fleet, *fleet.runners_up)] == [(8, 2)]
 
 
+def test_tp_stays_within_small_nodes_without_a_search_too():
+    layout = plan(gpu="l40s", model="Llama-3.3-70B", setup=Setup(), sizing=Sizing(gpus_per_node=2)).layout
+    assert (layout.tp, layout.pp) == (2, 2)
+
+
 def test_a_tie_between_cards_goes_to_the_faster():
     assert plan(gpu=["l40s", "h100-sxm"]).layout.gpu == "h100-sxm"
 

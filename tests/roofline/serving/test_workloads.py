@@ -130,3 +130,9 @@ def test_tables_reproduce_a_bilinear_function(count, context):
 def test_tables_keep_the_stair_at_a_tile_edge():
     tiles = curve(lambda rows: math.ceil(rows / 128))
     assert (tiles(256), tiles(257), tiles(300)) == (2, 3, 3)
+
+
+def test_an_option_that_every_scenario_overrides_is_refused(tmp_path):
+    (path := tmp_path / "day.toml").write_text("[quiet]\nrate = 1\n[busy]\nrate = 9\n")
+    with pytest.raises(InputError, match=r"Every scenario .* sets rate"):
+        read_scenarios(path, {"rate": 100})
