@@ -7,14 +7,14 @@ from torch import Tensor
 
 from .launch import launch
 
-READ_BLOCK = 8192
-_BLOCK = 1024
+READ_BLOCK, _READ_WARPS = 8192, 8
+_BLOCK, _WARPS = 1024, 4
 
 
 def read(source: Tensor) -> Tensor:
     """The sum of each READ_BLOCK elements: just enough output that the loads cannot be dropped."""
     sums = source.new_empty(triton.cdiv(len(source), READ_BLOCK))
-    launch(_read, (len(sums),), source, sums, len(source), BLOCK=READ_BLOCK, num_warps=8)
+    launch(_read, (len(sums),), source, sums, len(source), BLOCK=READ_BLOCK, num_warps=_READ_WARPS)
     return sums
 
 
@@ -26,7 +26,7 @@ def read_reference(source: Tensor) -> Tensor:
 
 def write(target: Tensor) -> Tensor:
     """Fill `target` with a ramp: a constant would leave the data lines idle."""
-    launch(_write, (triton.cdiv(len(target), _BLOCK),), target, len(target), BLOCK=_BLOCK)
+    launch(_write, (triton.cdiv(len(target), _BLOCK),), target, len(target), BLOCK=_BLOCK, num_warps=_WARPS)
     return target
 
 
@@ -35,7 +35,7 @@ def write_reference(target: Tensor) -> Tensor:
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:
-    launch(_copy, (triton.cdiv(len(target), _BLOCK),), target, source, len(target), BLOCK=_BLOCK)
+    launch(_copy, (triton.cdiv(len(target), _BLOCK),), target, source, len(target), BLOCK=_BLOCK, num_warps=_WARPS)
     return target
 
 
@@ -45,7 +45,17 @@ def copy_reference(target: Tensor, source: Tensor) -> Tensor:
 
 def triad(target: Tensor, base: Tensor, step: Tensor, scale: float = 3.0) -> Tensor:
     """target = base + scale * step"""
-    launch(_triad, (triton.cdiv(len(target), _BLOCK),), target, base, step, scale, len(target), BLOCK=_BLOCK)
+    launch(
+        _triad,
+        (triton.cdiv(len(target), _BLOCK),),
+        target,
+        base,
+        step,
+        scale,
+        len(target),
+        BLOCK=_BLOCK,
+        num_warps=_WARPS,
+    )
     return target
 
 

@@ -111,6 +111,16 @@ def load_int4_tile(
 
 
 @triton.jit
+def prefetch_int4(
+    words: tl.tensor, first: tl.tensor, last: tl.tensor, first_row: tl.tensor, n: int, ROWS: tl.constexpr
+) -> None:
+    """Ask L2 for the first few of groups [first, last). A cache line holds two rows."""
+    groups = tl.minimum(first + tl.arange(0, 4), last - 1)[:, None]
+    lines = words + (groups * n + (first_row + 2 * tl.arange(0, ROWS // 2)[None, :]) % n) * 32
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, pack=1)
+
+
+@triton.jit
 def _carry(packed: tl.tensor, SHIFT: tl.constexpr, dtype: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     """The nibble at bit SHIFT, plus 128 in BF16 or 1,024 in FP16: setting mantissa bits is cheaper than converting."""
     bits: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400

@@ -86,5 +86,4 @@ def await_inputs(ARCH: tl.constexpr) -> None:
     """Wait until the kernel before has finished writing, and let the one after get ready."""
     if ARCH >= 90:
         cuda.gdc_wait()
-    if ARCH >= 90 and ARCH != 91:
         cuda.gdc_launch_dependents()

@@ -19,26 +19,26 @@ class Config:
     block_k_bytes: int
     warps: int
     stages: int
-    persistent: int = 1
-    flatten: bool = True
-    subtile: bool = False
+    per_sm: int = 1  # programs that stay on each SM, and share out the tiles
 
 
 # Each tile with the rate of an SM that runs it, relative to the best.
-_LARGE_SHARED_TILES = {
-    Config(128, 256, 128, 8, 4, subtile=True): 1.0,
+_HOPPER_TILES = {Config(128, 256, 128, 8, 4): 1.0, Config(128, 128, 128, 4, 5): 0.85, Config(64, 128, 128, 4, 6): 0.6}
+_BLACKWELL_TILES = {
+    Config(128, 256, 128, 8, 3): 1.0,
     Config(128, 128, 128, 4, 5): 0.85,
-    Config(64, 128, 128, 4, 6): 0.6,
+    Config(64, 128, 128, 4, 6): 0.5,
 }
-_SMALL_SHARED_TILES = {Config(128, 128, 64, 4, 4, subtile=True): 1.0, Config(64, 64, 128, 4, 4): 0.6}
-_THIN = Config(16, 32, 512, 2, 4, 2)
+_SMALL_SHARED_TILES = {Config(128, 128, 64, 4, 4, per_sm=2): 1.0, Config(64, 64, 128, 4, 4, per_sm=2): 0.6}
+_THIN = Config(16, 32, 512, 2, 4, per_sm=2)
+_THIN_ROWS = 32
 
 
 def choose_config(m: int, n: int, chip: Chip) -> Config:
     """The tile whose waves over the SMs finish first."""
-    if m <= 32:
+    if m <= _THIN_ROWS:
         return _THIN
-    rates = _LARGE_SHARED_TILES if chip.has_large_shared else _SMALL_SHARED_TILES
+    rates = {90: _HOPPER_TILES}.get(chip.arch, _BLACKWELL_TILES if chip.has_large_shared else _SMALL_SHARED_TILES)
 
     def duration(config: Config) -> float:
         waves = triton.cdiv(triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n), chip.sms)
@@ -59,15 +59,15 @@ def matmul(x: Tensor | Scaled, weights: Tensor | Scaled, config: Config | None =
     blocks = (
         (config.block_m, block_k),
         (config.block_n, block_k),
-        (config.block_m, config.block_n // (1 + config.subtile)),
+        (config.block_m, config.block_n // 2),
     )
     launch_early(
-        _matmul, (min(tiles, config.persistent * chip.sms or tiles),), chip,
+        _matmul, (min(tiles, config.per_sm * chip.sms),), chip,
         *(tiled(matrix, block, chip) for matrix, block in zip((x, weights, out), blocks, strict=True)),
         x_scale, weight_scale, m, n, k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=block_k,
         SUM=tl.int32 if x.dtype == torch.int8 else tl.float32,
-        FLATTEN=config.flatten and chip.has_tma, SUBTILE=config.subtile,
+        FLATTEN=chip.has_tma,
         num_warps=config.warps, num_stages=config.stages,
     )  # fmt: skip
     return out
@@ -81,7 +81,7 @@ def _parts(matrix: Tensor | Scaled) -> tuple[Tensor, Tensor | None]:
 def _matmul(
     x: tl.tensor, weights: tl.tensor, out: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor,
     m: int, n: int, k: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr,
-    FLATTEN: tl.constexpr, SUBTILE: tl.constexpr, ARCH: tl.constexpr,
+    FLATTEN: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     await_inputs(ARCH)
@@ -100,9 +100,7 @@ def _matmul(
         finished += tl.num_programs(0)
         tile_m, tile_n = locate_tile(finished, tiles_m, tiles_n)
         result = product if x_scale is None else product * scale
-        if SUBTILE:  # half the staging buffer, which leaves room for another stage of operands
-            first, second = result.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
-            store_tile(out, tile_m * BLOCK_M, tile_n * BLOCK_N, m, n, first)
-            store_tile(out, tile_m * BLOCK_M, tile_n * BLOCK_N + BLOCK_N // 2, m, n, second)
-        else:
-            store_tile(out, tile_m * BLOCK_M, tile_n * BLOCK_N, m, n, result)
+        # Storing in halves needs half the staging buffer, which leaves room for another stage of operands.
+        first, second = result.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
+        store_tile(out, tile_m * BLOCK_M, tile_n * BLOCK_N, m, n, first)
+        store_tile(out, tile_m * BLOCK_M, tile_n * BLOCK_N + BLOCK_N // 2, m, n, second)

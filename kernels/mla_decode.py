@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor, stack
 
 from .launch import Chip, await_inputs, chip_of, launch_early
-from .split_kv import LOG2_E, Partials, softmax_step, split_range, store_partial
+from .split_kv import LOG2_E, Partials, count_splits, softmax_step, split_range, store_partial
 
 
 @dataclass(frozen=True)
@@ -24,24 +24,31 @@ class Config:
     block: int  # tokens a step
     warps: int
     stages: int
-    splits: int
+    per_sm: int  # sequences are split until each SM has about this many programs
 
 
-def choose_config(batch: int, heads: int, tokens: int, chip: Chip) -> Config:
-    rows, block = 16, 32
-    programs = batch * triton.cdiv(heads, rows)
-    return Config(rows, block, 4, 2, max(1, min(2 * chip.sms // programs, triton.cdiv(tokens, block))))
+# For a few heads, and for many.
+_LARGE_SHARED_CONFIGS = (Config(16, 32, 4, 3, 2), Config(64, 64, 8, 2, 1))
+_SMALL_SHARED_CONFIG = Config(16, 32, 4, 3, 1)
+_MANY_HEADS = 64
+_SHORTEST_SPLIT = 128
+
+
+def choose_config(heads: int, chip: Chip) -> Config:
+    return _LARGE_SHARED_CONFIGS[heads >= _MANY_HEADS] if chip.has_large_shared else _SMALL_SHARED_CONFIG
 
 
 def mla_decode(q: Tensor, cache: LatentCache, scale: float, config: Config | None = None) -> Tensor:
     """q [batch, heads, latent_dim + rope_dim], with the key projection absorbed, gives [batch, heads, latent_dim]."""
     batch, heads, width = q.shape
     page, chip = cache.pool.shape[1], chip_of(q.device)
-    config = config or choose_config(batch, heads, cache.block_tables.shape[1] * page, chip)
+    config = config or choose_config(heads, chip)
+    head_groups, capacity = triton.cdiv(heads, config.heads), cache.block_tables.shape[1] * page
+    splits = count_splits(batch * head_groups, capacity // _SHORTEST_SPLIT, config.per_sm, chip)
     out = q.new_empty(batch, heads, cache.latent_dim)
-    partials = Partials.of(out, config.splits)
+    partials = Partials.of(out, splits)
     launch_early(
-        _mla_decode, (triton.cdiv(heads, config.heads), config.splits, batch), chip,
+        _mla_decode, (head_groups, splits, batch), chip,
         q, cache.pool, cache.block_tables, cache.lengths, partials.outputs, partials.log_weights,
         cache.block_tables.stride(0), heads, LOG2_E * scale,
         ROWS=config.heads, LATENT=cache.latent_dim, ROPE=width - cache.latent_dim, PAGE=page, BLOCK=config.block,

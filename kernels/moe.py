@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .elementwise import quantize_fp8, silu_mul, silu_mul_reference
 from .formats import Scaled, exact
-from .int4 import GROUP, Int4Weights, load_int4_tile
+from .int4 import Int4Weights, load_int4_tile
 from .launch import Chip, await_inputs, chip_of, launch, launch_early
 
 Weights = Tensor | Scaled | Int4Weights  # FP8 has a scale for each row
@@ -37,9 +37,23 @@ class Config:
     stages: int
 
 
+# By the most picks, for the average expert, that each serves: for 16-bit, FP8 and INT4 weights.
+_LARGE_SHARED_CONFIGS = {
+    1: (Config(16, 64, 128, 4, 4), Config(16, 64, 128, 4, 5), Config(16, 64, 128, 4, 5)),
+    8: (Config(16, 64, 128, 4, 3), Config(16, 128, 128, 4, 3), Config(16, 128, 128, 4, 3)),
+    64: (Config(64, 128, 128, 4, 3), Config(64, 128, 128, 4, 3), Config(64, 128, 128, 4, 3)),
+    2**31: (Config(128, 256, 64, 8, 3), Config(128, 256, 128, 8, 3), Config(128, 256, 128, 8, 3)),
+}
+_SMALL_SHARED_CONFIGS = {
+    8: (Config(16, 64, 128, 4, 3),) * 3,
+    2**31: (Config(64, 128, 64, 4, 3), Config(64, 128, 128, 4, 3), Config(64, 128, 128, 4, 3)),
+}
+
+
 def choose_config(picks_per_expert: float, weights: Weights, chip: Chip) -> Config:
-    block_m = min(max(triton.next_power_of_2(int(2 * picks_per_expert)), 16), 64)
-    return Config(block_m, 64, GROUP, 4, 3)
+    configs = _LARGE_SHARED_CONFIGS if chip.has_large_shared else _SMALL_SHARED_CONFIGS
+    wide, fp8, int4 = configs[min(most for most in configs if most >= picks_per_expert)]
+    return int4 if isinstance(weights, Int4Weights) else fp8 if isinstance(weights, Scaled) else wide
 
 
 def moe(x: Tensor, logits: Tensor, gate_up: Weights, down: Weights, top_k: int, config: Config | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """Decode attention over a paged KV cache of 16-bit or FP8 (e4m3) values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Chip, await_inputs, chip_of, launch_early
-from .split_kv import LOG2_E, Partials, softmax_step, split_range, store_partial
+from .split_kv import LOG2_E, Partials, count_splits, softmax_step, split_range, store_partial
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,26 @@ class Config:
     block: int  # tokens a step
     warps: int
     stages: int
-    splits: int
+    per_sm: int  # sequences are split until each SM has about this many programs
+    shortest: int  # but no split is shorter than this
 
 
-def choose_config(programs: int, tokens: int, head_dim: int, fp8: bool, chip: Chip) -> Config:
-    """For `programs` pairs of sequence and KV head, each with up to `tokens` to attend to."""
-    block = 64 if head_dim <= 128 else 32
-    return Config(block, 4, 5, max(1, min(2 * chip.sms // programs, triton.cdiv(tokens, block))))
+# By the most tokens, over all sequences and KV heads, that each serves: for a 16-bit cache, and for FP8.
+_LARGE_SHARED_CONFIGS = {
+    2**15: (Config(64, 4, 3, 2, 64), Config(64, 4, 3, 2, 64)),
+    2**18: (Config(64, 2, 3, 2, 256), Config(64, 4, 5, 2, 256)),
+    2**63: (Config(64, 2, 3, 2, 256), Config(64, 4, 5, 4, 256)),
+}
+_SMALL_SHARED_CONFIG = Config(64, 4, 3, 2, 64)
+_TUNED_HEAD_DIM = 128
+
+
+def choose_config(tokens: int, head_dim: int, fp8: bool, chip: Chip) -> Config:
+    config = _SMALL_SHARED_CONFIG
+    if chip.has_large_shared:
+        config = _LARGE_SHARED_CONFIGS[min(most for most in _LARGE_SHARED_CONFIGS if most >= tokens)][fp8]
+    # Wider heads take shorter blocks, which need the same shared memory.
+    return replace(config, block=config.block * _TUNED_HEAD_DIM // max(head_dim, _TUNED_HEAD_DIM))
 
 
 def paged_decode(q: Tensor, cache: PagedCache, window: int | None = None, config: Config | None = None) -> Tensor:
@@ -44,12 +57,13 @@ def paged_decode(q: Tensor, cache: PagedCache, window: int | None = None, config
     _, kv_heads, page, _ = cache.keys.shape
     chip, fp8 = chip_of(q.device), cache.keys.dtype == torch.float8_e4m3fn
     tokens = min(cache.capacity, window or cache.capacity)
-    config = config or choose_config(batch * kv_heads, tokens, head_dim, fp8, chip)
+    config = config or choose_config(batch * kv_heads * tokens, head_dim, fp8, chip)
+    splits = count_splits(batch * kv_heads, tokens // max(config.block, config.shortest), config.per_sm, chip)
     keys, values = (pool.view(torch.int16) if fp8 else pool for pool in (cache.keys, cache.values))
     out = q.new_empty(q.shape)
-    partials = Partials.of(out, config.splits)
+    partials = Partials.of(out, splits)
     launch_early(
-        _paged_decode, (kv_heads, config.splits, batch), chip,
+        _paged_decode, (kv_heads, splits, batch), chip,
         q, keys, values, cache.block_tables, cache.lengths, partials.outputs, partials.log_weights,
         q.stride(0), cache.block_tables.stride(0), heads // kv_heads, window or cache.capacity, LOG2_E * head_dim**-0.5,
         ROWS=max(triton.next_power_of_2(heads // kv_heads), 16), DIM=head_dim, PAGE=page, BLOCK=config.block,

@@ -13,6 +13,11 @@ from .launch import Chip, await_inputs, launch_early
 LOG2_E = math.log2(math.e)  # softmax runs in base 2, which the hardware has an instruction for
 
 
+def count_splits(programs: int, blocks: int, per_sm: int, chip: Chip) -> int:
+    """Enough that each SM has about `per_sm` programs, while every split still has a block of tokens."""
+    return max(1, min(per_sm * chip.sms // programs, blocks))
+
+
 @dataclass(frozen=True)
 class Partials:
     """Where each split leaves its attention output and the log of its weight. One split writes the answer itself."""

@@ -5,7 +5,6 @@ Run as `python compile_for.py 89`, in a process without TRITON_INTERPRET. Prints
 
 import json
 import sys
-from dataclasses import replace
 from itertools import product
 
 import torch
@@ -27,7 +26,6 @@ CHIPS = {
 }
 TOKENS = (1, 16, 17, 32, 33, 64, 65, 128, 192, 256, 257, 512, 1024, 2048, 8192)
 SHAPES = list(product((1024, 1280, 4096, 6144, 28672, 57344), (1024, 4096, 28672)))
-LOADS = list(product((1, 4, 16, 64, 256), (256, 1024, 4096, 32768)))
 
 
 class AbsentCard:
@@ -43,12 +41,6 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def distinct(configs):
-    """One of each kernel. Of those that differ only in splits, the one that also needs the merging kernel."""
-    by_splits = sorted(configs, key=lambda config: getattr(config, "splits", 0))
-    return {replace(config, splits=1) if hasattr(config, "splits") else config: config for config in by_splits}.values()
-
-
 def weights_in(dtype, *shape):
     *stack, n, k = shape
     if dtype == "int4":
@@ -60,9 +52,10 @@ def weights_in(dtype, *shape):
 
 
 def launch_matmuls(chip, narrow):
-    for config in distinct(w4a16.choose_config(m, *shape, chip) for m, shape in product(TOKENS, SHAPES)):
-        w4a16.w4a16(empty(512, 4096), weights_in("int4", 4096, 4096), config)
-    for config in distinct(matmul.choose_config(m, n, chip) for m, (n, _) in product(TOKENS, SHAPES)):
+    # With so few tiles, K is always split, which takes the most shared memory: partial sums are FP32.
+    for config in {w4a16.choose_config(m, *shape, chip) for m, shape in product(TOKENS, SHAPES)}:
+        w4a16.w4a16(empty(16, 1024), weights_in("int4", 1024, 1024), config)
+    for config in {matmul.choose_config(m, n, chip) for m, (n, _) in product(TOKENS, SHAPES)}:
         for dtype in (torch.bfloat16, torch.int8, *narrow):
             matmul.matmul(weights_in(dtype, 512, 4096), weights_in(dtype, 4096, 4096), config)
     for dtype, m, n in product(narrow, TOKENS, (1024, 57344)):
@@ -74,18 +67,15 @@ def launch_matmuls(chip, narrow):
 
 
 def launch_attention(chip):
-    tables, lengths = empty(4, 64, dtype=torch.int32), empty(4, dtype=torch.int32)
+    tables, lengths = empty(4, 32, dtype=torch.int32), empty(4, dtype=torch.int32)
     for head_dim, dtype in product((64, 128, 256), (torch.bfloat16, FP8)):
         cache = paged_decode.PagedCache(*[empty(256, 8, 16, head_dim, dtype=dtype)] * 2, tables, lengths)
-        choices = (
-            paged_decode.choose_config(8 * batch, tokens, head_dim, dtype == FP8, chip) for batch, tokens in LOADS
-        )
-        for config in distinct(choices):
+        configs = (paged_decode.choose_config(2**power, head_dim, dtype == FP8, chip) for power in range(32))
+        for config in set(configs):
             paged_decode.paged_decode(empty(4, 40, head_dim), cache, config=config)
     latents = mla_decode.LatentCache(empty(256, 64, 576), tables, lengths, 512)
-    choices = (mla_decode.choose_config(batch, heads, tokens, chip) for batch, tokens in LOADS for heads in (16, 128))
-    for config in distinct(choices):
-        mla_decode.mla_decode(empty(4, 128, 576), latents, 0.1, config)
+    for heads in (16, 128):
+        mla_decode.mla_decode(empty(4, heads, 576), latents, 0.1)
 
 
 def launch_small_kernels(narrow):

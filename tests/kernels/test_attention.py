@@ -47,16 +47,17 @@ def test_ragged_lengths_over_a_shuffled_pool(group, kv_heads, head_dim, page, fp
 
 @pytest.mark.parametrize("window", [None, 1, 70])
 @pytest.mark.parametrize("splits", [1, 3, 9])
-def test_splits_and_windows(splits, window):
+def test_splits_and_windows(splits, window, monkeypatch):
+    monkeypatch.setattr(paged, "count_splits", lambda *load: splits)
     cache, q = paged_cache([200, 5], 1, 64, 16, torch.float16), randn(2, 4, 64) * 3
-    config = paged.Config(block=32, warps=2, stages=3, splits=splits)
-    assert_close(paged.paged_decode(q, cache, window, config), paged.paged_decode_reference(q, cache, window))
+    assert_close(paged.paged_decode(q, cache, window), paged.paged_decode_reference(q, cache, window))
 
 
 @pytest.mark.parametrize("splits", [1, 2])
-def test_an_empty_sequence_gives_zeros(splits):
+def test_an_empty_sequence_gives_zeros(splits, monkeypatch):
+    monkeypatch.setattr(paged, "count_splits", lambda *load: splits)
     cache, q = paged_cache([0, 20], 1, 64, 16, torch.float16), randn(2, 4, 64)
-    out = paged.paged_decode(q, cache, config=paged.Config(block=32, warps=2, stages=3, splits=splits))
+    out = paged.paged_decode(q, cache)
     assert out[0].eq(0).all()
 
 
@@ -77,7 +78,7 @@ def test_full_size(lengths, dtype):
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize(
-    ("heads", "lengths"), [(4, [130]), (20, [1, 70, 33]), pytest.param(128, [4096, 900] * 8, marks=pytest.mark.gpu)]
+    ("heads", "lengths"), [(4, [300]), (20, [1, 70, 33]), pytest.param(128, [4096, 900] * 8, marks=pytest.mark.gpu)]
 )
 def test_mla_decode(heads, lengths, dtype):
     tables, length_tensor = shuffled_pages(lengths, 64)

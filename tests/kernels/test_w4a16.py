@@ -1,10 +1,11 @@
 import pytest
 import torch
-from hardware import DEVICE
+from hardware import DEVICE, HAS_GPU
 from tensors import HALF_DTYPES, assert_close, randn
 
 from roofcast.kernels.formats import matmul_reference
 from roofcast.kernels.int4 import GROUP, quantize_int4
+from roofcast.kernels.launch import Chip
 from roofcast.kernels.w4a16 import Config, w4a16
 
 
@@ -38,9 +39,12 @@ def test_matches_the_reference(m, n, k, zero_points, dtype):
 
 @pytest.mark.parametrize("tma", [False, True])
 @pytest.mark.parametrize("splits", [1, 2, 3, 5])
-def test_splits_need_not_divide_the_groups(splits, tma):
+def test_splits_need_not_divide_the_groups(splits, tma, monkeypatch):
+    monkeypatch.setattr(Config, "splits", lambda *shape: splits)
+    if not HAS_GPU:
+        monkeypatch.setattr(Chip, "has_tma", True)
     x, weights = randn(5, 5 * GROUP), quantize_int4(randn(80, 5 * GROUP))
-    config = Config(block_m=16, block_n=64, warps=4, stages=3, splits=splits, tma=tma)
+    config = Config(block_m=16, block_n=64, warps=4, stages=3, per_sm=1, tma=tma)
     assert_close(w4a16(x, weights, config), matmul_reference(x, weights))
 
 
