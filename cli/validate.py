@@ -112,7 +112,7 @@ def _fit_and_store(benchmarks: "Sequence[Benchmark]") -> "tuple[Fit, Path]":
         fit = fit_overheads(benchmarks)
     if not fit.generalises:
         warn("The fit forecasts the runs that were left out of it poorly. Check the set-up, or add runs.")
-    save_fitted(engine, fit.overheads, len(benchmarks))
+    save_fitted(engine, fit.overheads, len(benchmarks), fit.generalises)
     return fit, fitted_path(engine)
 
 

@@ -20,6 +20,7 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True):
     created: date
     runs: int
     overheads: Overheads
+    generalises: bool = True  # whether they forecast the runs that were left out of the fit
 
 
 class Constants(NamedTuple):
@@ -32,8 +33,14 @@ def fitted_path(engine: Engine) -> Path:
     return home() / "engines" / f"{engine.name}.json"
 
 
-def save_fitted(engine: Engine, overheads: Overheads, runs: int) -> None:
-    fitted = Fitted(engine_version=str(engine.version), created=date.today(), runs=runs, overheads=overheads)
+def save_fitted(engine: Engine, overheads: Overheads, runs: int, generalises: bool) -> None:
+    fitted = Fitted(
+        engine_version=str(engine.version),
+        created=date.today(),
+        runs=runs,
+        overheads=overheads,
+        generalises=generalises,
+    )
     write_atomic(fitted_path(engine), msgspec.json.format(msgspec.json.encode(fitted)) + b"\n")
 
 
@@ -47,7 +54,8 @@ def engine_constants(engine: Engine) -> Constants:
     except InputError as error:
         return shipped._replace(warnings=(f"Your fitted engine constants are not used: {error}",))
     origin = f"fitted to your {fitted.runs} benchmarks of {engine.title} {fitted.engine_version} on {fitted.created}"
-    return Constants(fitted.overheads, f"{origin} ({path})")
+    doubt = f"Your fitted engine constants forecast their own benchmarks poorly. Fit them again, or delete {path}."
+    return Constants(fitted.overheads, f"{origin} ({path})", () if fitted.generalises else (doubt,))
 
 
 def _load(path: Path) -> Fitted:

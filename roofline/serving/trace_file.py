@@ -58,8 +58,6 @@ def read_trace(path: str | Path, columns: Mapping[str, str] | None = None) -> Tr
         if not prompt or not reply:
             skipped += 1
             continue
-        if len(stamps) == MAX_ROWS:
-            raise InputError(f"{path} has more than {MAX_ROWS:,} requests. Keep its busiest day.")
         reuse = prefixes.reuse(entry.blocks, prompt) if isinstance(entry.blocks, list) else (cached, 0)
         table.extend((prompt, reply, *reuse))
         stamps.append(entry.time)
@@ -118,8 +116,11 @@ def _entries(path: Path, roles: _Roles) -> Iterator[_Entry]:
         if not file.seekable():
             raise InputError(f"{path} is a pipe, and a log is read twice. Save it to a file.")
         opening = "".join(file.read(4096).split())
-    if opening.startswith("[{"):
-        return _from_objects(path, enumerate(read_json(path), start=1), roles)
+        if opening.startswith("[{"):
+            return _from_objects(path, enumerate(read_json(path), start=1), roles)
+        file.seek(0)
+        if sum(not line.isspace() for line in file) > MAX_ROWS + 1:  # counting is ten times as quick as reading
+            raise InputError(f"{path} has more than {MAX_ROWS:,} requests. Keep its busiest day.")
     if opening.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
         return _from_objects(path, json_lines(path, MAX_BYTES), roles)
     return _from_table(path, roles)

@@ -62,6 +62,7 @@ class Benchmark:
         measured = msgspec.structs.asdict(self.run.measured)
         metrics = {name: _compare(value, getattr(forecast, name)) for name, value in measured.items() if value}
         warnings = [*self.assumed, *constants.warnings, *self.calibration.warnings, *replica.caveats]
+        warnings += [f"{workload.name} ran with {feature}, which is not modelled." for feature in self.run.unmodelled]
         if "tpot_ms" in metrics and not 1 / _WILDLY_OFF < 1 + metrics["tpot_ms"].error < _WILDLY_OFF:
             warnings.append(f"{workload.name} is far from its forecast: check its GPU, --tp, --weights and --engine.")
         return Validation(

@@ -19,6 +19,7 @@ MAX_RUNS = 500
 GUIDELLM_FORMAT = 2
 _EVENLY_SPACED = 1000.0  # as a burstiness
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
+_SERVER_INFO = ("server_info.server_args", "server_info")
 
 # Each fact about the server, under the names that SGLang's `server_info` and vLLM's `--metadata` give it.
 _SERVER_FACTS = {
@@ -50,6 +51,7 @@ class Run(msgspec.Struct, frozen=True):
     workload: Workload
     measured: Means
     server: dict[str, Any]
+    unmodelled: tuple[str, ...] = ()  # what the server did that no forecast allows for
 
 
 def read_runs(path: Path) -> list[Run]:
@@ -107,7 +109,7 @@ def _bench_serve(result: dict[str, Any]) -> Run:
     if lengths := _lengths_of_each(result, workload.requests):
         workload = msgspec.structs.replace(workload, trace=lengths, input_len=None, output_len=None, length_spread=0.0)
     measured = Means(*(_number(result, key) for key in ("mean_ttft_ms", "mean_tpot_ms", "output_throughput")))
-    return Run(workload, measured, _server(result))
+    return Run(workload, measured, _server(result), _unmodelled(result))
 
 
 def _lengths_of_each(result: dict[str, Any], completed: int | None) -> Trace | None:
@@ -130,8 +132,17 @@ def _length_spread(result: dict[str, Any]) -> float:
     return _number(result, "length_spread") or 0.0
 
 
+def _unmodelled(result: dict[str, Any]) -> tuple[str, ...]:
+    info = _find(result, *_SERVER_INFO)
+    used = {
+        "data parallelism": (_number(info, "dp_size") or 1) > 1,
+        "speculative decoding": _find(info, "speculative_algorithm"),
+    }
+    return tuple(feature for feature, on in used.items() if on)
+
+
 def _server(result: dict[str, Any]) -> dict[str, Any]:
-    info = _find(result, "server_info.server_args", "server_info")
+    info = _find(result, *_SERVER_INFO)
     stated = result | info if isinstance(info, dict) else result
     facts = {fact: _find(stated, *keys) for fact, keys in _SERVER_FACTS.items()}
     if not facts["engine"] and (info or str(result.get("backend")).startswith("sglang")):

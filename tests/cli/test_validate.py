@@ -148,6 +148,20 @@ def test_a_fit_recovers_a_slow_host_and_later_plans_use_it(save, capsys):
     assert "published" in api.plan(MODEL, "h100-sxm", setup=api.Setup(engine="sglang")).calibration.engine_overheads
 
 
+def test_later_plans_warn_of_a_fit_that_failed_its_own_test(save):
+    paths = [str(save(VLLM | {"mean_tpot_ms": tpot}, name=f"{tpot}.json")) for tpot in (10, 90)]
+    assert main(["validate", *paths, "--gpu", "h100-sxm", "--fit"]) == 0
+    assert "poorly" in api.plan(MODEL, "h100-sxm").warnings[0]
+
+
+def test_what_the_server_did_beyond_the_forecast_is_named(save, capsys):
+    path = save(VLLM | {"server_info": {"dp_size": 2, "speculative_algorithm": "EAGLE"}})
+    assert main(["validate", str(path), "--gpu", "h100-sxm"]) == 0
+    warnings = capsys.readouterr().err
+    assert "ran with data parallelism" in warnings
+    assert "ran with speculative decoding" in warnings
+
+
 def test_damaged_constants_are_passed_over_with_a_warning(home):
     (home / "engines").mkdir(parents=True)
     (home / "engines" / "vllm.json").write_text('{"runs": ')

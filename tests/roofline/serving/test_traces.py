@@ -97,10 +97,10 @@ def test_a_pipe_is_refused_rather_than_read_from_its_middle():
             read_trace(Path(f"/dev/fd/{reading}"))
 
 
-def test_too_many_rows_are_refused(read, monkeypatch):
+def test_too_many_rows_are_refused_before_any_is_read(read, monkeypatch):
     monkeypatch.setattr(trace_file, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="more than 2 requests"):
-        read("isl,osl\n1,1\n1,1\n1,1\n")
+        read("isl,osl\nbad,1\n1,1\n1,1\n")
 
 
 def test_a_log_without_times_needs_a_load(read):
