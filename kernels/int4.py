@@ -99,6 +99,8 @@ def load_int4_tile(
     rows = group * n + (first_row + tl.arange(0, ROWS)) % n
     pairs = group * (n // 2) + (first_row // 2 + tl.arange(0, ROWS // 2)) % (n // 2)
     packed = tl.load(words + rows[:, None] * 32 + tl.arange(0, 32)[None, :])
+    if ARCH == 90:
+        packed = _after_products(packed)
     even = tl.join(_carry(packed, 0, dtype, ARCH), _carry(packed, 8, dtype, ARCH))
     odd = tl.join(_carry(packed, 4, dtype, ARCH), _carry(packed, 12, dtype, ARCH))
     carried = tl.join(even, odd).reshape(ROWS, 4, 4, 2, 4).permute(0, 4, 2, 1, 3).reshape(ROWS, _GROUP)
@@ -118,6 +120,18 @@ def prefetch_int4(
     groups = tl.minimum(first + tl.arange(0, 4), last - 1)[:, None]
     lines = words + (groups * n + (first_row + 2 * tl.arange(0, ROWS // 2)[None, :]) % n) * 32
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, pack=1)
+
+
+@triton.jit
+def _after_products(packed: tl.tensor) -> tl.tensor:
+    """`packed`, once Hopper's tensor cores are done with the tile before, whose registers this one takes over.
+
+    Triton 3.6 does not wait for long enough, and the product is then wrong whenever the tensor cores fall behind.
+    """
+    return tl.inline_asm_elementwise(
+        "wgmma.wait_group.sync.aligned 0; mov.b32 $0, $4; mov.b32 $1, $5; mov.b32 $2, $6; mov.b32 $3, $7;",
+        "=r,=r,=r,=r,r,r,r,r", [packed], tl.int16, is_pure=True, pack=8,
+    )  # fmt: skip
 
 
 @triton.jit
