@@ -72,7 +72,7 @@ def test_from_a_wheel_it_probes_plans_and_reports(wheel, tmp_path):
     plan = json.loads(run(roofcast, "plan", "Qwen3-0.6B", "--gpu", "cpu.json", "--json", cwd=tmp_path))
     assert plan["calibration"]["source"] == "probed"
     run(roofcast, "compare", "h100-sxm", "l40s", "-o", "report.html", cwd=tmp_path)
-    assert "<svg" in (tmp_path / "report.html").read_text()
+    assert "data:image/svg+xml" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")

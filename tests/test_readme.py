@@ -30,7 +30,7 @@ def test_every_roofcast_command_succeeds(tmp_path, monkeypatch):
         assert main([*arguments, *ON_A_CPU.get(arguments[0], [])]) == 0, arguments
         if arguments[0] == "probe":  # the commands that follow expect a card's profile
             shutil.copy(CHECKOUT / "catalog/profiles/h100-sxm.json", arguments[arguments.index("-o") + 1])
-    assert "<svg" in Path("report.html").read_text()
+    assert "data:image/svg+xml" in Path("report.html").read_text()
 
 
 @pytest.mark.parametrize(("target", "runs"), [("run", "roofcast.cli.tour"), ("test", "pytest")])
