@@ -1,6 +1,6 @@
 """Decode attention over a paged KV cache of 16-bit or FP8 (e4m3) values."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -40,15 +40,16 @@ _LARGE_SHARED_CONFIGS = {
     2**63: (Config(64, 2, 3, 2, 256), Config(64, 4, 5, 4, 256)),
 }
 _SMALL_SHARED_CONFIG = Config(64, 4, 3, 2, 64)
-_TUNED_HEAD_DIM = 128
+_WIDE_HEAD_CONFIG = Config(32, 4, 3, 2, 64)
+_WIDE_HEAD_DIM = 256
 
 
 def choose_config(tokens: int, head_dim: int, fp8: bool, chip: Chip) -> Config:
-    config = _SMALL_SHARED_CONFIG
-    if chip.has_large_shared:
-        config = _LARGE_SHARED_CONFIGS[min(most for most in _LARGE_SHARED_CONFIGS if most >= tokens)][fp8]
-    # Wider heads take shorter blocks, which need the same shared memory.
-    return replace(config, block=config.block * _TUNED_HEAD_DIM // max(head_dim, _TUNED_HEAD_DIM))
+    if head_dim >= _WIDE_HEAD_DIM:
+        return _WIDE_HEAD_CONFIG
+    if not chip.has_large_shared:
+        return _SMALL_SHARED_CONFIG
+    return _LARGE_SHARED_CONFIGS[min(most for most in _LARGE_SHARED_CONFIGS if most >= tokens)][fp8]
 
 
 def paged_decode(q: Tensor, cache: PagedCache, window: int | None = None, config: Config | None = None) -> Tensor:

@@ -29,18 +29,19 @@ class Config:
     per_sm: int  # K is split until each SM has about this many programs
     tma: bool = False  # for the activations
 
+    def tiles(self, m: int, n: int) -> int:
+        return int(triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n))
+
     def splits(self, m: int, n: int, k: int, chip: Chip) -> int:
-        tiles = triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n)
-        return int(max(1, min(self.per_sm * chip.sms // tiles, k // GROUP // 2, _MOST_SPLITS)))
+        return max(1, min(self.per_sm * chip.sms // self.tiles(m, n), k // GROUP // 2, _MOST_SPLITS))
 
 
 # By the most tokens that each serves: for small weights, and for large ones.
 _LARGE_SHARED_CONFIGS = {
+    8: (Config(8, 64, 4, 4, 2), Config(8, 128, 4, 4, 3)),
     16: (Config(16, 64, 4, 4, 2), Config(16, 128, 4, 4, 3)),
     32: (Config(32, 64, 4, 4, 2), Config(32, 128, 4, 4, 3)),
     64: (Config(64, 64, 4, 4, 2), Config(64, 128, 4, 3, 2)),
-    256: (Config(128, 128, 8, 4, 1, tma=True), Config(128, 256, 8, 4, 1, tma=True)),
-    2**31: (Config(128, 128, 8, 4, 1, tma=True), Config(256, 128, 8, 3, 1, tma=True)),
 }
 _SMALL_SHARED_CONFIGS = {
     16: (Config(16, 64, 4, 4, 2),) * 2,
@@ -48,12 +49,28 @@ _SMALL_SHARED_CONFIGS = {
     128: (Config(64, 128, 4, 3, 1),) * 2,
     2**31: (Config(128, 128, 8, 3, 1),) * 2,
 }
+# For more tokens than its table serves: each tile with the rate of an SM that runs it, relative to the best.
+_LARGE_SHARED_TILES = {
+    Config(256, 128, 8, 3, 1, tma=True): 1.0,
+    Config(128, 128, 8, 4, 1, tma=True): 0.85,
+}
+_TILE_DEPTH = 512  # starting and storing a tile takes as long as this much more of K
+_SPLIT_DEPTH = 1024  # and so does summing its splits
 
 
 def choose_config(m: int, n: int, k: int, chip: Chip) -> Config:
     configs = _LARGE_SHARED_CONFIGS if chip.has_large_shared else _SMALL_SHARED_CONFIGS
-    small, large = configs[min(most for most in configs if most >= m)]
-    return large if n * k >= _LARGE_WEIGHTS else small
+    if m <= max(configs):
+        small, large = configs[min(most for most in configs if most >= m)]
+        return large if n * k >= _LARGE_WEIGHTS else small
+
+    def duration(config: Config) -> float:
+        splits = config.splits(m, n, k, chip)
+        waves = triton.cdiv(config.tiles(m, n) * splits, chip.sms)
+        depth = k / splits + _TILE_DEPTH + _SPLIT_DEPTH * (splits > 1)
+        return float(waves * config.block_m * config.block_n * depth / _LARGE_SHARED_TILES[config])
+
+    return min(_LARGE_SHARED_TILES, key=duration)
 
 
 def w4a16(x: Tensor, weights: Int4Weights, config: Config | None = None) -> Tensor:
@@ -64,7 +81,7 @@ def w4a16(x: Tensor, weights: Int4Weights, config: Config | None = None) -> Tens
     partials = out if splits == 1 else x.new_empty(splits, m, n, dtype=torch.float32)
     inputs = tiled(x, (config.block_m, GROUP), chip) if config.tma else x
     launch_early(
-        _w4a16, (triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n), splits), chip,
+        _w4a16, (config.tiles(m, n), splits), chip,
         inputs, weights.words, weights.scales, weights.zeros, partials, m, n, k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, STAGES=config.stages, num_warps=config.warps,
     )  # fmt: skip
