@@ -1,9 +1,8 @@
 import os
 
 import pytest
-from hypothesis import settings
-
 from hardware import HAS_GPU
+from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
