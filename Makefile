@@ -9,7 +9,7 @@ run: install
 	@$(BIN)/python -m roofcast.cli.tour
 
 test: lint types layers
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 install: .venv/installed
 

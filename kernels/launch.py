@@ -70,6 +70,7 @@ def _cuda_chip(device: torch.device) -> Chip:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    options["enable_fp_fusion"] = True  # no longer the default from Triton 3.10
     if rehearsal := _rehearsal.get():
         rehearsal.kernels.append(kernel.warmup(*args, grid=grid, **options))
     else:

@@ -38,7 +38,7 @@ _LEADS = {("bf16", CUBLAS), ("fp8", FP8_TENSORWISE), ("int4", TRITON)}
 _LEAD_GRIDS: dict[Scale, Grid] = {
     "full": Grid(((1024, 1024), (4096, 1024), *LAYER_SHAPES, LARGEST_SHAPE), _TOKENS, _HEAVY),
     "quick": Grid(_FEW_SHAPES, (1, 16, 64, 128, 256, 1024, 8192), (256, 1024, 8192)),
-    "cpu": Grid(((512, 512), (1024, 1024), (4096, 1024)), (1, 8, 32, 128)),
+    "cpu": Grid(((512, 512), (1024, 1024), (4096, 1024)), (1, 8, 64)),
 }
 _OTHER_GRIDS: dict[Scale, Grid] = {
     "full": Grid(_FEW_SHAPES, _FEW_TOKENS, (8192,)),

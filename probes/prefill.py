@@ -19,7 +19,7 @@ SHAPES: dict[Scale, list[tuple[int, int, int, int, int]]] = {
         (8, 1024, 32, 8, 128),
     ],
     "quick": [(1, tokens, 32, 8, 128) for tokens in (256, 1024, 8192)],
-    "cpu": [(1, tokens, 16, 8, 128) for tokens in (64, 256, 512)],
+    "cpu": [(1, tokens, 16, 8, 128) for tokens in (64, 128, 256)],
 }
 _SUSTAINED_FLOPS = 3e10  # enough to reach the power limit
 _CHECKED_QUERIES = 16
