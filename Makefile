@@ -9,7 +9,7 @@ run: install
 	@$(BIN)/python -m roofcast.cli.tour
 
 test: lint types layers
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --maxschedchunk 1
 
 install: .venv/installed
 
