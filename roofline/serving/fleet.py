@@ -132,6 +132,8 @@ class Search:
                 return False
             return not misses(replica.serve(workload, replicas))
 
+        if most < MAX_REPLICAS and not holds(most):  # one light run rules out a layout that cannot match its rivals
+            return None
         crowd = workload.burst if workload.design_rate else workload.clients
         first = min(most, max(least, crowd // _QUICK_CROWD))
         if holds(first):
