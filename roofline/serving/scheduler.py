@@ -215,7 +215,8 @@ class Simulation:
         totals.batch_integral += seconds * len(self._decoding)
         totals.context_integral += seconds * (self._context - steps * decodes / 2)
         totals.pool_integral += seconds * (self.pool_used - grown / 2)
-        totals.peak_pool = max(totals.peak_pool, self.pool_used)
+        if self.pool_used > totals.peak_pool:
+            totals.peak_pool = self.pool_used
         if self._obstacle == "KV pool":
             totals.seconds_short_of_pool += seconds
         elif self._obstacle:

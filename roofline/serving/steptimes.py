@@ -1,6 +1,7 @@
 """How long an engine's step takes: calibrated kernel time from tables, plus what the engine adds."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from ...catalog.schedulers import Overheads
 from ..step import Batch, Chunk, Stepper
@@ -18,6 +19,7 @@ class StepTimes:
         self._head = curve(stepper.head_seconds)
         self._decode = surface(stepper.decode_seconds)
         self._chunk = surface(lambda tokens, context: stepper.chunk_seconds(Chunk(tokens, context)))
+        self._overhead = cache(self._overhead_seconds)
         self._stages = len(stepper.stages)
         model = stepper.model
         self._launching = len(model.layers) * overheads.launch_us / 1e6
@@ -31,7 +33,7 @@ class StepTimes:
         """Under PP a step is dealt into one microbatch a stage, and they go round at the pace of the slowest."""
         if self._stages == 1:
             return self._pass(decodes, context, chunks)
-        return self._pass(-(-decodes // self._stages), context, self._heaviest_microbatch(chunks))
+        return self._pass(-(-decodes // self._stages), context, self._heaviest_microbatch(chunks) if chunks else ())
 
     def pass_seconds(self, batch: Batch) -> float:
         """Of one microbatch."""
@@ -39,7 +41,6 @@ class StepTimes:
         return self._pass(batch.decodes, batch.context, chunks)
 
     def _pass(self, decodes: int, context: float, chunks: Sequence[scheduler.Chunk]) -> float:
-        overheads = self.overheads
         tokens, sequences = decodes, decodes + len(chunks)
         attention = self._decode(decodes, context) if decodes else 0.0
         for length, cached in chunks:
@@ -48,8 +49,11 @@ class StepTimes:
         kernels = self._tokens(tokens) + self._head(sequences) + attention
         # No one CUDA graph covers a step with a prompt in it, so it goes no faster than its kernels are launched.
         device = max(kernels * self._prefill_factor, self._launching) if chunks else kernels * self._decode_factor
-        device += min(sequences, _SMALL_ALL_REDUCE_TOKENS) * self._each_peer
-        return device + overheads.step_ms / 1e3 + sequences * overheads.sequence_us / 1e6
+        return device + self._overhead(sequences)
+
+    def _overhead_seconds(self, sequences: int) -> float:
+        peers = min(sequences, _SMALL_ALL_REDUCE_TOKENS) * self._each_peer
+        return peers + self.overheads.step_ms / 1e3 + sequences * self.overheads.sequence_us / 1e6
 
     def _heaviest_microbatch(self, chunks: Sequence[scheduler.Chunk]) -> list[scheduler.Chunk]:
         if len(chunks) < 2:
