@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .launch import launch
 
-READ_BLOCK, _READ_WARPS = 8192, 8
-_BLOCK, _WARPS = 1024, 4
+READ_BLOCK, _READ_WARPS = 4096, 16
+_BLOCK, _WARPS = 2048, 16
 
 
 def read(source: Tensor) -> Tensor:

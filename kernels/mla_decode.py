@@ -28,7 +28,7 @@ class Config:
 
 
 # For a few heads, and for many.
-_LARGE_SHARED_CONFIGS = (Config(16, 32, 4, 3, 2), Config(64, 64, 8, 2, 1))
+_LARGE_SHARED_CONFIGS = (Config(16, 64, 8, 5, 1), Config(64, 64, 8, 3, 1))
 _SMALL_SHARED_CONFIG = Config(16, 32, 4, 3, 1)
 _MANY_HEADS = 64
 _SHORTEST_SPLIT = 128

@@ -35,9 +35,10 @@ class Config:
 
 # By the most tokens, over all sequences and KV heads, that each serves: for a 16-bit cache, and for FP8.
 _LARGE_SHARED_CONFIGS = {
-    2**15: (Config(64, 4, 3, 2, 64), Config(64, 4, 3, 2, 64)),
-    2**18: (Config(64, 2, 3, 2, 256), Config(64, 4, 5, 2, 256)),
-    2**63: (Config(64, 2, 3, 2, 256), Config(64, 4, 5, 4, 256)),
+    2**15: (Config(32, 2, 5, 2, 32), Config(64, 4, 5, 1, 64)),
+    2**17: (Config(16, 1, 5, 4, 128), Config(128, 4, 5, 1, 128)),
+    2**19: (Config(16, 1, 5, 4, 16), Config(64, 4, 5, 2, 64)),
+    2**63: (Config(64, 2, 3, 4, 64), Config(128, 4, 7, 1, 128)),
 }
 _SMALL_SHARED_CONFIG = Config(64, 4, 3, 2, 64)
 _WIDE_HEAD_CONFIG = Config(32, 4, 3, 2, 64)

@@ -17,7 +17,7 @@ from .tiles import load_tile, locate_tile, tiled
 _GROUP = tl.constexpr(GROUP)
 _SUM_BLOCK = 512
 _MOST_SPLITS = 16
-_LARGE_WEIGHTS = 2**25
+_LARGE_WEIGHTS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Config:
 
 # By the most tokens that each serves: for small weights, and for large ones.
 _LARGE_SHARED_CONFIGS = {
-    8: (Config(8, 64, 4, 4, 2), Config(8, 128, 4, 4, 3)),
-    16: (Config(16, 64, 4, 4, 2), Config(16, 128, 4, 4, 3)),
-    32: (Config(32, 64, 4, 4, 2), Config(32, 128, 4, 4, 3)),
-    64: (Config(64, 64, 4, 4, 2), Config(64, 128, 4, 3, 2)),
+    8: (Config(8, 32, 2, 6, 4), Config(8, 32, 2, 6, 4)),
+    16: (Config(16, 64, 4, 4, 2), Config(16, 64, 4, 6, 3)),
+    32: (Config(32, 64, 4, 4, 1), Config(32, 64, 4, 6, 3, tma=True)),
+    64: (Config(64, 64, 4, 4, 1, tma=True), Config(64, 64, 4, 3, 3, tma=True)),
 }
 _SMALL_SHARED_CONFIGS = {
     16: (Config(16, 64, 4, 4, 2),) * 2,
@@ -52,10 +52,13 @@ _SMALL_SHARED_CONFIGS = {
 # For more tokens than its table serves: each tile with the rate of an SM that runs it, relative to the best.
 _LARGE_SHARED_TILES = {
     Config(256, 128, 8, 3, 1, tma=True): 1.0,
-    Config(128, 128, 8, 4, 1, tma=True): 0.85,
+    Config(128, 128, 4, 4, 2, tma=True): 0.91,
+    Config(256, 64, 4, 3, 1, tma=True): 0.9,
+    Config(128, 64, 4, 4, 1, tma=True): 0.79,
+    Config(64, 64, 4, 4, 1, tma=True): 0.61,
 }
-_TILE_DEPTH = 512  # starting and storing a tile takes as long as this much more of K
-_SPLIT_DEPTH = 1024  # and so does summing its splits
+_TILE_DEPTH = 256  # starting and storing a tile takes as long as this much more of K
+_SPLIT_DEPTH = 512  # and so does summing its splits
 
 
 def choose_config(m: int, n: int, k: int, chip: Chip) -> Config:
