@@ -99,7 +99,7 @@ def load_int4_tile(
     rows = group * n + (first_row + tl.arange(0, ROWS)) % n
     pairs = group * (n // 2) + (first_row // 2 + tl.arange(0, ROWS // 2)) % (n // 2)
     packed = tl.load(words + rows[:, None] * 32 + tl.arange(0, 32)[None, :])
-    if ARCH == 90 and tl.extra.cuda.num_warps() >= 4:
+    if ARCH == 90:
         packed = _after_products(packed)
     even = tl.join(_carry(packed, 0, dtype, ARCH), _carry(packed, 8, dtype, ARCH))
     odd = tl.join(_carry(packed, 4, dtype, ARCH), _carry(packed, 12, dtype, ARCH))

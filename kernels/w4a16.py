@@ -38,7 +38,6 @@ class Config:
 
 # By the most tokens that each serves: for small weights, and for large ones.
 _LARGE_SHARED_CONFIGS = {
-    8: (Config(8, 32, 2, 6, 4), Config(8, 32, 2, 6, 4)),
     16: (Config(16, 64, 4, 4, 2), Config(16, 64, 4, 6, 3)),
     32: (Config(32, 64, 4, 4, 1), Config(32, 64, 4, 6, 3, tma=True)),
     64: (Config(64, 64, 4, 4, 1, tma=True), Config(64, 64, 4, 3, 3, tma=True)),
