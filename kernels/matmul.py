@@ -23,12 +23,7 @@ class Config:
 
 
 # Each tile with the rate of an SM that runs it, relative to the best.
-_HOPPER_TILES = {
-    Config(128, 256, 128, 8, 4): 1.0,
-    Config(128, 128, 128, 4, 5): 0.9,
-    Config(64, 128, 256, 4, 4): 0.69,
-    Config(64, 128, 128, 4, 6): 0.67,
-}
+_HOPPER_TILES = {Config(128, 256, 128, 8, 4): 1.0, Config(128, 128, 128, 4, 5): 0.9, Config(64, 128, 256, 4, 4): 0.69}
 _BLACKWELL_TILES = {
     Config(128, 256, 128, 8, 3): 1.0,
     Config(128, 128, 128, 4, 5): 0.85,
