@@ -1,20 +1,34 @@
 """Kernels that only move memory, as in the STREAM benchmark. Every buffer is flat FP32."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .launch import launch
+from .settings import tuned
 
-READ_BLOCK, _READ_WARPS = 4096, 16
-_BLOCK, _WARPS = 2048, 16
+
+@dataclass(frozen=True)
+class Config:
+    block: int
+    warps: int
+
+
+READ_BLOCK = 4096
+
+_READING, _WRITING = Config(READ_BLOCK, 16), Config(2048, 16)
+_WARPS = (2, 4, 8, 16, 32)
+_WRITING_LADDERS = {"block": (512, 1024, 2048, 4096, 8192), "warps": _WARPS}
 
 
 def read(source: Tensor) -> Tensor:
     """The sum of each READ_BLOCK elements: just enough output that the loads cannot be dropped."""
-    sums = source.new_empty(triton.cdiv(len(source), READ_BLOCK))
-    launch(_read, (len(sums),), source, sums, len(source), BLOCK=READ_BLOCK, num_warps=_READ_WARPS)
+    sums, config = source.new_empty(triton.cdiv(len(source), READ_BLOCK)), tuned("read", _READING, {"warps": _WARPS})
+    launch(_read, (len(sums),), source, sums, len(source), BLOCK=config.block, num_warps=config.warps)
     return sums
 
 
@@ -26,8 +40,7 @@ def read_reference(source: Tensor) -> Tensor:
 
 def write(target: Tensor) -> Tensor:
     """Fill `target` with a ramp: a constant would leave the data lines idle."""
-    launch(_write, (triton.cdiv(len(target), _BLOCK),), target, len(target), BLOCK=_BLOCK, num_warps=_WARPS)
-    return target
+    return _fill("write", _write, target)
 
 
 def write_reference(target: Tensor) -> Tensor:
@@ -35,8 +48,7 @@ def write_reference(target: Tensor) -> Tensor:
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:
-    launch(_copy, (triton.cdiv(len(target), _BLOCK),), target, source, len(target), BLOCK=_BLOCK, num_warps=_WARPS)
-    return target
+    return _fill("copy", _copy, target, source)
 
 
 def copy_reference(target: Tensor, source: Tensor) -> Tensor:
@@ -45,18 +57,7 @@ def copy_reference(target: Tensor, source: Tensor) -> Tensor:
 
 def triad(target: Tensor, base: Tensor, step: Tensor, scale: float = 3.0) -> Tensor:
     """target = base + scale * step"""
-    launch(
-        _triad,
-        (triton.cdiv(len(target), _BLOCK),),
-        target,
-        base,
-        step,
-        scale,
-        len(target),
-        BLOCK=_BLOCK,
-        num_warps=_WARPS,
-    )
-    return target
+    return _fill("triad", _triad, target, base, step, scale)
 
 
 def triad_reference(target: Tensor, base: Tensor, step: Tensor, scale: float = 3.0) -> Tensor:
@@ -71,6 +72,14 @@ def touch(flag: Tensor) -> Tensor:
 
 def touch_reference(flag: Tensor) -> Tensor:
     return flag.fill_(1)
+
+
+def _fill(name: str, kernel: Any, target: Tensor, *inputs: Tensor | float) -> Tensor:
+    config, size = tuned(name, _WRITING, _WRITING_LADDERS), len(target)
+    launch(
+        kernel, (triton.cdiv(size, config.block),), target, *inputs, size, BLOCK=config.block, num_warps=config.warps
+    )
+    return target
 
 
 @triton.jit

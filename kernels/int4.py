@@ -113,16 +113,6 @@ def load_int4_tile(
 
 
 @triton.jit
-def prefetch_int4(
-    words: tl.tensor, first: tl.tensor, last: tl.tensor, first_row: tl.tensor, n: int, ROWS: tl.constexpr
-) -> None:
-    """Ask L2 for the first few of groups [first, last). A cache line holds two rows."""
-    groups = tl.minimum(first + tl.arange(0, 4), last - 1)[:, None]
-    lines = words + (groups * n + (first_row + 2 * tl.arange(0, ROWS // 2)[None, :]) % n) * 32
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, pack=1)
-
-
-@triton.jit
 def _after_products(packed: tl.tensor) -> tl.tensor:
     """`packed`, once Hopper's tensor cores are done with the tile before, whose registers this one takes over.
 

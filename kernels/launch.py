@@ -12,6 +12,12 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from ..catalog.gpus import Gpu
+
+# By architecture, from arch_traits.h in NVIDIA/cccl.
+_SHARED_BYTES = {80: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}
+_SMALL_SHARED_BYTES = 101_376
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -20,6 +26,14 @@ class Chip:
     arch: int  # 90 for compute capability 9.0
     sms: int
     shared_bytes: int  # the most that one program may use
+
+    @classmethod
+    def of(cls, gpu: Gpu) -> "Chip":
+        """A card of the catalog, which need not be here."""
+        assert gpu.compute_capability
+        assert gpu.sm_count
+        arch = 10 * gpu.compute_capability[0] + gpu.compute_capability[1]
+        return cls(arch, gpu.sm_count, _SHARED_BYTES.get(arch, _SMALL_SHARED_BYTES))
 
     @property
     def has_tma(self) -> bool:
@@ -33,12 +47,13 @@ class Chip:
 
 
 # Runs neither inline PTX nor dependent launches. A few SMs are enough to make small tests split their work.
-INTERPRETER = Chip(arch=0, sms=4, shared_bytes=101_376)
+INTERPRETER = Chip(arch=0, sms=4, shared_bytes=_SMALL_SHARED_BYTES)
 
 
 @dataclass
 class Rehearsal:
     chip: Chip
+    compiles: bool = True
     kernels: list[Any] = field(default_factory=list)
 
 
@@ -46,9 +61,9 @@ _rehearsal: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
 
 
 @contextmanager
-def rehearse(chip: Chip) -> Iterator[Rehearsal]:
+def rehearse(chip: Chip, compiles: bool = True) -> Iterator[Rehearsal]:
     """Inside, launchers compile what they would pick for `chip` and run nothing, so meta tensors will do."""
-    rehearsal = Rehearsal(chip)
+    rehearsal = Rehearsal(chip, compiles)
     token = _rehearsal.set(rehearsal)
     try:
         yield rehearsal
@@ -71,14 +86,17 @@ def _cuda_chip(device: torch.device) -> Chip:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     options["enable_fp_fusion"] = True  # no longer the default from Triton 3.10
-    if rehearsal := _rehearsal.get():
-        rehearsal.kernels.append(kernel.warmup(*args, grid=grid, **options))
-    else:
+    if (rehearsal := _rehearsal.get()) is None:
         kernel[grid](*args, **options)
+    elif rehearsal.compiles:
+        rehearsal.kernels.append(kernel.warmup(*args, grid=grid, **options))
 
 
 def launch_early(kernel: Any, grid: tuple[int, ...], chip: Chip, *args: Any, **options: Any) -> None:
-    """From Hopper on, start while the kernel before is draining. `kernel` takes ARCH, and calls `await_inputs`."""
+    """From Hopper on, start while the kernel before is draining. `kernel` takes ARCH, and calls `await_inputs`.
+
+    Only for a kernel that follows another of the same operation, or whose peer in an engine starts early too.
+    """
     launch(kernel, grid, *args, ARCH=chip.arch, launch_pdl=chip.arch >= 90, **options)
 
 

@@ -1,6 +1,6 @@
 """A persistent tiled matmul for BF16, FP16, FP8 (e4m3) and INT8."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .formats import Scaled
-from .launch import Chip, await_inputs, chip_of, launch_early
+from .launch import Chip, chip_of, launch
+from .settings import tuned
 from .tiles import load_tile, locate_tile, store_tile, tiled
 
 
@@ -30,15 +31,28 @@ _BLACKWELL_TILES = {
     Config(64, 128, 128, 4, 6): 0.5,
 }
 _SMALL_SHARED_TILES = {Config(128, 128, 64, 4, 4, per_sm=2): 1.0, Config(64, 64, 128, 4, 4, per_sm=2): 0.6}
-_THIN = Config(16, 32, 512, 2, 4, per_sm=2)
+# Storing by TMA takes a staging buffer, so two programs share an SM only with a stage fewer.
+_RTX_BLACKWELL_TILES = {replace(config, stages=3): rate for config, rate in _SMALL_SHARED_TILES.items()}
+_THIN, _SMALL_SHARED_THIN = Config(16, 32, 512, 2, 4, per_sm=2), Config(16, 32, 256, 2, 4, per_sm=2)
 _THIN_ROWS = 32
+_LADDERS = {
+    "block_m": (16, 32, 64, 128, 256),
+    "block_n": (32, 64, 128, 256),
+    "block_k_bytes": (64, 128, 256, 512),
+    "warps": (2, 4, 8),
+    "stages": (2, 3, 4, 5, 6),
+    "per_sm": (1, 2, 3, 4),
+}
 
 
 def choose_config(m: int, n: int, chip: Chip) -> Config:
     """The tile whose waves over the SMs finish first."""
     if m <= _THIN_ROWS:
-        return _THIN
-    rates = {90: _HOPPER_TILES}.get(chip.arch, _BLACKWELL_TILES if chip.has_large_shared else _SMALL_SHARED_TILES)
+        return _THIN if chip.has_large_shared else _SMALL_SHARED_THIN
+    if chip.has_large_shared:
+        rates = _HOPPER_TILES if chip.arch == 90 else _BLACKWELL_TILES
+    else:
+        rates = _RTX_BLACKWELL_TILES if chip.has_tma else _SMALL_SHARED_TILES
 
     def duration(config: Config) -> float:
         waves = triton.cdiv(triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n), chip.sms)
@@ -52,7 +66,7 @@ def matmul(x: Tensor | Scaled, weights: Tensor | Scaled, config: Config | None =
     x, x_scale = _parts(x)
     weights, weight_scale = _parts(weights)
     (m, k), n, chip = x.shape, len(weights), chip_of(x.device)
-    config = config or choose_config(m, n, chip)
+    config = config or tuned(f"matmul, {8 * x.itemsize}-bit", choose_config(m, n, chip), _LADDERS)
     block_k = config.block_k_bytes // x.itemsize
     out = x.new_empty(m, n, dtype=x.dtype if x.itemsize == 2 else torch.bfloat16)
     tiles = triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n)
@@ -61,8 +75,8 @@ def matmul(x: Tensor | Scaled, weights: Tensor | Scaled, config: Config | None =
         (config.block_n, block_k),
         (config.block_m, config.block_n // 2),
     )
-    launch_early(
-        _matmul, (min(tiles, config.per_sm * chip.sms),), chip,
+    launch(
+        _matmul, (min(tiles, config.per_sm * chip.sms),),
         *(tiled(matrix, block, chip) for matrix, block in zip((x, weights, out), blocks, strict=True)),
         x_scale, weight_scale, m, n, k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=block_k,
@@ -81,10 +95,9 @@ def _parts(matrix: Tensor | Scaled) -> tuple[Tensor, Tensor | None]:
 def _matmul(
     x: tl.tensor, weights: tl.tensor, out: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor,
     m: int, n: int, k: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr,
-    FLATTEN: tl.constexpr, ARCH: tl.constexpr,
+    FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
-    await_inputs(ARCH)
     if x_scale is not None:
         scale = tl.load(x_scale) * tl.load(weight_scale)
     # The epilogue counts tiles for itself, so that it can overlap the loads of the next tile.

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, stack
 
-from .launch import Chip, await_inputs, chip_of, launch_early
+from .launch import Chip, await_inputs, chip_of, launch
+from .settings import band, tuned
 from .split_kv import LOG2_E, Partials, count_splits, softmax_step, split_range, store_partial
 
 
@@ -28,31 +29,42 @@ class Config:
 
 
 # For a few heads, and for many.
-_LARGE_SHARED_CONFIGS = (Config(16, 64, 8, 5, 1), Config(64, 64, 8, 3, 1))
+_HOPPER_CONFIGS = (Config(16, 64, 8, 5, 1), Config(64, 64, 8, 3, 1))
+_BLACKWELL_CONFIGS = (Config(16, 64, 8, 5, 1), Config(64, 32, 8, 3, 1))  # Triton 3.6 cannot fit 64 x 64 there
 _SMALL_SHARED_CONFIG = Config(16, 32, 4, 3, 1)
 _MANY_HEADS = 64
 _SHORTEST_SPLIT = 128
+_LADDERS = {
+    "heads": (16, 32, 64),
+    "block": (16, 32, 64, 128),
+    "warps": (4, 8),
+    "stages": (2, 3, 4, 5, 6),
+    "per_sm": (1, 2, 3, 4),
+}
 
 
 def choose_config(heads: int, chip: Chip) -> Config:
-    return _LARGE_SHARED_CONFIGS[heads >= _MANY_HEADS] if chip.has_large_shared else _SMALL_SHARED_CONFIG
+    if not chip.has_large_shared:
+        return _SMALL_SHARED_CONFIG
+    return (_HOPPER_CONFIGS if chip.arch == 90 else _BLACKWELL_CONFIGS)[heads >= _MANY_HEADS]
 
 
 def mla_decode(q: Tensor, cache: LatentCache, scale: float, config: Config | None = None) -> Tensor:
     """q [batch, heads, latent_dim + rope_dim], with the key projection absorbed, gives [batch, heads, latent_dim]."""
     batch, heads, width = q.shape
     page, chip = cache.pool.shape[1], chip_of(q.device)
-    config = config or choose_config(heads, chip)
+    problems = f"MLA decode, heads {band(heads, (_MANY_HEADS - 1,))}"
+    config = config or tuned(problems, choose_config(heads, chip), _LADDERS)
     head_groups, capacity = triton.cdiv(heads, config.heads), cache.block_tables.shape[1] * page
     splits = count_splits(batch * head_groups, capacity // _SHORTEST_SPLIT, config.per_sm, chip)
     out = q.new_empty(batch, heads, cache.latent_dim)
     partials = Partials.of(out, splits)
-    launch_early(
-        _mla_decode, (head_groups, splits, batch), chip,
+    launch(
+        _mla_decode, (head_groups, splits, batch),
         q, cache.pool, cache.block_tables, cache.lengths, partials.outputs, partials.log_weights,
         cache.block_tables.stride(0), heads, LOG2_E * scale,
         ROWS=config.heads, LATENT=cache.latent_dim, ROPE=width - cache.latent_dim, PAGE=page, BLOCK=config.block,
-        num_warps=config.warps, num_stages=config.stages,
+        ARCH=chip.arch, num_warps=config.warps, num_stages=config.stages,
     )  # fmt: skip
     return partials.merge_into(out, chip)
 
@@ -76,7 +88,7 @@ def _mla_decode(
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     heads, is_head = sequence * head_count + rows, rows < head_count
     latent_dims, rope_dims = tl.arange(0, LATENT), LATENT + tl.arange(0, ROPE)
-    await_inputs(ARCH)
+    await_inputs(ARCH)  # which lets the merge get ready
 
     length = tl.load(lengths + sequence)
     queries = q + heads[:, None] * (LATENT + ROPE)

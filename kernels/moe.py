@@ -15,6 +15,7 @@ from .elementwise import quantize_fp8, silu_mul, silu_mul_reference
 from .formats import Scaled, exact
 from .int4 import Int4Weights, load_int4_tile
 from .launch import Chip, await_inputs, chip_of, launch, launch_early
+from .settings import band, tuned
 
 Weights = Tensor | Scaled | Int4Weights  # FP8 has a scale for each row
 
@@ -48,12 +49,23 @@ _SMALL_SHARED_CONFIGS = {
     8: (Config(16, 64, 128, 4, 3),) * 3,
     2**31: (Config(64, 128, 64, 4, 3), Config(64, 128, 128, 4, 3), Config(64, 128, 128, 4, 3)),
 }
+# Widths come in multiples of 128, and a step over INT4 weights is one group.
+_INT4_LADDERS = {"block_m": (16, 32, 64, 128), "block_n": (64, 128, 256), "warps": (4, 8), "stages": (2, 3, 4, 5, 6)}
+_LADDERS = {**_INT4_LADDERS, "block_n": (32, 64, 128, 256), "block_k": (32, 64, 128)}
 
 
 def choose_config(picks_per_expert: float, weights: Weights, chip: Chip) -> Config:
     configs = _LARGE_SHARED_CONFIGS if chip.has_large_shared else _SMALL_SHARED_CONFIGS
     wide, fp8, int4 = configs[min(most for most in configs if most >= picks_per_expert)]
     return int4 if isinstance(weights, Int4Weights) else fp8 if isinstance(weights, Scaled) else wide
+
+
+def _tuned_config(picks_per_expert: float, weights: Weights, chip: Chip) -> Config:
+    kind = "INT4" if isinstance(weights, Int4Weights) else "FP8" if isinstance(weights, Scaled) else "16-bit"
+    problems = f"MoE, {kind}, picks {band(picks_per_expert, (1, 8, 64))}"
+    return tuned(
+        problems, choose_config(picks_per_expert, weights, chip), _INT4_LADDERS if kind == "INT4" else _LADDERS
+    )
 
 
 def moe(x: Tensor, logits: Tensor, gate_up: Weights, down: Weights, top_k: int, config: Config | None = None) -> Tensor:
@@ -100,7 +112,7 @@ def _grouped_matmul(x: Tensor, weights: Weights, routing: Routing, picks_per_row
     """Each pick's row of x times its expert's weights: [picks, n]."""
     (experts, n, k), (tokens, top_k) = weights.shape, routing.weights.shape
     picks, chip = tokens * top_k, chip_of(x.device)
-    config = config or choose_config(picks / experts, weights, chip)
+    config = config or _tuned_config(picks / experts, weights, chip)
     out = x.new_empty(picks, n)
     operands: tuple[Tensor | None, ...]
     match weights:

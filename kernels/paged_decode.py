@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Chip, await_inputs, chip_of, launch_early
+from .settings import band, tuned
 from .split_kv import LOG2_E, Partials, count_splits, softmax_step, split_range, store_partial
 
 
@@ -43,6 +44,7 @@ _LARGE_SHARED_CONFIGS = {
 _SMALL_SHARED_CONFIG = Config(64, 4, 3, 2, 64)
 _WIDE_HEAD_CONFIG = Config(32, 4, 3, 2, 64)
 _WIDE_HEAD_DIM = 256
+_LADDERS = {"block": (16, 32, 64, 128), "warps": (1, 2, 4, 8), "stages": (2, 3, 5, 7), "per_sm": (1, 2, 4, 8)}
 
 
 def choose_config(tokens: int, head_dim: int, fp8: bool, chip: Chip) -> Config:
@@ -59,7 +61,9 @@ def paged_decode(q: Tensor, cache: PagedCache, window: int | None = None, config
     _, kv_heads, page, _ = cache.keys.shape
     chip, fp8 = chip_of(q.device), cache.keys.dtype == torch.float8_e4m3fn
     tokens = min(cache.capacity, window or cache.capacity)
-    config = config or choose_config(batch * kv_heads * tokens, head_dim, fp8, chip)
+    load = batch * kv_heads * tokens
+    problems = f"paged decode, {'FP8' if fp8 else '16-bit'}, head {head_dim}, tokens {band(load, (2**15, 2**19))}"
+    config = config or tuned(problems, choose_config(load, head_dim, fp8, chip), _LADDERS)
     splits = count_splits(batch * kv_heads, tokens // max(config.block, config.shortest), config.per_sm, chip)
     keys, values = (pool.view(torch.int16) if fp8 else pool for pool in (cache.keys, cache.values))
     out = q.new_empty(q.shape)

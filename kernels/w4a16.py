@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .int4 import GROUP, Int4Weights, load_int4_tile, prefetch_int4
-from .launch import Chip, await_inputs, chip_of, launch_early
+from .int4 import GROUP, Int4Weights, load_int4_tile
+from .launch import Chip, await_inputs, chip_of, launch, launch_early
+from .settings import band, tuned
 from .tiles import load_tile, locate_tile, tiled
 
 _GROUP = tl.constexpr(GROUP)
@@ -58,6 +59,13 @@ _LARGE_SHARED_TILES = {
 }
 _TILE_DEPTH = 256  # starting and storing a tile takes as long as this much more of K
 _SPLIT_DEPTH = 512  # and so does summing its splits
+_LADDERS = {
+    "block_m": (16, 32, 64, 128, 256),
+    "block_n": (64, 128, 256),
+    "warps": (4, 8),
+    "stages": (2, 3, 4, 5, 6),
+    "per_sm": (1, 2, 3, 4),
+}
 
 
 def choose_config(m: int, n: int, k: int, chip: Chip) -> Config:
@@ -78,14 +86,16 @@ def choose_config(m: int, n: int, k: int, chip: Chip) -> Config:
 def w4a16(x: Tensor, weights: Int4Weights, config: Config | None = None) -> Tensor:
     """x [m, k] times the transpose of weights [n, k]."""
     m, (n, k), chip = len(x), weights.shape, chip_of(x.device)
-    config = config or choose_config(m, n, k, chip)
+    problems = f"W4A16, M {band(m, (64, 512))}, {'large' if n * k >= _LARGE_WEIGHTS else 'small'} weights"
+    ladders = {**_LADDERS, "tma": (0, 1) if chip.has_tma else ()}
+    config = config or tuned(problems, choose_config(m, n, k, chip), ladders)
     splits, out = config.splits(m, n, k, chip), x.new_empty(m, n)
     partials = out if splits == 1 else x.new_empty(splits, m, n, dtype=torch.float32)
     inputs = tiled(x, (config.block_m, GROUP), chip) if config.tma else x
-    launch_early(
-        _w4a16, (config.tiles(m, n), splits), chip,
+    launch(
+        _w4a16, (config.tiles(m, n), splits),
         inputs, weights.words, weights.scales, weights.zeros, partials, m, n, k,
-        BLOCK_M=config.block_m, BLOCK_N=config.block_n, STAGES=config.stages, num_warps=config.warps,
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n, STAGES=config.stages, ARCH=chip.arch, num_warps=config.warps,
     )  # fmt: skip
     if splits > 1:
         launch_early(
@@ -103,9 +113,7 @@ def _w4a16(
     tile_m, tile_n = locate_tile(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N))
     split, splits, groups = tl.program_id(1), tl.num_programs(1), k // _GROUP
     first, last = groups * split // splits, groups * (split + 1) // splits
-    if ARCH >= 90:  # weights do not depend on the kernel before, so they need not wait for it
-        prefetch_int4(words, first, last, tile_n * BLOCK_N, n, BLOCK_N)
-    await_inputs(ARCH)
+    await_inputs(ARCH)  # which lets the sum of the splits get ready
 
     product = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for group in tl.range(first, last, num_stages=STAGES):

@@ -55,15 +55,20 @@ def launch_matmuls(chip, narrow):
     # With so few tiles, K is always split, which takes the most shared memory: partial sums are FP32.
     for config in {w4a16.choose_config(m, *shape, chip) for m, shape in product(TOKENS, SHAPES)}:
         w4a16.w4a16(empty(16, 1024), weights_in("int4", 1024, 1024), config)
-    for config in {matmul.choose_config(m, n, chip) for m, (n, _) in product(TOKENS, SHAPES)}:
-        for dtype in (torch.bfloat16, torch.int8, *narrow):
-            matmul.matmul(weights_in(dtype, 512, 4096), weights_in(dtype, 4096, 4096), config)
     for dtype, m, n in product(narrow, TOKENS, (1024, 57344)):
         block_fp8.block_fp8_matmul(weights_in(dtype, m, 4096), weights_in(dtype, n, 4096))
     for dtype in (torch.bfloat16, "int4", *narrow):
         gate_up, down = weights_in(dtype, 128, 1536, 2048), weights_in(dtype, 128, 2048, 768)
         for tokens in TOKENS:
             moe.moe(empty(tokens, 2048), empty(tokens, 128), gate_up, down, 8)
+
+
+def launch_persistent(rehearsal, narrow):
+    """Gives each kernel with the number of its programs that must share an SM."""
+    for config in {matmul.choose_config(m, n, rehearsal.chip) for m, (n, _) in product(TOKENS, SHAPES)}:
+        for dtype in (torch.bfloat16, torch.int8, *narrow):
+            matmul.matmul(weights_in(dtype, 512, 4096), weights_in(dtype, 4096, 4096), config)
+            yield rehearsal.kernels[-1], config.per_sm
 
 
 def launch_attention(chip):
@@ -92,6 +97,7 @@ def main(chip):
     triton.runtime.driver.set_active(AbsentCard(chip.arch))
     narrow = [FP8] if chip.arch >= 89 else []
     with rehearse(chip) as rehearsal:
+        per_sm = dict(launch_persistent(rehearsal, narrow))
         launch_matmuls(chip, narrow)
         launch_attention(chip)
         launch_small_kernels(narrow)
@@ -100,7 +106,9 @@ def main(chip):
         facts = {
             "name": kernel.name,
             "shared": kernel.metadata.shared,
+            "per_sm": per_sm.get(kernel, 1),
             "tensor_cores": "mma" in ptx,
+            "starts_early": kernel.metadata.launch_pdl,
             "prefetches": "cp.async" in ptx,
         }
         print(json.dumps(facts))

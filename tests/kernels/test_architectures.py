@@ -21,7 +21,11 @@ def test_every_config_compiles_and_fits(arch):
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
 
-    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_LIMIT_KIB[arch] * 1024] == []
+    room = (SHARED_LIMIT_KIB[arch] + 1) * 1024  # CUDA keeps 1 KiB for each block
+    assert [kernel for kernel in kernels if kernel["per_sm"] * (kernel["shared"] + 1024) > room] == []
+    # Of the kernels that begin an operation, only paged decode has a peer that overlaps the launch before it.
+    early = {kernel["name"] for kernel in kernels if kernel["starts_early"]}
+    assert early == ({"_paged_decode", "_merge", "_sum_splits", "_grouped"} if arch >= 90 else set())
     matrix = [kernel for kernel in kernels if kernel["name"] in MATRIX_KERNELS]
     assert {kernel["name"] for kernel in matrix} == MATRIX_KERNELS
     assert [kernel for kernel in matrix if not (kernel["tensor_cores"] and kernel["prefetches"])] == []
