@@ -40,7 +40,11 @@ def quantize_mxfp4(matrix: Tensor) -> Fp4:
 
 def fp4_matmul(x: Fp4, weights: Fp4) -> Tensor:
     left, right = (operand.pairs.view(torch.float4_e2m1fn_x2) for operand in (x, weights))
-    return torch._scaled_mm(left, right.T, x.tiled_scales, weights.tiled_scales, out_dtype=torch.bfloat16)
+    if x.scales.dtype == FP8:
+        return torch._scaled_mm(left, right.T, x.tiled_scales, weights.tiled_scales, out_dtype=torch.bfloat16)
+    # torch._scaled_mm has no recipe for MXFP4.
+    recipe, swizzle = functional.ScalingType.BlockWise1x32, functional.SwizzleType.SWIZZLE_32_4_4
+    return functional.scaled_mm(left, right.T, x.tiled_scales, recipe, weights.tiled_scales, recipe, swizzle, swizzle)
 
 
 def _encode(blocks: Tensor, scales: Tensor) -> Fp4:

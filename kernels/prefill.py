@@ -11,6 +11,8 @@ BACKENDS = {"sdpa cudnn": SDPBackend.CUDNN_ATTENTION, "sdpa flash": SDPBackend.F
 
 
 def prefill_attention(impl: str, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    if q.is_meta:  # there torch would size the whole matrix of scores, which no fused back end holds
+        return torch.empty_like(q)
     with sdpa_kernel(BACKENDS[impl]):
         return scaled_dot_product_attention(q, keys, values, is_causal=True, enable_gqa=True)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..catalog.dtypes import Dtype
 from .block_fp8 import BLOCK, block_fp8_matmul
-from .engines import humming_matmul, quantize_for_humming, why_missing
+from .engines import cutlass_block_fp8, deepgemm_block_fp8, humming_matmul, quantize_for_humming, why_unsupported
 from .formats import Matrix, Scaled, quantize_scaled
 from .fp4 import fp4_matmul, quantize_mxfp4, quantize_nvfp4
 from .int4 import quantize_int4
@@ -37,13 +37,17 @@ class Provider:
     last_arch: int = 999
     least_m: int = 1
     package: str | None = None
+    m_step: int = 1
+
+    def takes(self, m: int) -> bool:
+        return m >= self.least_m and m % self.m_step == 0
 
     def why_unsupported(self, arch: int) -> str | None:
-        if arch < self.first_arch:
-            return f"needs compute capability {self.first_arch / 10} or later"
-        if arch > self.last_arch:
-            return f"torch offers it up to compute capability {self.last_arch / 10}"
-        return why_missing(self.package) if self.package else None
+        return why_unsupported(arch, self.first_arch, self.last_arch, self.package)
+
+
+def why_no_fp8(arch: int) -> str | None:
+    return why_unsupported(arch, 89, 999, None)
 
 
 def torch_matmul(x: Tensor, weights: Tensor) -> Tensor:
@@ -59,9 +63,9 @@ def _int_mm(x: Tensor, weights: Tensor) -> Tensor:
     return torch._int_mm(x, weights.T)
 
 
-def _by_group(x: Tensor) -> Scaled:
+def _by_group(matrix: Tensor, rows: int = 1) -> Scaled:
     """Scales are stored group by group, as cuBLAS wants them."""
-    scaled = quantize_scaled(x, rows=1, columns=BLOCK)
+    scaled = quantize_scaled(matrix, rows=rows, columns=BLOCK)
     return Scaled(scaled.values, scaled.scales.T.contiguous().T)
 
 
@@ -87,12 +91,20 @@ PROVIDERS = (
     Provider("fp8-block", TRITON, block_fp8_matmul, _by_group, _by_block, first_arch=89),
     Provider(
         "fp8-block", "torch._scaled_mm blockwise", partial(_scaled_mm, fast=False), _by_group, _by_block,
-        first_arch=90, last_arch=90, least_m=4,
+        first_arch=90, last_arch=90, least_m=4, m_step=4,
+    ),
+    Provider(
+        "fp8-block", "flashinfer deepgemm", deepgemm_block_fp8, _by_group, _by_block,
+        first_arch=90, last_arch=90, package="flashinfer", m_step=4,
+    ),
+    Provider(
+        "fp8-block", "flashinfer cutlass", cutlass_block_fp8, _by_group, partial(_by_group, rows=BLOCK),
+        first_arch=100, last_arch=121, package="flashinfer", m_step=4,
     ),
     Provider("int8", TRITON, matmul, _int8, _int8),
     Provider("int8", "torch._int_mm", _int_mm, _unscaled_int8, _unscaled_int8, least_m=17),
     Provider("nvfp4", "torch._scaled_mm", fp4_matmul, quantize_nvfp4, quantize_nvfp4, first_arch=100),
-    Provider("mxfp4", "torch._scaled_mm", fp4_matmul, quantize_mxfp4, quantize_mxfp4, first_arch=100, last_arch=103),
+    Provider("mxfp4", "torch.scaled_mm", fp4_matmul, quantize_mxfp4, quantize_mxfp4, first_arch=100, last_arch=103),
 )  # fmt: skip
 
 

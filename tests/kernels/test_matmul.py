@@ -1,7 +1,10 @@
+import inspect
+
 import pytest
 import torch
 from hardware import DEVICE, HAS_GPU
 from tensors import HALF_DTYPES, assert_close, needs_fp8, randn
+from torch.nn import functional
 
 from roofcast.kernels import matmul as triton_matmul
 from roofcast.kernels.formats import FP8, exact, matmul_reference, quantize_scaled
@@ -75,10 +78,20 @@ def test_fp4_scales_lie_where_the_cublas_manual_puts_them():
         assert packed.tiled_scales.float()[offset] == packed.scales.float()[row, column]
 
 
-@pytest.mark.parametrize("quantize", [quantize_nvfp4, quantize_mxfp4])
-def test_torch_accepts_the_shapes_of_fp4_operands(quantize):
-    x, weights = (quantize(torch.empty(rows, 256, device="meta")) for rows in (16, 384))
+def test_torch_accepts_the_shapes_of_nvfp4_operands():
+    x, weights = (quantize_nvfp4(torch.empty(rows, 256, device="meta")) for rows in (16, 384))
     assert fp4_matmul(x, weights).shape == (16, 384)
+
+
+def test_mxfp4_is_handed_over_as_torchs_cuda_recipe_asks(monkeypatch):
+    """Against the rule in ScaledBlas.cpp. torch's meta kernel forgets that a byte holds two values."""
+    signature, seen = inspect.signature(functional.scaled_mm), {}
+    monkeypatch.setattr(functional, "scaled_mm", lambda *operands: seen.update(signature.bind(*operands).arguments))
+    fp4_matmul(*(quantize_mxfp4(torch.empty(rows, 256, device="meta")) for rows in (16, 384)))
+    assert (seen["mat_a"].shape, seen["mat_b"].shape, seen["mat_b"].stride()) == ((16, 128), (128, 384), (1, 128))
+    for side, padded_rows in (("a", 128), ("b", 384)):
+        assert (seen[f"scale_{side}"].numel(), seen[f"scale_{side}"].dtype) == (padded_rows * 8, torch.float8_e8m0fnu)
+        assert (seen[f"scale_recipe_{side}"].name, seen[f"swizzle_{side}"].name) == ("BlockWise1x32", "SWIZZLE_32_4_4")
 
 
 @pytest.mark.gpu
