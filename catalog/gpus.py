@@ -17,6 +17,8 @@ _USUAL_RESERVE_MIB = 550
 # ECC costs a sixteenth of GDDR memory; a wider gap means another card, or a slice of one, under the same name.
 _SAME_MEMORY_WITHIN = 0.12
 _PCIE_3_LANE_BANDWIDTH = 0.985e9  # each generation doubles it
+_MEMORY_SLICES = 8  # MIG deals out memory, its bandwidth and the L2 cache together, in eighths or quarters
+MIG = " MIG "  # in a device's name, between the card and the slice
 
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
@@ -87,6 +89,29 @@ def match_device(name: str, memory_bytes: int | None) -> Gpu | None:
     if gpu and memory_bytes and abs(memory_bytes / gpu.memory_bytes - 1) > _SAME_MEMORY_WITHIN:
         return None
     return gpu
+
+
+def match_slice(name: str, sm_count: int | None, memory_bytes: int | None) -> Gpu | None:
+    """The share of a catalog card's datasheet that a MIG slice of it has, for a name like `NVIDIA H200 MIG 1g.18gb`."""
+    card_name, is_slice, profile = name.partition(MIG)
+    card = lookup_gpu(card_name)
+    if not (is_slice and card and card.sm_count and sm_count and memory_bytes):
+        return None
+    memory_share = max(round(_MEMORY_SLICES * memory_bytes / card.memory_bytes), 1) / _MEMORY_SLICES
+    return msgspec.structs.replace(
+        card,
+        id=slug(name),
+        name=f"{card.name}{MIG}{profile}",
+        names=(name,),
+        sm_count=sm_count,
+        l2_bytes=int(memory_share * (card.l2_bytes or 0)),
+        marketing_gb=round(memory_share * card.marketing_gb),
+        memory_bytes=memory_bytes,
+        bandwidth=memory_share * card.bandwidth,
+        peaks={unit: rate * sm_count / card.sm_count for unit, rate in card.peaks.items()},
+        tdp_w=None,
+        nvlink_bandwidth=None,
+    )
 
 
 def slug(name: str) -> str:

@@ -6,8 +6,21 @@ from msgspec.structs import replace
 
 from ..catalog.dtypes import MATH_UNIT, MathUnit
 from ..catalog.files import GIB
-from ..catalog.gpus import Gpu, load_gpus, slug
-from .operations import AllReduce, Copy, Gemm, HostToDevice, Moe, Operation, Read, Triad, Write, beats_the_pins
+from ..catalog.gpus import Gpu, load_gpus, match_slice, slug
+from .operations import (
+    Collective,
+    Copy,
+    DeviceToHost,
+    Gemm,
+    HostToDevice,
+    Moe,
+    Operation,
+    PeerCopy,
+    Read,
+    Triad,
+    Write,
+    beats_the_pins,
+)
 from .profile import Device, Measurement, Profile
 
 STREAMS = (Read, Write, Copy, Triad)
@@ -15,9 +28,11 @@ STREAMS = (Read, Write, Copy, Triad)
 
 def ideal_times(op: Operation, gpu: Gpu) -> tuple[float, float]:
     """Seconds to move the operation's bytes, and seconds to do its arithmetic."""
-    if isinstance(op, AllReduce):
-        return 2 * (op.gpus - 1) / op.gpus * op.bytes / gpu.link_bandwidth, 0.0
-    if isinstance(op, HostToDevice):
+    if isinstance(op, Collective):
+        return op.link_bytes / gpu.link_bandwidth, 0.0
+    if isinstance(op, PeerCopy):
+        return op.bytes / gpu.link_bandwidth, 0.0
+    if isinstance(op, HostToDevice | DeviceToHost):
         return op.bytes / gpu.pcie_bandwidth, 0.0
     # Attention's dtype is only how the cache is stored.
     return op.traffic / gpu.bandwidth, op.flops / gpu.peak(op.dtype if isinstance(op, Gemm | Moe) else "bf16")
@@ -28,7 +43,7 @@ def ideal_seconds(op: Operation, gpu: Gpu) -> float:
 
 
 def datasheet_of(device: Device) -> Gpu | None:
-    return load_gpus().get(device.gpu_id or "")
+    return load_gpus().get(device.gpu_id or "") or match_slice(device.name, device.sm_count, device.memory_bytes)
 
 
 def pin_bandwidth(device: Device) -> float | None:

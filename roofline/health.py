@@ -1,7 +1,7 @@
 """Whether a card is as fast as it should be, by its profile and a reference."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from statistics import median
 from typing import Literal
 
@@ -15,7 +15,8 @@ from .cards import Card
 from .causes import Resource, Suspect, suspects
 from .conditions import differences, same_kind
 from .datasheet import datasheet_of, hardware_of
-from .profile import Measurement, Profile, Timing
+from .peers import weak_links
+from .profile import FAILURES, Measurement, Profile, Timing
 from .summary import Figure, Unit, summarize
 
 Match = Literal["same kernel", "other kernel", "datasheet"]
@@ -27,6 +28,7 @@ _POWER_CAPPED_EXTRA = 0.03  # the clock that a chip holds at its power cap varie
 _HOST_SLACK = 0.25  # for a CPU, and for links, which depend on the host as much as on the card
 _MOST_NOISE = 0.05  # unsteady timings earn slack, but must not hide what unsettles them
 _PCIE_PAYLOAD = 0.8  # the share of a link's rate that packet headers leave for data
+_HOST_COPIES = ("host_to_device", "device_to_host")
 # Any good kernel meets the hardware's limit on these, so one may be held against another.
 _SATURATING = ("read", "matmul.bf16", "matmul.fp8", "thin_matmul.bf16", "decode_attention.bf16")
 
@@ -53,7 +55,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
 class Health(msgspec.Struct, frozen=True, kw_only=True):
     healthy: bool
     findings: list[Finding]
-    broken: list[str]  # kernels that ran on the reference, and fail here
+    broken: list[str]  # kernels that gave a wrong answer, or that ran on the reference and fail here
     causes: list[Suspect]  # of the shortfall, the likeliest first
     remarks: list[str]
     not_compared: list[str]
@@ -64,6 +66,9 @@ def check(profile: Profile, against: Profile | None = None, tolerance: float | N
 
     `tolerance` replaces every allowance: 0.02 fails whatever is more than 2% slower.
     """
+    broken = _broken(profile, against)
+    if broken and not (against or datasheet_of(profile.device)):  # no reference is needed to know that
+        return Health(healthy=False, findings=[], broken=broken, causes=[], remarks=[], not_compared=[])
     standard = _standard(profile, against)
     reference = standard.profile
     own = replace(
@@ -76,7 +81,6 @@ def check(profile: Profile, against: Profile | None = None, tolerance: float | N
     findings += filter(None, (judge.roughly(figure, standard) for figure in figures if figure.key not in matched))
     order = {figure.key: place for place, figure in enumerate(figures)}
     findings.sort(key=lambda finding: order.get(finding.key, len(order)))
-    broken = _broken(profile, reference, crashes_count=against is not None) if reference else []
     if not findings and not broken:
         raise InputError("The profile and its reference have no figure in common. Probe again without --only.")
     short = {finding.resource for finding in findings if finding.short}
@@ -91,6 +95,11 @@ def check(profile: Profile, against: Profile | None = None, tolerance: float | N
         remarks=[s.evidence for s in found if s.is_fault and s not in causes] + _remarks(profile, reference),
         not_compared=[figure.label for figure in figures if figure.key not in judged],
     )
+
+
+def case_of(row: Measurement) -> Hashable:
+    """What two timings must share to be held against each other."""
+    return row.op, row.impl, row.timing, row.method
 
 
 def _standard(profile: Profile, against: Profile | None) -> Card:
@@ -111,10 +120,10 @@ class _Judge:
 
     def like_with_like(self, profile: Profile, reference: Profile) -> Iterator[Finding]:
         """For each kernel and timing, the headline figures over just the shapes that both profiles timed."""
-        theirs = {(row.op, row.impl, row.timing): row for row in probed_first(reference.measurements)}
-        shared = [row for row in profile.measurements if (row.op, row.impl, row.timing) in theirs]
+        theirs = {case_of(row): row for row in probed_first(reference.measurements)}
+        shared = [row for row in profile.measurements if case_of(row) in theirs]
         for rows in grouped(shared, lambda row: (row.op.name, row.op.dtype, row.impl, row.timing)).values():
-            peers = [theirs[row.op, row.impl, row.timing] for row in rows]
+            peers = [theirs[case_of(row)] for row in rows]
             # With the same sources on both sides, the same shapes make up each figure.
             rows = [replace(row, source=peer.source) for row, peer in zip(rows, peers, strict=True)]
             expected = {figure.key: figure for figure in _as_timed(reference, peers)}
@@ -125,7 +134,7 @@ class _Judge:
 
     def roughly(self, figure: Figure, standard: Card) -> Finding | None:
         """Where no kernel was timed on both sides."""
-        if figure.key == "host_to_device" and figure.datasheet:
+        if figure.key in _HOST_COPIES and figure.datasheet:
             link = replace(figure, measured=_PCIE_PAYLOAD * figure.datasheet, source="spec")
             return self._finding(figure, link, "datasheet", _HOST_SLACK, None)
         peer = standard.figures.get("bandwidth" if figure.key == "read" else figure.key)
@@ -168,16 +177,19 @@ def _spread(rows: Rows) -> float:
 
 
 def _resource(key: str, unit: Unit) -> Resource:
-    if key.startswith(("host_to_device", "all_reduce")):
+    if key.startswith((*_HOST_COPIES, "peer_copy", "all_")):
         return "link"
     return "compute" if unit == "FLOP/s" or key == "l2_read" else "memory"  # the cache runs on the cores' clock
 
 
-def _broken(profile: Profile, reference: Profile, crashes_count: bool) -> list[str]:
-    """A crash may be for want of a tool that only the shipped reference's host had. A wrong answer never is."""
-    ran = {(row.op, row.impl) for row in reference.measurements}
-    faults = ("wrong result", "failed") if crashes_count else ("wrong result",)
-    skips = [skip for skip in profile.skips if skip.cause in faults and (skip.op, skip.impl) in ran]
+def _broken(profile: Profile, reference: Profile | None) -> list[str]:
+    """A wrong answer always counts. A failure may be for want of a tool, so it counts if `reference` ran the case."""
+    ran = {(row.op, row.impl) for row in reference.measurements} if reference else set()
+    skips = [
+        skip
+        for skip in profile.skips
+        if skip.cause == "wrong result" or (skip.cause in FAILURES and (skip.op, skip.impl) in ran)
+    ]
     reasons = {f"{skip.op.dtype} {skip.op.name} by {skip.impl}": f"{skip.cause}: {skip.reason}" for skip in skips}
     return [f"{kernel} ({reason})" for kernel, reason in reasons.items()]
 
@@ -188,7 +200,8 @@ def _remarks(profile: Profile, reference: Profile | None) -> list[str]:
         remarks.append("The profile is its own reference, so this shows nothing.")
     if profile.run and not profile.run.finished:
         remarks.append("The probe did not finish. Run `roofcast probe --resume` to check the rest.")
-    failures = Counter(skip.cause for skip in profile.skips if skip.cause in ("wrong result", "failed"))
+    failures = Counter(skip.cause for skip in profile.skips if skip.cause in (*FAILURES, "interrupted"))
+    remarks += weak_links(profile)
     return remarks + [
         f"Timings skipped as {cause!r}: {n:,}. `roofcast show` lists them." for cause, n in failures.items()
     ]

@@ -195,10 +195,40 @@ class HostToDevice(_Transfer, frozen=True, tag="host_to_device"):
     pass
 
 
-class AllReduce(_Transfer, frozen=True, tag="all_reduce"):
-    """`bytes` is the size of the tensor that each of `gpus` cards holds."""
+class DeviceToHost(_Transfer, frozen=True, tag="device_to_host"):
+    pass
+
+
+class PeerCopy(_Transfer, frozen=True, tag="peer_copy"):
+    """From one card of a host to another, each by its index there."""
+
+    sender: int
+    receiver: int
+
+
+class Collective(_Transfer, frozen=True):
+    """`bytes` is the size of the tensor that each of `gpus` cards ends with."""
 
     gpus: int
+
+    @property
+    def link_bytes(self) -> float:
+        """What each card sends, as in NCCL's bus bandwidth."""
+        return (self.gpus - 1) / self.gpus * self.bytes
+
+
+class AllGather(Collective, frozen=True, tag="all_gather"):
+    pass
+
+
+class AllToAll(Collective, frozen=True, tag="all_to_all"):
+    pass
+
+
+class AllReduce(Collective, frozen=True, tag="all_reduce"):
+    @property
+    def link_bytes(self) -> float:
+        return 2 * (self.gpus - 1) / self.gpus * self.bytes
 
 
 SmallKernel = Literal["add_rmsnorm", "rope_cache", "silu_mul", "quantize_fp8"]
@@ -217,6 +247,8 @@ class Launch(_Operation, frozen=True, tag="launch"):
     mode: Literal["graph", "eager"] = "graph"
 
 
+Joint = AllReduce | AllGather | AllToAll | PeerCopy  # what takes several cards
+
 Operation = (
     Gemm
     | DecodeAttention
@@ -229,7 +261,8 @@ Operation = (
     | Triad
     | L2Read
     | HostToDevice
-    | AllReduce
+    | DeviceToHost
+    | Joint
     | Elementwise
     | Launch
 )

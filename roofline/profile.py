@@ -12,7 +12,10 @@ FORMAT_VERSION = 1
 Source = Literal["probed", "published"]
 Timing = Literal["burst", "sustained"]
 Throttle = Literal["application clocks", "power cap", "hardware slowdown", "thermal", "power brake"]
-SkipCause = Literal["unsupported", "out of memory", "cache hit", "wrong result", "failed"]
+SkipCause = Literal[
+    "unsupported", "out of memory", "cache hit", "wrong result", "failed", "crashed", "hung", "interrupted"
+]
+FAILURES: tuple[SkipCause, ...] = ("failed", "crashed", "hung")  # of the kernel, rather than of the run around it
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -61,6 +64,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     spread: float | None = None  # interquartile range over the median
     joules: float | None = None
     telemetry: Telemetry | None = None
+    method: int = 1  # rises when a probe comes to time this kernel otherwise, so that only like is held against like
 
 
 class Skip(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -72,6 +76,18 @@ class Skip(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cause: SkipCause
 
 
+class Tuning(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the launch settings of roofcast's own kernels came from."""
+
+    source: Literal["measured table", "untuned table", "tuned", "briefly tuned"]
+    settings: dict[str, dict[str, int]] = msgspec.field(default_factory=dict)  # those that replaced a table's entry
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    op: Operation
+    impl: str
+
+
 class Run(msgspec.Struct, kw_only=True):
     """How a probe was asked to run and how far it got, which is what resuming needs."""
 
@@ -79,6 +95,8 @@ class Run(msgspec.Struct, kw_only=True):
     probes: list[str]
     finished: bool = False
     seconds: float = 0.0
+    tuning: Tuning | None = None
+    attempt: Attempt | None = None  # under way when this was saved
 
 
 class Profile(msgspec.Struct, kw_only=True):

@@ -1,7 +1,10 @@
 """A card's headline figures: what it achieves on large operations, beside its datasheet."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
+from statistics import linear_regression
 from typing import Literal, get_args
 
 import msgspec
@@ -14,9 +17,13 @@ from .calibration.evidence import Evidence
 from .calibration.providers import Rows, best_of
 from .datasheet import datasheet_of, ideal_times
 from .operations import (
+    AllGather,
     AllReduce,
+    AllToAll,
+    Collective,
     Copy,
     DecodeAttention,
+    DeviceToHost,
     Gemm,
     HostToDevice,
     L2Read,
@@ -24,6 +31,7 @@ from .operations import (
     MlaDecode,
     Moe,
     Operation,
+    PeerCopy,
     PrefillAttention,
     Read,
     Triad,
@@ -63,9 +71,9 @@ class _Headline:
     essential: bool = False  # borrowed, where it was not measured
 
     def work(self, op: Operation) -> float:
-        """Bytes or FLOPs. For an all-reduce it is the bytes on each link, as in NCCL's bus bandwidth."""
-        if isinstance(op, AllReduce):
-            return 2 * (op.gpus - 1) / op.gpus * op.bytes
+        """Bytes or FLOPs. For a collective it is the bytes on each link."""
+        if isinstance(op, Collective):
+            return op.link_bytes
         return op.flops if self.unit == "FLOP/s" else op.traffic
 
     def value(self, op: Operation, seconds: float) -> float:
@@ -79,7 +87,7 @@ class _Headline:
 
 
 def summarize(profile: Profile) -> list[Figure]:
-    """The figures that a profile measured. Each is the median over the largest shapes, each by its fastest kernel."""
+    """The figures that a profile measured. Each is the median over the largest shapes, by their fastest kernels."""
     evidence = Evidence(profile)
     return [figure for headline in _headlines() if (figure := _measured(headline, evidence))]
 
@@ -98,8 +106,9 @@ def _headlines() -> Iterator[_Headline]:
     for kind, label in ((Read, "read"), (Write, "write"), (Copy, "copy (in + out)"), (Triad, "triad")):
         stream = kind("fp32", 4 * GIB)
         yield _Headline(stream.name, f"Memory {label}", "B/s", stream, span=1.5, essential=kind is Read)
-    yield _Headline("l2_read", "L2 read", "B/s", L2Read("fp32", 1), span=2)
+    yield _Headline("l2_read", "L2 read", "B/s", L2Read("fp32", 1), span=math.inf)
     yield _Headline("host_to_device", "Host to device", "B/s", HostToDevice("fp32", GIB), span=1.5)
+    yield _Headline("device_to_host", "Device to host", "B/s", DeviceToHost("fp32", GIB), span=1.5)
     for dtype in get_args(Dtype):
         essential = dtype in ("bf16", "fp8", "int4", "nvfp4")
         square = Gemm(dtype, 8192, 8192, 8192)
@@ -116,9 +125,12 @@ def _headlines() -> Iterator[_Headline]:
     for dtype in get_args(Dtype):
         moe = Moe(dtype, 64, 4096, 1536, 128, 8)
         yield _Headline(f"moe.{dtype}", f"MoE {dtype}, M ≤ 64", "B/s", moe, _has_few_tokens, span=4)
-    for gpus in (2, 4, 8, 16, 32, 64):
-        reduce = AllReduce("bf16", GIB, gpus)
-        yield _Headline(f"all_reduce.{gpus}", f"All-reduce, {gpus} GPUs", "B/s", reduce, _same("gpus", reduce), 2)
+    yield _Headline("peer_copy", "Card to card", "B/s", PeerCopy("bf16", GIB, 0, 1), span=1.5)
+    collectives: tuple[type[AllReduce | AllGather | AllToAll], ...] = AllReduce, AllGather, AllToAll
+    for collective, gpus in product(collectives, (*range(2, 9), 16, 32, 64)):
+        joint = collective("bf16", GIB, gpus)
+        label = f"{joint.name.replace('_', '-').capitalize()}, {gpus} GPUs"
+        yield _Headline(f"{joint.name}.{gpus}", label, "B/s", joint, _same("gpus", joint), 2)
     for launch, label in ((Launch("bf16"), "Launch in a graph"), (Launch("bf16", "eager"), "Launch from Python")):
         yield _Headline(f"launch.{launch.mode}", label, "s", launch, _same("mode", launch))
 
@@ -143,6 +155,8 @@ def _measured(headline: _Headline, evidence: Evidence) -> Figure | None:
     rows = _largest(headline, evidence)
     if not rows:
         return None
+    if isinstance(headline.typical, L2Read):
+        return _from_slope(headline, best_of(rows))
     power_limited = headline.unit == "FLOP/s"
     held = [row for row in rows if row.timing == "sustained"]
     bursts = [row for row in rows if row.timing != "sustained"]
@@ -160,6 +174,22 @@ def _measured(headline: _Headline, evidence: Evidence) -> Figure | None:
         provider=middle.impl,
         burst=burst if slowed else None,
         derated=slowed and not held,
+    )
+
+
+def _from_slope(headline: _Headline, rows: Rows) -> Figure | None:
+    """A read that fits the cache is so short that much of it is the launch, which a slope over sizes leaves out."""
+    sizes = [row.op.traffic for row in rows]
+    if len(set(sizes)) < 2 or (slope := linear_regression(sizes, [row.seconds for row in rows]).slope) <= 0:
+        return None
+    return Figure(
+        key=headline.key,
+        label=headline.label,
+        unit=headline.unit,
+        datasheet=None,
+        measured=1 / slope,
+        source=rows[0].source,
+        provider=rows[0].impl,
     )
 
 

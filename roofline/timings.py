@@ -22,7 +22,8 @@ _FIELDS = {name: msgspec.structs.fields(kind)[1:] for name, kind in _OPERATIONS.
 _USUAL_SHAPE = ["m", "n", "k", "batch", "context", "tokens", "q_heads", "kv_heads", "head_dim"]
 _USUAL_SHAPE += ["hidden", "expert_ffn", "experts", "top_k", "gpus", "bytes"]
 COLUMNS = ["op", "dtype", "impl", "timing", *_USUAL_SHAPE, "us"]
-_FURTHER_COLUMNS = [*sorted({f.name for fields in _FIELDS.values() for f in fields} - {*COLUMNS}), "spread", "joules"]
+_FURTHER_SHAPE = sorted({field.name for fields in _FIELDS.values() for field in fields} - {*COLUMNS})
+_FURTHER_COLUMNS = [*_FURTHER_SHAPE, "spread", "joules", "method"]
 _WORDS: dict[str, Sequence[str]] = {
     "op": list(_OPERATIONS),
     "dtype": get_args(Dtype),
@@ -56,6 +57,7 @@ def timings_csv(measurements: Iterable[Measurement]) -> str:
         {
             **msgspec.to_builtins(row.op),
             **{field: getattr(row, field) for field in ("impl", "timing", "source", "spread", "joules")},
+            "method": row.method if row.method > 1 else None,
             "us": float(f"{row.seconds * 1e6:.7g}"),
         }
         for row in measurements
@@ -87,14 +89,16 @@ def _measurement(row: Row) -> Measurement:
     microseconds = row.number("us")
     if microseconds is None:
         raise row.error("us is empty. If the file is not truncated, fill it in or delete the row.")
+    source: Source = _word(row, "source") or "published"
     measurement = Measurement(
         op=_operation(row),
         impl=row.text("impl") or "unknown",
         seconds=float(f"{microseconds / 1e6:.12g}"),  # without the noise of binary division
-        source=_word(row, "source") or "published",
+        source=source,
         timing=_word(row, "timing"),
         spread=row.number("spread"),
         joules=row.number("joules"),
+        method=(source == "probed" and row.integer("method")) or 1,  # in others' tables it would mean something else
     )
     if problem := measurement_problem(measurement):
         raise row.error(problem)

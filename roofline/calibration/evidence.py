@@ -15,6 +15,7 @@ from .surface import Surface
 
 _LATENCY_BOUND = 0.25  # when bytes take less of the time than this, it matters little where they came from
 _ENGINES = ("vllm", "sglang", "trtllm", "tensorrt")
+_HEAD_START = 2.5e-6  # the constant lead over Humming, on an H100, of a W4A16 that overlapped the launch before it
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,10 @@ class Evidence:
     def counted(self, name: str, dtype: Dtype) -> list[Measurement]:
         """The one timing that stands for each measured operation."""
         by_provider = grouped(self.cold(name, dtype), provider).values()
-        providers = [[self.sustained(row) for row in best_of(probed_first(rows))] for rows in by_provider]
+        providers = [
+            [self.sustained(self._without_head_start(row)) for row in best_of(probed_first(rows))]
+            for rows in by_provider
+        ]
         return without_slow_paths(best_of(contenders(providers, self.gpu)))
 
     def cold(self, name: str, dtype: Dtype) -> list[Measurement]:
@@ -75,6 +79,12 @@ class Evidence:
         if not cached:
             return sound
         return [row for row in sound if row.op.traffic > cached or not self._bound_by_bytes(row)]
+
+    def _without_head_start(self, row: Measurement) -> Measurement:
+        """From Hopper on, the first method let our W4A16 start before the last call had ended. An engine's does not."""
+        is_ours = (row.op.name, row.op.dtype, row.impl, row.source) == ("gemm", "int4", "triton", "probed")
+        overlapped = is_ours and row.method == 1 and (self.profile.device.compute_capability or (0, 0)) >= (9, 0)
+        return replace(row, seconds=row.seconds + _HEAD_START) if overlapped else row
 
     def _bound_by_bytes(self, row: Measurement) -> bool:
         memory, compute = ideal_times(row.op, self.gpu)

@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,8 +7,10 @@ from made_up import DEVICE, gemms, profile_of, timed
 from msgspec.structs import replace
 
 from roofcast.catalog.errors import InputError
+from roofcast.roofline.datasheet import datasheet_of
 from roofcast.roofline.health import check
-from roofcast.roofline.operations import Gemm, HostToDevice, Read
+from roofcast.roofline.operations import Gemm, HostToDevice, PeerCopy, Read
+from roofcast.roofline.outliers import check_many
 from roofcast.roofline.profile import Device, Measurement, Run, Skip, Telemetry
 from roofcast.roofline.store import shipped_profile
 
@@ -146,3 +150,70 @@ def test_what_cannot_be_judged_is_refused_rather_than_passed():
     with pytest.raises(InputError, match="no figure in common"):
         check(profile_of([]), probe())
     assert check(unknown, unknown).healthy
+
+
+@pytest.mark.parametrize("device", [CARD, Device(name="NVIDIA L4", gpu_id="l4"), Device(name="Z9000")])
+def test_a_wrong_result_fails_whatever_the_reference_ran(device):
+    skip = Skip(op=Gemm("int8", 3, 5, 7), impl="obscure", cause="wrong result", reason="off by 40%")
+    profile = replace(probe(), device=device, skips=[skip])
+    for against in (None, replace(probe(), device=device)):
+        health = check(profile, against)
+        assert (health.healthy, health.broken) == (False, ["int8 gemm by obscure (wrong result: off by 40%)"])
+
+
+@pytest.mark.parametrize(("cause", "healthy"), [("crashed", False), ("hung", False), ("interrupted", True)])
+def test_a_lost_worker_fails_a_kernel_that_ran_before(cause, healthy):
+    skip = Skip(op=Gemm("bf16", 8192, 4096, 4096), impl="library", cause=cause, reason="")
+    health = check(replace(probe(), skips=[skip]), probe())
+    assert health.healthy == healthy
+    assert f"Timings skipped as {cause!r}: 1" in " ".join(health.remarks)
+
+
+def test_timings_by_another_method_are_not_held_against_each_other():
+    def with_int4(efficiency, method):
+        return replace(probe(), measurements=probe().measurements + gemms(efficiency, "int4", method=method))
+
+    assert check(with_int4(0.5, method=2), with_int4(0.6, method=1)).healthy
+    assert not check(with_int4(0.5, method=2), with_int4(0.6, method=2)).healthy
+
+
+@pytest.mark.parametrize(("share", "healthy"), [(0.5, True), (0.25, False)])
+def test_a_mig_slice_is_judged_on_its_share_of_the_card(share, healthy):
+    half = Device(name="NVIDIA H100 80GB HBM3 MIG 3g.40gb", sm_count=60, memory_bytes=int(39.4 * 2**30))
+    rows = [timed(Read("fp32", 2**32), 0.92 * share), *gemms(0.7 * 60 / 132, rows=[8192])]
+    assert check(profile_of(rows, half)).healthy == healthy
+    sheet = datasheet_of(half)
+    assert (sheet.name, sheet.bandwidth, sheet.has_nvlink) == ("H100 SXM MIG 3g.40gb", 3350e9 / 2, False)
+    with pytest.raises(InputError, match="not the same card"):
+        check(profile_of(rows, half), probe())
+
+
+def test_a_link_far_below_the_hosts_others_is_remarked_on():
+    pairs = list(permutations(range(3), 2))
+    links = [timed(PeerCopy("bf16", 2**28, *pair), 0.1 if pair == (2, 0) else 0.8) for pair in pairs]
+    health = check(replace(probe(), measurements=probe().measurements + links), probe())
+    assert "Slower than the usual 360.0 GB/s between cards: 2 to 0 (45.0)." in " ".join(health.remarks)
+
+
+def test_among_many_cards_the_slow_one_is_named_with_its_cause():
+    fleet = {"a": probe(1.01), "b": probe(compute=0.75, power_limit_w=400), "c": probe(0.99), "d": probe(1.08)}
+    verdicts = check_many(fleet)
+    assert [verdict.name for verdict in verdicts if verdict.outlier] == ["b"]
+    assert verdicts[1].against_peers.causes[0].evidence == "The power limit is 400 W, not 700 W."
+
+
+def test_of_two_cards_the_slower_is_the_outlier_and_other_kinds_are_no_peers():
+    unknown = Device(name="Z9000")
+    fleet = {"slow": replace(probe(0.8), device=unknown), "fast": replace(probe(), device=unknown), "h100": probe(1.05)}
+    assert [(verdict.outlier, verdict.healthy) for verdict in check_many(fleet)] == [
+        (True, False),
+        (False, True),
+        (False, True),
+    ]
+    with pytest.raises(InputError, match="fast: No reference"):
+        check_many({"fast": fleet["fast"], "h100": probe()})
+
+
+def test_cards_that_are_all_slow_fail_without_an_outlier():
+    verdicts = check_many({name: probe(memory=0.6) for name in "abc"})
+    assert {(verdict.outlier, verdict.healthy) for verdict in verdicts} == {(False, False)}

@@ -1,12 +1,16 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from made_up import gemms, profile_of, stored
+from made_up import DEVICE, gemms, profile_of, stored
+from msgspec.structs import replace
 
+from roofcast.catalog.engines import find_engine
 from roofcast.catalog.errors import InputError
 from roofcast.roofline.calibration import Calibration
 from roofcast.roofline.operations import Gemm
+from roofcast.roofline.serving.fitted import engine_constants
 from roofcast.roofline.store import load_profile, shipped_ids, shipped_profile, stored_profiles
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "profile-format-1.json"
@@ -21,6 +25,21 @@ def test_a_format_1_profile_still_loads_and_calibrates():
     calibration = Calibration.from_profile(load_profile(FORMAT_1))
     assert (calibration.gpu.id, calibration.source, calibration.profile.run.finished) == ("cpu", "probed", True)
     assert calibration.seconds(Gemm("bf16", 32, 4096, 1024)) == pytest.approx(937.46e-6)
+
+
+@pytest.mark.parametrize(("capability", "method", "added"), [((9, 0), 1, 2.5e-6), ((9, 0), 2, 0), ((8, 9), 1, 0)])
+def test_a_w4a16_that_was_timed_with_a_head_start_forecasts_without_it(capability, method, added):
+    rows = gemms(0.5, "int4", impl="triton", method=method)
+    profile = load_profile(stored(profile_of(rows, replace(DEVICE, compute_capability=capability))))
+    assert profile.measurements == rows
+    assert Calibration.from_profile(profile).seconds(rows[7].op) == pytest.approx(rows[7].seconds + added, rel=0.02)
+
+
+def test_a_format_1_engine_fit_still_loads(home):
+    (home / "engines").mkdir(parents=True)
+    shutil.copy(FORMAT_1.with_name("engine-fit-format-1.json"), home / "engines" / "vllm.json")
+    overheads = engine_constants(find_engine("vllm")).overheads
+    assert (overheads.step_ms, overheads.kernel_factor, overheads.routing_skew) == (1.25, 1.1, 0.5)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ from made_up import H100, ROWS, gemms, profile_of, timed
 
 from roofcast.catalog.files import GIB
 from roofcast.roofline.calibration import calibrate
-from roofcast.roofline.operations import AllReduce, Read
+from roofcast.roofline.operations import AllGather, AllReduce, AllToAll, L2Read, Read
+from roofcast.roofline.profile import Measurement
 from roofcast.roofline.summary import summarize, summarize_card
 
 
@@ -33,6 +34,23 @@ def test_a_rate_inferred_from_bursts_is_marked():
 def test_all_reduce_is_bus_bandwidth():
     figure = by_key(summarize(profile_of([timed(AllReduce("bf16", GIB, 8), 0.5)])))["all_reduce.8"]
     assert [figure.datasheet, figure.measured] == pytest.approx([450e9, 225e9])
+
+
+@pytest.mark.parametrize("kind", [AllGather, AllToAll])
+def test_a_card_sends_all_but_its_own_share_of_an_exchange(kind):
+    row = Measurement(op=kind("bf16", 8 * 10**9, 8), impl="nccl", seconds=0.02, source="probed")
+    [figure] = summarize(profile_of([row]))
+    assert (figure.key, figure.measured) == (f"{row.op.name}.8", pytest.approx(7e9 / 0.02))
+
+
+def test_l2_bandwidth_leaves_out_the_launch():
+    sizes = [3 * 2**20, 6 * 2**20, 18 * 2**20]
+    rows = [
+        Measurement(op=L2Read("fp32", size), impl="triton", seconds=2e-6 + size / 7e12, source="probed")
+        for size in sizes
+    ]
+    assert summarize(profile_of(rows))[0].measured == pytest.approx(7e12)
+    assert summarize(profile_of(rows[:1])) == []
 
 
 def test_a_card_borrows_the_essentials_but_no_format_that_it_lacks():

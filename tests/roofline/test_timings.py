@@ -15,7 +15,9 @@ EVERY_OPERATION = [
     ops.PrefillAttention("bf16", 1, 512, 32, 8, 128, context=100),
     ops.Moe("int4", 16, 2048, 768, 128, 8, gated=False, skew=0.25),
     *(kind("fp32", 2**33) for kind in (ops.Read, ops.Write, ops.Copy, ops.Triad, ops.L2Read, ops.HostToDevice)),
-    ops.AllReduce("bf16", 4096, 8),
+    ops.DeviceToHost("fp32", 2**20),
+    ops.PeerCopy("bf16", 8, 0, 3),
+    *(kind("bf16", 4096, 8) for kind in (ops.AllReduce, ops.AllGather, ops.AllToAll)),
     ops.silu_mul(16, 14336),
     ops.Launch("bf16", "eager"),
 ]
@@ -29,7 +31,7 @@ def read(folder, text):
 def test_every_operation_makes_the_round_trip(tmp_path):
     assert {type(op) for op in EVERY_OPERATION} == set(get_args(ops.Operation))
     rows = [
-        Measurement(op=op, impl='=cmd, "x"', seconds=12.345e-6, source="probed", timing="burst", joules=0.25)
+        Measurement(op=op, impl='=cmd, "x"', seconds=12.345e-6, source="probed", timing="burst", joules=0.25, method=2)
         for op in EVERY_OPERATION
     ]
     assert read(tmp_path, timings_csv(rows)) == rows
