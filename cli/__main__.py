@@ -1,6 +1,7 @@
 """The program's entry point."""
 
 import gc
+import sys
 
 # A command makes many objects and few cycles. At the default of 700, collecting takes a tenth of its time.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -11,7 +12,8 @@ def run() -> int:
     from .app import main
 
     exit_code = main()
-    gc.freeze()  # spares a last collection on the way out
+    if "triton" not in sys.modules:  # whose bindings report every object that is left as a leak
+        gc.freeze()  # spares a last collection on the way out
     return exit_code
 
 

@@ -16,9 +16,11 @@ from .listing import list_known
 from .model import model
 from .plan import plan
 from .probe import probe
+from .selftest import selftest
 from .show import show
 from .step import step
 from .terminal import note, say
+from .tune import tune
 from .validate import validate
 
 app = typer.Typer(
@@ -30,6 +32,8 @@ app = typer.Typer(
 
 # One line a command, in the order of --help. Each module leaves its heavy imports until it runs.
 app.command()(probe)
+app.command()(tune)
+app.command()(selftest)
 app.command()(calibrate)
 app.command()(show)
 app.command("list")(list_known)

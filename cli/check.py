@@ -11,15 +11,18 @@ from ..roofline.calibration import Calibration, find_profile
 from ..roofline.datasheet import datasheet_of
 from ..roofline.profile import Profile
 from ..roofline.store import shipped_profile
-from .options import Json, amount
+from .extras import require_probe_extra
+from .options import DeviceName, Json, amount, period
 from .show import library, rate
 from .terminal import Cell, plain, print_json, print_table, say
 
 if TYPE_CHECKING:
     from ..roofline.health import Finding, Health
+    from ..roofline.outliers import Verdict
 
-ProfileName = Annotated[
-    str, typer.Argument(metavar="PROFILE", help="A profile file or name, or a card's id for your newest of it.")
+ProfileNames = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="PROFILE...", help="Profile files or names, or a card's id for your newest of it."),
 ]
 Against = Annotated[
     str | None, typer.Option("--against", metavar="PROFILE", help="An earlier run, instead of the shipped reference.")
@@ -27,23 +30,71 @@ Against = Annotated[
 Tolerance = Annotated[
     float | None, amount("--tolerance", help="The shortfall to allow on every figure: 0.03 is 3%.", most=0.9)
 ]
+SoakTime = Annotated[float | None, period("--soak", help="Instead, keep the local card under load for so long: 10m.")]
 
 
-def check(profile: ProfileName, against: Against = None, tolerance: Tolerance = None, as_json: Json = False) -> None:
-    """Hold a card against its reference, name the likely cause of a shortfall, and exit 1 if there is one."""
+def check(
+    profiles: ProfileNames = None,
+    against: Against = None,
+    tolerance: Tolerance = None,
+    as_json: Json = False,
+    soak: SoakTime = None,
+    device: DeviceName = None,
+) -> None:
+    """Hold cards against their reference and each other, name the likely cause of a shortfall, and exit 1 on one."""
+    if soak and (profiles or against):
+        raise InputError("--soak tests the local card, not a profile. Run the two checks one after the other.")
+    if device and not soak:
+        raise InputError("--device picks the card for --soak. Add --soak 10m, or leave it out.")
+    if soak:
+        healthy = _check_soak(device, soak, tolerance, as_json)
+    elif not profiles:
+        raise InputError("Name one or more profiles to check, or test the local card with --soak 10m.")
+    else:
+        own = {name: _own_profile(name) for name in profiles}
+        healthy = (_check_one if len(own) == 1 else _check_many)(own, against, tolerance, as_json)
+    raise typer.Exit(0 if healthy else InfeasibleError.exit_code)
+
+
+def _check_soak(device: str | None, seconds: float, tolerance: float | None, as_json: bool) -> bool:
+    require_probe_extra()
+    from .soak import run_soak, show_soak
+
+    result = run_soak(device, seconds, tolerance)
+    (print_json if as_json else show_soak)(result)
+    return result.healthy
+
+
+def _check_one(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
     from ..roofline import health
 
-    own = _own_profile(profile)
-    reference = _reference(against) if against else None
-    result = health.check(own, reference, tolerance)
+    (own,) = profiles.values()
+    result = health.check(own, _reference(against) if against else None, tolerance)
     sheet = datasheet_of(own.device)
-    subject = f"{sheet.name if sheet else own.device.name}{f' in {own.device.host}' if own.device.host else ''}"
-    standard = Calibration(sheet).description if sheet and not reference else str(against)
+    standard = against or (Calibration(sheet).description if sheet else "no reference")
     if as_json:
-        print_json({"card": subject, "reference": standard, **msgspec.structs.asdict(result)})
+        print_json({"card": _subject(own), "reference": standard, **msgspec.structs.asdict(result)})
     else:
-        _show(result, subject, f"Probed on {own.created:%Y-%m-%d}, and held against {standard}.")
-    raise typer.Exit(0 if result.healthy else InfeasibleError.exit_code)
+        _show(result, _subject(own), f"Probed on {own.created:%Y-%m-%d}, and held against {standard}.")
+    return result.healthy
+
+
+def _check_many(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
+    from ..roofline.outliers import check_many
+
+    verdicts = check_many(profiles, _reference(against) if against else None, tolerance)
+    healthy = all(verdict.healthy for verdict in verdicts)
+    if as_json:
+        outliers = [verdict.name for verdict in verdicts if verdict.outlier]
+        print_json({"healthy": healthy, "outliers": outliers, "cards": verdicts})
+    else:
+        _show_many(verdicts, profiles)
+    return healthy
+
+
+def _subject(profile: Profile) -> str:
+    device, sheet = profile.device, datasheet_of(profile.device)
+    return f"{sheet.name if sheet else device.name}{f' in {device.host}' if device.host else ''}"
 
 
 def _own_profile(name: str) -> Profile:
@@ -70,7 +121,7 @@ def _show(health: "Health", subject: str, basis: str) -> None:
     elif short:
         say(f"FAIL: {subject} falls short on {short} of {_figures(len(shown))}.", "bold red")
     else:
-        say(f"FAIL: {subject} cannot run kernels that its reference ran.", "bold red")
+        say(f"FAIL: {subject} has kernels that do not work.", "bold red")
     for rank, cause in enumerate(health.causes):
         say(f"{'Also possible' if rank else 'Likely cause'}: {cause.name}. {cause.evidence} {cause.advice}")
     if short and not health.causes:
@@ -87,6 +138,46 @@ def _show(health: "Health", subject: str, basis: str) -> None:
         say(f"The reference has nothing like: {'; '.join(health.not_compared)}.", "dim")
     for remark in health.remarks:
         say(f"Note: {remark}")
+
+
+def _show_many(verdicts: list["Verdict"], profiles: dict[str, Profile]) -> None:
+    failed = [verdict for verdict in verdicts if not verdict.healthy]
+    if failed:
+        say(f"FAIL: {len(failed)} of {len(verdicts)} cards.", "bold red")
+    else:
+        say(f"PASS: all {len(verdicts)} cards keep up.", "bold green")
+    for verdict in failed:
+        health = verdict.against_peers if verdict.outlier else verdict.against_reference
+        assert health is not None
+        short = dict.fromkeys(finding.label for finding in health.findings if finding.short)
+        label, standard = ("Outlier", "its peers") if verdict.outlier else ("Failed", "its reference")
+        sentences = [f"Short of {standard} on: {'; '.join(short)}."] if short else []
+        sentences += [f"Likely cause: {cause.name}. {cause.evidence}" for cause in health.causes[:1]]
+        sentences += [f"Broken: {kernel}." for kernel in health.broken]
+        say(f"{label}: {verdict.name}. {' '.join(sentences)}")
+    say()
+    rows: list[list[Cell]] = [
+        [
+            verdict.name,
+            _subject(profiles[verdict.name]),
+            _worst(verdict.against_peers),
+            _worst(verdict.against_reference),
+            "ok" if verdict.healthy else plain("OUTLIER" if verdict.outlier else "FAIL", "bold red"),
+        ]
+        for verdict in verdicts
+    ]
+    print_table("Each card's worst figure", ["Profile", "Card", "Against peers", "Against reference", ""], rows, left=2)
+    for name, profile in profiles.items():
+        if profile.run and not profile.run.finished:
+            say(f"Note: the probe of {name} did not finish.")
+    say("Peers are the median of the cards of a kind. `roofcast check PROFILE` shows one card's figures.", "dim")
+
+
+def _worst(health: "Health | None") -> str:
+    if not (health and health.findings):
+        return ""
+    worst = min(health.findings, key=lambda finding: finding.change + finding.allowed)
+    return f"{worst.label} {worst.change:+.1%} ({worst.source})"
 
 
 def _interest(finding: "Finding") -> tuple[bool, float, bool, float]:

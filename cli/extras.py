@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from ..catalog.errors import InputError
 
-_PROBE_MODULES = ("torch", "triton", "pynvml")
+_PROBE_MODULES = ("torch", "triton", "pynvml", "psutil")
 
 
 def require_probe_extra() -> None:

@@ -1,6 +1,7 @@
 """Options that commands share, and builders for options that refuse zero, negative, NaN and absurd values."""
 
 import math
+import string
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +21,8 @@ _DTYPE_SPELLINGS = {
     "auto": None,
 }
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
+_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_LONGEST_PERIOD = 7 * 24 * 3600
 
 
 def count(*flags: str, help: str, most: int, least: int = 1, **settings: Any) -> Any:
@@ -45,6 +48,19 @@ def amount(*flags: str, help: str, most: float, zero: bool = False, **settings: 
         return value
 
     return typer.Option(*flags, help=help, parser=parse, **{"metavar": "X", **settings})
+
+
+def period(*flags: str, help: str, **settings: Any) -> Any:
+    """An option that takes a length of time up to a week, in seconds unless it says otherwise."""
+
+    def parse(given: str) -> float:
+        number = given.casefold().rstrip(string.ascii_lowercase)
+        seconds = _number(number) * _SECONDS.get(given.casefold()[len(number) :], math.nan)
+        if not 0 < seconds <= _LONGEST_PERIOD:
+            raise typer.BadParameter(f"{given!r} is not a time above 0 and within a week, such as 90s, 10m or 2h.")
+        return seconds
+
+    return typer.Option(*flags, help=help, parser=parse, **{"metavar": "TIME", **settings})
 
 
 def choice(
@@ -98,5 +114,7 @@ KvDtype = Annotated[
     Dtype | None,
     _dtype("--kv-dtype", "--kv-cache-dtype", among=("bf16", "fp16", "fp8", "int8"), help="Precision of the KV cache"),
 ]
+DeviceName = Annotated[str | None, typer.Option("--device", metavar="cuda:N|cpu", help="By default, the first GPU.")]
+Deadline = Annotated[float | None, period("--deadline", help="When a case counts as hung. By default, 90s.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 def replay(model: str, *, weights: Dtype | None, device: str | None, gpu: str | None, as_json: bool) -> None:
     asked = load_model(model, weights)
     require_probe_extra()
+    from ..kernels.settings import using
     from ..probes.harness.devices import describe, find_device
     from ..probes.harness.measure import Rig
     from ..probes.replay.run import Replay, mean_error
@@ -23,8 +24,10 @@ def replay(model: str, *, weights: Dtype | None, device: str | None, gpu: str | 
     local = describe(rig.bench.device, rig.sensors)
     calibration = calibrate(gpu or local.gpu_id or ("cpu" if local.kind == "cpu" else local.name))
     note(f"Building {asked.name} with random weights on {local.name}")
-    run = Replay(asked, rig, calibration)
-    rows = list(run.rows())
+    tuning = calibration.profile and calibration.profile.run and calibration.profile.run.tuning
+    with using(tuning.settings if tuning else {}):  # as the probe launched them
+        run = Replay(asked, rig, calibration)
+        rows = list(run.rows())
     errors = {"decode": mean_error(rows, "decode"), "prefill": mean_error(rows, "prefill")}
     if as_json:
         print_json(

@@ -13,10 +13,12 @@ from ..catalog.dtypes import Dtype
 from ..catalog.errors import InputError
 from ..catalog.gpus import Gpu
 from ..roofline.calibration import Calibration, calibrate, can_plan, find_profile
+from ..roofline.calibration.evidence import source_of_rows
 from ..roofline.cards import Card
 from ..roofline.datasheet import hardware_of, ideal_seconds
 from ..roofline.operations import Gemm
-from ..roofline.profile import Device, Profile
+from ..roofline.peers import links
+from ..roofline.profile import Device, Profile, Skip
 from ..roofline.summary import Figure, Unit, summarize, summarize_card
 from ..roofline.timings import timings_csv
 from .options import GPU_HELP, Json
@@ -76,6 +78,13 @@ def rate(value: float | None, unit: Unit) -> str:
 def library(provider: str) -> str:
     """`torch._scaled_mm rowwise` as `torch`."""
     return re.split("[ .]", provider)[0]
+
+
+def skip_remarks(skips: Sequence[Skip], verb: str = "Skipped") -> Iterator[str]:
+    skipped = Counter((skip.op.name, skip.op.dtype, skip.impl, skip.cause) for skip in skips)
+    reasons = {(skip.op.name, skip.op.dtype, skip.impl, skip.cause): skip.reason for skip in skips}
+    for key, shapes in skipped.items():
+        yield "{} {} {} by {}".format(verb, *key) + f" ({shapes} × {key[3]}): {reasons[key]}"
 
 
 def _show_profile_alone(profile: Profile, as_json: bool) -> None:
@@ -140,6 +149,7 @@ def _source(row: Figure) -> str:
 
 def _print_remarks(profile: Profile | None, warnings: Sequence[str]) -> None:
     if profile:
+        _print_links(profile)
         for remark in _remarks(profile):
             say(remark)
         for credit in profile.credits:
@@ -148,11 +158,24 @@ def _print_remarks(profile: Profile | None, warnings: Sequence[str]) -> None:
         warn(warning)
 
 
+def _print_links(profile: Profile) -> None:
+    found = {(link.sender, link.receiver): link for link in links(profile)}
+    cards = sorted({card for pair in found for card in pair})
+    matrices = {
+        "Card to card, GB/s": {pair: link.bandwidth / 1e9 for pair, link in found.items() if link.bandwidth},
+        "Card to card, latency in us": {pair: link.latency * 1e6 for pair, link in found.items() if link.latency},
+    }
+    for title, values in matrices.items():
+        if values:
+            rows = [[str(a), *(figure(values[a, b]) if (a, b) in values else "" for b in cards)] for a in cards]
+            print_table(f"{title} ({source_of_rows(profile.measurements)})", ["From, to", *map(str, cards)], rows)
+
+
 def _remarks(profile: Profile) -> Iterator[str]:
-    skipped = Counter((skip.op.name, skip.op.dtype, skip.impl, skip.cause) for skip in profile.skips)
-    reasons = {(skip.op.name, skip.op.dtype, skip.impl, skip.cause): skip.reason for skip in profile.skips}
-    for key, shapes in skipped.items():
-        yield "Skipped {} {} by {}".format(*key) + f" ({shapes} × {key[3]}): {reasons[key]}"
+    if tuning := profile.run and profile.run.tuning:
+        changed = f", with {len(tuning.settings)} changed from the tables" if tuning.settings else ""
+        yield f"Launch settings: {tuning.source}{changed}."
+    yield from skip_remarks(profile.skips)
     states = (row.telemetry for row in profile.measurements if row.telemetry)
     for reason, timings in Counter(reason for state in states for reason in state.throttle).items():
         yield f"Held back by {reason} in {timings:,} of {len(profile.measurements):,} timings."
@@ -181,6 +204,7 @@ def _data(gpu: Gpu, profile: Profile | None, figures: Sequence[Figure]) -> dict[
         "gpu": gpu,
         "device": profile.device if profile else None,
         "figures": [{**msgspec.structs.asdict(row), "efficiency": row.efficiency} for row in figures],
+        "links": links(profile) if profile else [],
         "skips": profile.skips if profile else [],
         "warnings": profile.warnings if profile else [],
     }

@@ -1,6 +1,8 @@
-"""What `make run` shows: a quick probe of the local GPU if there is one, and a plan with and without calibration."""
+"""What `make run` shows: a quick probe of the local GPU, or else of the CPU, and a plan from the result."""
 
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ..catalog.errors import InputError
 from .app import main
@@ -8,19 +10,34 @@ from .extras import require_probe_extra
 from .terminal import say
 
 MODEL = "Qwen/Qwen3-4B"  # fits a 16 GB card
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHIPPED_GPU = "h100-sxm"
 
 
 def tour() -> int:
     try:
         require_probe_extra()
-        from ..probes.harness.devices import find_device
+    except InputError as error:
+        say(f"{error}\nUntil then, this plan comes from the shipped profile of {SHIPPED_GPU}.")
+        return _plan_from_shipped()
+    from ..probes.harness.devices import find_device
 
+    try:
         find_device(None)
     except InputError:
-        say(f"There is no GPU here to probe, so this plan comes from the shipped profile of {SHIPPED_GPU}.")
-        return _run("show", SHIPPED_GPU) or _run("plan", MODEL, "--gpu", SHIPPED_GPU, "--concurrency", "16")
+        say(f"There is no GPU here to probe, so the CPU stands in. A plan from the shipped {SHIPPED_GPU} follows.")
+        return _probe_and_plan_cpu() or _plan_from_shipped()
     return _run("probe", "--quick") or _run("plan", MODEL, "--concurrency", "16")
+
+
+def _probe_and_plan_cpu() -> int:
+    with TemporaryDirectory() as folder:  # in the store, it would become the default for every later plan
+        profile = str(Path(folder, "cpu.json"))
+        return _run("probe", "--device", "cpu", "--quick", "-o", profile) or _run("plan", CPU_MODEL, "--gpu", profile)
+
+
+def _plan_from_shipped() -> int:
+    return _run("show", SHIPPED_GPU) or _run("plan", MODEL, "--gpu", SHIPPED_GPU, "--concurrency", "16")
 
 
 def _run(*arguments: str) -> int:

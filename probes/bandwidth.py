@@ -1,6 +1,7 @@
 """Memory bandwidth by size, and the bandwidth of the L2 cache."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -23,9 +24,8 @@ BUFFER_BYTES: dict[Scale, tuple[int, ...]] = {
 }
 _METERED_BYTES = GIB
 _L2_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8)  # some cards keep a copy of each line in both halves of the cache
-_CHECKED_ELEMENTS = 2**16
 # How many buffers each operation takes, its kernel, and its reference.
-_STREAMS: dict[type[Stream], tuple[int, Kernel, Kernel]] = {
+STREAMS: dict[type[Stream], tuple[int, Kernel, Kernel]] = {
     Read: (1, kernels.read, kernels.read_reference),
     Write: (1, kernels.write, kernels.write_reference),
     Copy: (2, kernels.copy, kernels.copy_reference),
@@ -35,37 +35,32 @@ _STREAMS: dict[type[Stream], tuple[int, Kernel, Kernel]] = {
 
 def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
     impl = TORCH if scale == "cpu" else TRITON
-    for kind, (buffers, _, _) in _STREAMS.items():
+    for kind, (buffers, _, _) in STREAMS.items():
         for size in BUFFER_BYTES[scale]:
             op = kind("fp32", buffers * size)
-            if bench.holds(op.bytes + size):
-                yield Case(op, impl, partial(prepare, op, impl))
-                if kind is Read and size == _METERED_BYTES:
-                    yield Case(op, impl, partial(prepare, op, impl), "sustained", metered=True)
+            case = Case(op, impl, partial(prepare, op, impl), too_large=bench.why_too_large(op.bytes + size))
+            yield case
+            if kind is Read and size == _METERED_BYTES:
+                yield replace(case, timing="sustained", metered=True)
     if scale != "cpu":
+        grain = MIB if bench.cache_bytes >= 16 * MIB else MIB // 16
         for share in _L2_SHARES:
-            cached = L2Read("fp32", max(int(share * bench.cache_bytes) // MIB, 1) * MIB)
+            cached = L2Read("fp32", int(share * bench.cache_bytes) // grain * grain)
             yield Case(cached, TRITON, partial(prepare_l2, cached))
 
 
 def prepare(op: Stream, impl: str, bench: Bench) -> Trial:
-    buffers, kernel, reference = _STREAMS[type(op)]
-    run = kernel if impl == TRITON else reference
+    buffers, kernel, reference = STREAMS[type(op)]
     sets = bench.randn(bench.copies(op.bytes), buffers, op.bytes // buffers // 4, dtype=torch.float32)
-
-    def compare() -> tuple[Tensor, Tensor]:
-        first, *others = sets[0]
-        actual, expected = (
-            run(first, *others),
-            reference(first if type(op) is Read else torch.empty_like(first), *others),
-        )
-        stride = len(actual) // _CHECKED_ELEMENTS | 1
-        return actual[::stride], expected[::stride]
-
-    return Trial([partial(run, *operands) for operands in sets], compare, tolerance=1e-4)
+    first, *others = sets[-1]
+    return Trial.against(
+        lambda: reference(first if type(op) is Read else torch.empty_like(first), *others),
+        [partial(kernel if impl == TRITON else reference, *operands) for operands in sets],
+        tolerance=1e-4,
+        lap_bytes=sets.nbytes,
+    )
 
 
 def prepare_l2(op: L2Read, bench: Bench) -> Trial:
     source = bench.randn(op.bytes // 4, dtype=torch.float32)
-    call = partial(kernels.read, source)
-    return Trial([call], lambda: (call(), kernels.read_reference(source)), tolerance=1e-4)
+    return Trial.against(partial(kernels.read_reference, source), [partial(kernels.read, source)], tolerance=1e-4)

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ..kernels import elementwise as kernels
 from ..kernels import rope
-from ..kernels.providers import TRITON
+from ..kernels.formats import Scaled
+from ..kernels.providers import TRITON, why_no_fp8
 from ..roofline import operations
 from .harness.bench import Bench, Scale
-from .harness.case import TORCH, Case, Trial
+from .harness.case import TORCH, Case, Pair, Trial
 
 HIDDEN, FFN, HEADS, KV_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128
 TOKENS: dict[Scale, tuple[int, ...]] = {
@@ -23,37 +24,38 @@ TOKENS: dict[Scale, tuple[int, ...]] = {
     "cpu": (1, 16, 128),
 }
 _PAGE = 16
-_FIRST_FP8_ARCH = 89
 
 
 def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
     impl = TORCH if scale == "cpu" else TRITON
-    no_fp8 = "needs compute capability 8.9 or later" if impl == TRITON and bench.chip.arch < _FIRST_FP8_ARCH else None
+    no_fp8 = why_no_fp8(bench.chip.arch) if impl == TRITON else None
     for tokens in TOKENS[scale]:
-        yield Case(operations.add_rmsnorm(tokens, HIDDEN), impl, partial(prepare_norm, tokens, impl))
-        yield Case(operations.rope_cache(tokens, HEADS, KV_HEADS, HEAD_DIM), impl, partial(prepare_rope, tokens, impl))
-        yield Case(operations.silu_mul(tokens, FFN), impl, partial(prepare_silu, tokens, impl))
-        yield Case(
-            operations.quantize_fp8(tokens, HIDDEN), impl, partial(prepare_fp8, tokens, impl), unsupported=no_fp8
-        )
+        yield from cases_at(tokens, impl, no_fp8)
+
+
+def cases_at(tokens: int, impl: str, no_fp8: str | None) -> Iterator[Case]:
+    yield Case(operations.add_rmsnorm(tokens, HIDDEN), impl, partial(prepare_norm, tokens, impl))
+    yield Case(operations.rope_cache(tokens, HEADS, KV_HEADS, HEAD_DIM), impl, partial(prepare_rope, tokens, impl))
+    yield Case(operations.silu_mul(tokens, FFN), impl, partial(prepare_silu, tokens, impl))
+    yield Case(operations.quantize_fp8(tokens, HIDDEN), impl, partial(prepare_fp8, tokens, impl), unsupported=no_fp8)
 
 
 def prepare_norm(tokens: int, impl: str, bench: Bench) -> Trial:
     operands = bench.randn(tokens, HIDDEN), bench.randn(tokens, HIDDEN), bench.randn(HIDDEN)
     call = partial(kernels.add_rmsnorm if impl == TRITON else kernels.add_rmsnorm_reference, *operands)
-    return Trial([call], lambda: (torch.cat(call()), torch.cat(kernels.add_rmsnorm_reference(*operands))))
+    return Trial.against(lambda: torch.cat(kernels.add_rmsnorm_reference(*operands)), [call], torch.cat)
 
 
 def prepare_silu(tokens: int, impl: str, bench: Bench) -> Trial:
     gate_up = bench.randn(tokens, 2 * FFN)
     call = partial(kernels.silu_mul if impl == TRITON else kernels.silu_mul_reference, gate_up)
-    return Trial([call], lambda: (call(), kernels.silu_mul_reference(gate_up.float())))
+    return Trial.against(lambda: kernels.silu_mul_reference(gate_up.float()), [call])
 
 
 def prepare_fp8(tokens: int, impl: str, bench: Bench) -> Trial:
     x = bench.randn(tokens, HIDDEN)
     call = partial(kernels.quantize_fp8 if impl == TRITON else kernels.quantize_fp8_reference, x)
-    return Trial([call], lambda: (call().dequantize(), x), tolerance=0.04)  # three bits of mantissa
+    return Trial.against(lambda: x, [call], Scaled.dequantize, tolerance=0.04)  # three bits of mantissa
 
 
 def prepare_rope(tokens: int, impl: str, bench: Bench) -> Trial:
@@ -68,5 +70,12 @@ def prepare_rope(tokens: int, impl: str, bench: Bench) -> Trial:
         function(own_qkv, rotations, positions, own_keys, own_values)
         return torch.cat([tensor.view(-1, HEAD_DIM) for tensor in (own_qkv, own_keys, own_values)])
 
-    call = partial(run, qkv, rotations, positions, keys, values)
-    return Trial([call], lambda: (written_by(run), written_by(rope.rope_cache_reference)))
+    def call() -> tuple[Tensor, Tensor]:
+        run(qkv, rotations, positions, keys, values)
+        return keys, values
+
+    def judge(pools: tuple[Tensor, Tensor]) -> Pair:
+        """Timed calls rotate in place over and over, so the cache must hold whatever the last one left."""
+        return torch.cat([pool[positions // _PAGE, :, positions % _PAGE] for pool in pools], dim=1), qkv[:, HEADS:]
+
+    return Trial([call], lambda: (written_by(run), written_by(rope.rope_cache_reference)), judge=judge)

@@ -21,4 +21,4 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
 def prepare(op: Launch, impl: str, bench: Bench) -> Trial:
     flag = torch.zeros(1, device=bench.device)
     call = partial(touch if impl == TRITON else touch_reference, flag)
-    return Trial([call] * 256, lambda: (call(), torch.ones_like(flag)), eager=op.mode == "eager")
+    return Trial.against(lambda: torch.ones_like(flag), [call] * 256, eager=op.mode == "eager")

@@ -1,17 +1,17 @@
 """Matrix products by token count and weight size, for each format and provider."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-
-from torch import Tensor
+from itertools import product
 
 from ..catalog.dtypes import BYTES_PER_ELEMENT
-from ..kernels.formats import Matrix, exact
+from ..kernels.formats import Matrix, matmul_reference
 from ..kernels.providers import CUBLAS, FP8_TENSORWISE, HUMMING, PROVIDERS, TRITON, Provider
-from ..roofline.operations import Gemm
+from ..roofline.operations import ACTIVATION_BYTES, Gemm
 from .harness.bench import Bench, Scale
-from .harness.case import Case, Trial, spread_over, timings
+from .harness.case import Case, Trial, timings
 
 Shape = tuple[int, int]  # n, k
 
@@ -46,49 +46,54 @@ _OTHER_GRIDS: dict[Scale, Grid] = {
 }
 _HUMMING_GRID = Grid(LAYER_SHAPES, _TOKENS, _HEAVY)
 _METERED = {(16, 8192, 8192), (8192, 8192, 8192)}
-_CHECKED_ROWS = 32
+_CHECKING_BYTES = 6  # for each weight and output: as it is, and in FP32
 
 
 def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
     for provider in PROVIDERS:
-        is_lead = (provider.dtype, provider.impl) in _LEADS
+        is_lead, unsupported = (provider.dtype, provider.impl) in _LEADS, provider.why_unsupported(bench.chip.arch)
         if scale == "cpu":
             if is_lead:
-                reason = None if provider.dtype == "bf16" else "needs a GPU"
-                yield from _sweep(provider, _LEAD_GRIDS[scale], reason)
-        elif provider.impl != HUMMING:
-            grid = (_LEAD_GRIDS if is_lead else _OTHER_GRIDS)[scale]
-            yield from _sweep(provider, grid, provider.why_unsupported(bench.chip.arch), metered=is_lead)
-        elif scale == "full":  # it compiles for a quarter of a minute on each shape
-            yield from _sweep(provider, _HUMMING_GRID, provider.why_unsupported(bench.chip.arch))
+                yield from _sweep(
+                    provider, _LEAD_GRIDS[scale], bench, None if provider.dtype == "bf16" else "needs a GPU"
+                )
+        elif not provider.package:
+            yield from _sweep(provider, (_LEAD_GRIDS if is_lead else _OTHER_GRIDS)[scale], bench, unsupported, is_lead)
+        elif scale == "full":  # the engines' libraries compile for each shape
+            yield from _sweep(
+                provider, _HUMMING_GRID if provider.impl == HUMMING else _OTHER_GRIDS[scale], bench, unsupported
+            )
 
 
-def _sweep(provider: Provider, grid: Grid, unsupported: str | None, metered: bool = False) -> Iterator[Case]:
-    for n, k in grid.shapes:
-        for m in grid.tokens:
-            if m >= provider.least_m:
-                op, is_metered = Gemm(provider.dtype, m, n, k), metered and (m, n, k) in _METERED
-                for timing in timings(sustained=is_metered or m in grid.sustained):
-                    prepared = partial(prepare, op, provider)
-                    yield Case(op, provider.impl, prepared, timing, is_metered and timing == "sustained", unsupported)
+def _sweep(
+    provider: Provider, grid: Grid, bench: Bench, unsupported: str | None, metered: bool = False
+) -> Iterator[Case]:
+    method = 2 if provider.impl == TRITON else 1  # the first let each call start before the last had ended
+    for (n, k), m in product(grid.shapes, filter(provider.takes, grid.tokens)):
+        op, is_metered = Gemm(provider.dtype, m, n, k), metered and (m, n, k) in _METERED
+        too_large = bench.why_too_large(_CHECKING_BYTES * n * (m + k))
+        for timing in timings(sustained=is_metered or m in grid.sustained):
+            prepared, counts_joules = partial(prepare, op, provider), is_metered and timing == "sustained"
+            yield Case(op, provider.impl, prepared, timing, counts_joules, unsupported, too_large, method)
 
 
 def prepare(op: Gemm, provider: Provider, bench: Bench) -> Trial:
     """Weights are cold, as in a model too large for the cache. Activations are not: they were only just written."""
+    weight_bytes = op.n * op.k * BYTES_PER_ELEMENT[op.dtype]
 
     def build_weights() -> list[Matrix]:
         first = provider.encode_weights(bench.random_weights(op.n, op.k))
-        return [first, *(first.clone() for _ in range(bench.copies(op.n * op.k * BYTES_PER_ELEMENT[op.dtype]) - 1))]
+        return [first, *(first.clone() for _ in range(bench.copies(weight_bytes) - 1))]
 
-    # Large activations push weights out of the cache by themselves.
-    copies = bench.keep((provider, op.n, op.k), build_weights)[: bench.copies(op.traffic)]
     x = provider.encode_inputs(bench.randn(op.m, op.k))
-
-    def compare() -> tuple[Tensor, Tensor]:
-        rows = spread_over(op.m, _CHECKED_ROWS)
-        return provider.multiply(x, copies[-1])[rows], exact(x)[rows] @ exact(copies[-1]).T
-
-    # FP8 tensor cores keep fewer bits of a long sum.
-    return Trial(
-        [partial(provider.multiply, x, weights) for weights in copies], compare, 0.05 if op.dtype == "fp8" else 0.02
+    # Activations push weights out of the cache too, but every call uses the same ones, so they count once. A lone
+    # copy would still be there, since a kernel reads its weights until it ends.
+    activation_bytes = op.m * (op.k * BYTES_PER_ELEMENT[op.dtype] + op.n * ACTIVATION_BYTES)  # or more
+    needed = max(math.ceil((bench.cold_bytes - activation_bytes) / weight_bytes), 2)
+    copies = bench.keep((provider.dtype, provider.impl, op.n, op.k), build_weights)[:needed]
+    return Trial.against(
+        partial(matmul_reference, x, copies[-1]),
+        [partial(provider.multiply, x, weights) for weights in copies],
+        tolerance=0.05 if op.dtype == "fp8" else 0.02,  # FP8 tensor cores keep fewer bits of a long sum
+        lap_bytes=len(copies) * weight_bytes + activation_bytes,
     )

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from itertools import product
+from itertools import islice, product
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import Dtype
+from ..catalog.dtypes import BYTES_PER_ELEMENT, Dtype
 from ..kernels.formats import quantize_scaled
 from ..kernels.int4 import quantize_int4
 from ..kernels.moe import Weights, moe, moe_reference
-from ..kernels.providers import TRITON
+from ..kernels.providers import TRITON, why_no_fp8
 from ..roofline.operations import Moe
 from .harness.bench import Bench, Scale
-from .harness.case import TORCH, Case, Trial, spread_over, timings
+from .harness.case import TORCH, Case, Trial, timings
 
 # Hidden size, an expert's width, experts, and how many a token picks:
 # Qwen3-30B-A3B, Qwen3-235B-A22B whole and split four ways, Qwen3.5-35B-A3B, and Mixtral 8x7B.
@@ -26,41 +26,50 @@ GRIDS: dict[Scale, tuple[tuple[Dtype, ...], tuple[tuple[int, int, int, int], ...
     "cpu": (("bf16",), ((512, 256, 16, 2),), (1, 8, 64)),
 }
 _SUSTAINED_TOKENS = 1024
-_FIRST_FP8_ARCH = 89
 _QUANTIZING_BYTES = 8  # a weight takes this many while it is quantised
 _ROUTING_DRAWS = 32
-_CHECKED_TOKENS = 3
 
 
 def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
     impl = TORCH if scale == "cpu" else TRITON
     for dtype, layer, tokens in product(*GRIDS[scale]):
         op = Moe(dtype, tokens, *layer)
-        no_fp8 = (
-            "needs compute capability 8.9 or later" if dtype == "fp8" and bench.chip.arch < _FIRST_FP8_ARCH else None
+        no_fp8 = why_no_fp8(bench.chip.arch) if dtype == "fp8" else None
+        too_large = bench.why_too_large(
+            op.experts * op.params_per_expert * (2 if dtype == "bf16" else _QUANTIZING_BYTES)
         )
-        if bench.holds(op.experts * op.params_per_expert * _QUANTIZING_BYTES):
-            for timing in timings(sustained=tokens >= _SUSTAINED_TOKENS):
-                yield Case(op, impl, partial(prepare, op, impl), timing, unsupported=no_fp8)
+        for timing in timings(sustained=tokens >= _SUSTAINED_TOKENS):
+            # The first method let calls share experts, which a large cache then served.
+            yield Case(op, impl, partial(prepare, op, impl), timing, unsupported=no_fp8, too_large=too_large, method=2)
 
 
 def prepare(op: Moe, impl: str, bench: Bench) -> Trial:
-    """One set of weights will do: each call sends its tokens to other experts, whose weights are cold."""
-    layer = op.dtype, op.hidden, op.expert_ffn, op.experts
-    gate_up, down = bench.keep(layer, lambda: random_experts(op, bench))
-    x, logits, copies = bench.randn(op.tokens, op.hidden), typical_logits(op).to(bench.device), bench.copies(op.traffic)
-    routings = [logits.roll(copy * op.experts // copies, dims=1) for copy in range(copies)]
-    run = moe if impl == TRITON else moe_reference
+    """No two calls share an expert: they take turns within a layer, and then move on to a copy of it."""
+    expert_bytes = op.params_per_expert * BYTES_PER_ELEMENT[op.dtype]
 
-    def compare() -> tuple[Tensor, Tensor]:
-        some = spread_over(op.tokens, _CHECKED_TOKENS)
-        return run(x, logits, gate_up, down, op.top_k)[some], moe_reference(
-            x[some], logits[some], gate_up, down, op.top_k
-        )
+    def build_layers() -> list[tuple[Weights, Weights]]:
+        gate_up, down = random_experts(op, bench)
+        copies = bench.copies(op.experts * expert_bytes / 2)  # the turns use at least half of each
+        return [(gate_up, down), *((gate_up.clone(), down.clone()) for _ in range(copies - 1))]
 
-    # In FP8, activations are rounded to three bits of mantissa twice over.
-    tolerance = 0.1 if op.dtype == "fp8" else 0.02
-    return Trial([partial(run, x, routing, gate_up, down, op.top_k) for routing in routings], compare, tolerance)
+    layers = bench.keep((op.dtype, op.hidden, op.expert_ffn, op.experts), build_layers)
+    x, (logits, touched) = bench.randn(op.tokens, op.hidden), _touching_the_first(typical_logits(op), op.top_k)
+    turns = list(islice(product(layers, range(op.experts // touched)), bench.copies(touched * expert_bytes)))
+    operands = [(x, logits.roll(turn * touched, dims=1).to(bench.device), *layer, op.top_k) for layer, turn in turns]
+    return Trial.against(
+        partial(moe_reference, *operands[-1]),
+        [partial(moe if impl == TRITON else moe_reference, *each) for each in operands],
+        tolerance=0.1 if op.dtype == "fp8" else 0.02,  # in FP8, activations are rounded to three bits twice over
+        lap_bytes=len(turns) * touched * expert_bytes,
+    )
+
+
+def _touching_the_first(logits: Tensor, top_k: int) -> tuple[Tensor, int]:
+    """The same routing with the experts in use renumbered from 0, and how many they are."""
+    is_picked = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.topk(top_k).indices, True)
+    in_use = is_picked.any(dim=0)
+    # The others are lowered, because a kernel and its reference might settle a tie differently.
+    return logits.where(is_picked, logits - 1)[:, in_use.argsort(descending=True, stable=True)], int(in_use.sum())
 
 
 def random_experts(op: Moe, bench: Bench) -> tuple[Weights, Weights]:

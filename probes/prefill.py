@@ -1,8 +1,10 @@
 """Causal attention over a prompt. Each of torch's fused back ends is timed, and calibration takes the best."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from ..kernels.prefill import BACKENDS, prefill_attention, prefill_attention_reference
@@ -22,7 +24,7 @@ SHAPES: dict[Scale, list[tuple[int, int, int, int, int]]] = {
     "cpu": [(1, tokens, 16, 8, 128) for tokens in (64, 128, 256)],
 }
 _SUSTAINED_FLOPS = 3e10  # enough to reach the power limit
-_CHECKED_QUERIES = 16
+_SCORES_AT_ONCE = 2**27
 
 
 def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
@@ -36,14 +38,20 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
 def prepare(op: PrefillAttention, impl: str, bench: Bench) -> Trial:
     heads = [op.q_heads, op.kv_heads, op.kv_heads]
     # As a projection leaves them: a token's queries, keys and values side by side.
-    projected = bench.randn(bench.copies(op.traffic), op.batch, op.tokens, sum(heads), op.head_dim)
+    shape = op.batch, op.tokens, sum(heads), op.head_dim
+    projected = bench.randn(bench.copies(2 * math.prod(shape)), *shape)
     sets = [qkv.transpose(1, 2).split(heads, dim=1) for qkv in projected]
 
-    def compare() -> tuple[Tensor, Tensor]:
-        q, keys, values = sets[0]
-        last = slice(-_CHECKED_QUERIES, None)
-        return prefill_attention(impl, q, keys, values)[:, :, last], prefill_attention_reference(
-            q[:, :, last], keys, values
-        )
+    calls = [partial(prefill_attention, impl, *operands) for operands in sets]
+    return Trial.against(partial(_reference, *sets[-1]), calls, lap_bytes=projected.nbytes)
 
-    return Trial([partial(prefill_attention, impl, *operands) for operands in sets], compare)
+
+def _reference(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """A few queries at a time, against the keys that they can see."""
+    batch, heads, tokens, _ = q.shape
+    step = max(_SCORES_AT_ONCE // (batch * heads * tokens), 1)
+    pieces = [
+        prefill_attention_reference(q[:, :, end - step : end], keys[:, :, :end], values[:, :, :end])
+        for end in range(step, tokens + step, step)
+    ]
+    return torch.cat(pieces, dim=2)

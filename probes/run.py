@@ -1,33 +1,35 @@
-"""Probing one device into one profile, which is saved as it grows so that nothing measured is ever lost."""
+"""Probing one device into one profile, which is saved before each case so that nothing measured is ever lost."""
 
 import time
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-import torch
 from msgspec.structs import replace
 
-from ..catalog.errors import InputError
-from ..roofline.operations import AllReduce, HostToDevice
-from ..roofline.profile import Device, Measurement, Profile, Run, Skip
+from ..kernels.providers import TRITON
+from ..kernels.settings import Settings
+from ..roofline.operations import HostToDevice, Joint, Operation
+from ..roofline.profile import Attempt, Device, Measurement, Profile, Run, Skip, SkipCause
 from ..roofline.store import save_profile
-from .all_reduce import Rank, measure_all_reduce
+from .harness import joint
 from .harness.bench import Scale
 from .harness.case import Case
 from .harness.measure import Rig
-from .harness.precompile import precompile
-from .suite import ALL_REDUCE, cases_of
+from .harness.precompile import compile_threads, precompile
+from .harness.progress import Progress
+from .harness.ranks import Meeting, Rank
+from .harness.worker import Worker, WorkerLostError
+from .suite import cases_of, joint_cases_of
+from .tuning.run import choose_tuning
 
-_SAVE_EVERY_SECONDS = 2
-_BURST_CASE_SECONDS = 0.05  # with its operands and its check
+BURST_CASE_SECONDS = 0.05  # with its operands and its check
 
-
-@dataclass(frozen=True)
-class Progress:
-    doing: str
-    share_done: float
+_LOSSES_IN_A_ROW = 2  # after which a kernel's other shapes are not tried
+_CASES_A_THREAD = 8  # in one request to compile, which must end within the deadline
+_INTERRUPTED = "the last run ended during this case"
 
 
 def new_profile(device: Device, probes: Sequence[str], quick: bool) -> Profile:
@@ -44,64 +46,134 @@ def is_same_device(a: Device, b: Device) -> bool:
     return (a.name, a.uuid) == (b.name, b.uuid)
 
 
-def run_probes(rig: Rig, profile: Profile, path: Path, rank: Rank | None = None) -> Generator[Progress, None, None]:
+def run_probes(
+    worker: Worker, profile: Profile, path: Path, rank: Rank | None = None, may_tune: bool = True
+) -> Generator[Progress, None, None]:
     """Measure whatever `profile` still lacks. However this ends, `path` holds what was measured."""
-    run = profile.run
-    assert run is not None
+    log = _Log(profile, path)
+    run, fatal = log.run, log.run.attempt  # only a run that was killed outright leaves an attempt behind
     scale: Scale = "cpu" if profile.device.kind == "cpu" else "quick" if run.quick else "full"
-    started, saved = time.monotonic() - run.seconds, time.monotonic()
-
-    def save() -> None:
-        run.seconds = round(time.monotonic() - started, 1)
-        save_profile(profile, path)
-
+    if fatal and not isinstance(fatal.op, Joint):
+        log.record(Skip(op=fatal.op, impl=fatal.impl, cause="interrupted", reason=_INTERRUPTED))
+    cases, together = (
+        _missing(cases_of(run.probes, worker.bench, scale), profile),
+        joint_cases_of(run.probes, rank, scale),
+    )
+    meeting = (
+        Meeting(rank, worker.deadline) if rank and together and not (fatal and isinstance(fatal.op, Joint)) else None
+    )
     try:
-        save()
-        if rank and rank.world > 1 and ALL_REDUCE in run.probes:  # first, while the ranks are still in step
-            yield Progress(ALL_REDUCE, 0)
-            _all_reduce_into(profile, rig, scale, rank)
-        for progress in _measure_into(profile, rig, _missing(cases_of(run.probes, rig.bench, scale), profile)):
-            yield progress
-            if time.monotonic() - saved > _SAVE_EVERY_SECONDS:
-                save()
-                saved = time.monotonic()
+        log.save()
+        if scale != "cpu":
+            run.tuning = run.tuning or (yield from choose_tuning(worker, cases, may_tune))
+            yield from _compile(worker, cases, run.tuning.settings)
+        yield from _measure_alone(worker, log, cases)
+        if rank and meeting:  # last, because a hung collective can take the cards down with it
+            yield from _measure_together(worker, log, together, rank, meeting)
+        else:
+            log.give_up(
+                together, joint.backend(worker.bench.device), "interrupted", "the last run ended in a collective"
+            )
         run.finished = True
     finally:
-        save()
-    rig.release()
+        log.save()
 
 
-def _measure_into(profile: Profile, rig: Rig, cases: Sequence[Case]) -> Iterator[Progress]:
-    yield Progress("compiling", 0)
-    precompile(cases, rig.bench)
+class _Log:
+    """A profile, and the file that keeps up with it."""
+
+    def __init__(self, profile: Profile, path: Path) -> None:
+        assert profile.run is not None
+        self.profile, self.run, self._path = profile, profile.run, path
+        self._started = time.monotonic() - self.run.seconds
+
+    def save(self, attempt: Attempt | None = None) -> None:
+        self.run.attempt, self.run.seconds = attempt, round(time.monotonic() - self._started, 1)
+        save_profile(self.profile, self._path)
+
+    def record(self, result: Measurement | Skip) -> None:
+        if isinstance(result, Measurement):
+            self.profile.measurements.append(result)
+            return
+        self.profile.skips.append(result)
+        if result.cause == "wrong result":  # a burst that came out right does not redeem it
+            rows = self.profile.measurements
+            self.profile.measurements = [row for row in rows if (row.op, row.impl) != (result.op, result.impl)]
+
+    def give_up(self, cases: Sequence[joint.JointCase], impl: str, cause: SkipCause, reason: str) -> None:
+        settled = {row.op for row in self.profile.measurements} | {skip.op for skip in self.profile.skips}
+        self.profile.skips += [
+            Skip(op=case.op, impl=impl, cause=cause, reason=reason) for case in cases if case.op not in settled
+        ]
+
+
+def _compile(worker: Worker, cases: Sequence[Case], settings: Settings) -> Iterator[Progress]:
+    ours = {case.op: case for case in cases if case.impl == TRITON and not case.foreseen_skip}
+    jobs, batch = [(case, settings) for case in ours.values()], _CASES_A_THREAD * compile_threads()
+    with suppress(WorkerLostError):  # the case at fault will show itself when it is measured
+        for start in range(0, len(jobs), batch):
+            yield Progress("compiling", 0)
+            worker.ask(precompile, jobs[start : start + batch])
+
+
+def _measure_alone(worker: Worker, log: _Log, cases: Sequence[Case]) -> Iterator[Progress]:
     total, done = sum(map(_expected_seconds, cases)), 0.0
+    losses: Counter[tuple[str, ...]] = Counter()
+    skips: dict[tuple[Operation, str], Skip] = {}
+    last_loss: dict[tuple[str, ...], Skip] = {}
     for case in cases:
         yield Progress(f"{case.op.dtype} {case.op.name}, {case.timing}", done / total)
-        result = rig.measure(case, profile.device.pin_bandwidth)
-        _record(profile, result)
         done += _expected_seconds(case)
-        if isinstance(result, Skip) and result.cause == "failed":
-            _require_working(rig.bench.device, result)
-        if isinstance(case.op, HostToDevice) and profile.device.kind == "cuda":  # an idle link reports a lower speed
-            facts = rig.sensors.facts()
-            profile.device = replace(
-                profile.device, **{name: facts[name] for name in ("pcie_generation", "pcie_width")}
-            )
+        if (case.op, case.impl) in skips:  # its burst was skipped
+            continue
+        result: Measurement | Skip
+        if case.foreseen_skip:
+            result = case.foreseen_skip
+        elif losses[case.kernel] >= _LOSSES_IN_A_ROW:
+            cause = last_loss[case.kernel].cause
+            result = case.skip(cause, f"not tried after it {cause} at other shapes ({last_loss[case.kernel].reason})")
+        else:
+            try:
+                result, losses[case.kernel] = _measure(worker, log, case), 0
+            except WorkerLostError as lost:
+                result = last_loss[case.kernel] = case.skip(lost.cause, lost.reason)
+                losses[case.kernel] += 1
+        log.record(result)
+        if isinstance(result, Skip):
+            skips[case.op, case.impl] = result
 
 
-def _all_reduce_into(profile: Profile, rig: Rig, scale: Scale, rank: Rank) -> None:
-    """Always afresh, since resuming ranks may not agree on what is left."""
-    profile.measurements = [row for row in profile.measurements if not isinstance(row.op, AllReduce)]
-    profile.skips = [row for row in profile.skips if not isinstance(row.op, AllReduce)]
-    for result in measure_all_reduce(rig, scale, rank):
-        _record(profile, result)
+def _measure(worker: Worker, log: _Log, case: Case) -> Measurement | Skip:
+    profile, tuning = log.profile, log.run.tuning
+    log.save(Attempt(case.op, case.impl))
+    result = worker.ask(Rig.measure, case, profile.device.pin_bandwidth, tuning.settings if tuning else None)
+    if isinstance(case.op, HostToDevice):  # an idle link reports a lower speed
+        profile.device = replace(profile.device, **worker.ask(Rig.link_facts))
+    return result
 
 
-def _record(profile: Profile, result: Measurement | Skip) -> None:
-    if isinstance(result, Measurement):
-        profile.measurements.append(result)
-    else:
-        profile.skips.append(result)
+def _measure_together(
+    worker: Worker, log: _Log, cases: Sequence[joint.JointCase], rank: Rank, meeting: Meeting
+) -> Iterator[Progress]:
+    """Always afresh, since resuming ranks may not agree on what is left. If one is lost, the rest are skips."""
+    profile, impl = log.profile, joint.backend(worker.bench.device)
+    profile.measurements = [row for row in profile.measurements if not isinstance(row.op, Joint)]
+    profile.skips = [row for row in profile.skips if not isinstance(row.op, Joint)]
+    log.save()
+    yield Progress("waiting for the other ranks", 0)
+    if absence := meeting.wait():
+        log.give_up(cases, impl, "failed", f"lost touch with the other ranks ({absence})")
+        return
+    try:
+        log.save(Attempt(cases[0].op, impl))
+        worker.ask(joint.join, rank, worker.deadline)
+        for index, case in enumerate(cases):
+            yield Progress(case.op.name, index / len(cases))
+            log.record(worker.ask(joint.measure_jointly, case))
+            log.save(Attempt(case.op, impl))
+        worker.ask(joint.leave)
+    except WorkerLostError as lost:
+        log.give_up(cases, impl, lost.cause, f"lost touch with the other ranks ({lost.reason})")
 
 
 def _missing(cases: Sequence[Case], profile: Profile) -> list[Case]:
@@ -115,14 +187,4 @@ def _missing(cases: Sequence[Case], profile: Profile) -> list[Case]:
 
 
 def _expected_seconds(case: Case) -> float:
-    return _BURST_CASE_SECONDS + (case.sustained_seconds if case.timing == "sustained" else 0)
-
-
-def _require_working(device: torch.device, failure: Skip) -> None:
-    """After a bad memory access CUDA refuses all further work, and only a new process can go on."""
-    try:
-        torch.randn(1, device=device).item()
-    except RuntimeError as error:
-        raise InputError(
-            f"{failure.impl} left CUDA unusable on {failure.op.name}. Run the command again with --resume to go on."
-        ) from error
+    return BURST_CASE_SECONDS + (case.sustained_seconds if case.timing == "sustained" else 0)

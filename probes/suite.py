@@ -1,11 +1,15 @@
 """Every probe by name, and the order in which their cases run."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from ..catalog.errors import InputError, did_you_mean
-from . import bandwidth, decode, elementwise, launch, matmul, mla, moe, prefill, transfer
+from ..roofline.operations import AllGather, AllToAll
+from . import all_reduce, bandwidth, decode, elementwise, exchange, launch, matmul, mla, moe, peer, prefill, transfer
 from .harness.bench import Bench, Scale
 from .harness.case import Case
+from .harness.joint import JointCase
+from .harness.ranks import Rank
 
 PROBES: dict[str, Callable[[Bench, Scale], Iterator[Case]]] = {
     "bandwidth": bandwidth.cases,
@@ -18,8 +22,14 @@ PROBES: dict[str, Callable[[Bench, Scale], Iterator[Case]]] = {
     "moe": moe.cases,
     "transfer": transfer.cases,
 }
-ALL_REDUCE = "all-reduce"  # apart from the rest, because ranks must run it together
-NAMES = (*PROBES, ALL_REDUCE)
+# Those that the ranks of a torchrun job run together.
+JOINT_PROBES: dict[str, Callable[[Rank, Scale], Iterator[JointCase]]] = {
+    "all-reduce": all_reduce.cases,
+    "all-gather": partial(exchange.cases, AllGather),
+    "all-to-all": partial(exchange.cases, AllToAll),
+    "peer": peer.cases,
+}
+NAMES = (*PROBES, *JOINT_PROBES)
 
 
 def select(only: str | None) -> list[str]:
@@ -36,14 +46,20 @@ def select(only: str | None) -> list[str]:
 def cases_of(names: Sequence[str], bench: Bench, scale: Scale) -> list[Case]:
     """Bursts come first, while the card is cool. The sustained runs then follow one another without a rest."""
     cases = (case for name in names if name in PROBES for case in PROBES[name](bench, scale))
-    return sorted(_one_per_reason(cases), key=lambda case: case.timing == "sustained")
+    return sorted(one_per_reason(cases), key=lambda case: case.timing == "sustained")
 
 
-def _one_per_reason(cases: Iterable[Case]) -> Iterator[Case]:
+def joint_cases_of(names: Sequence[str], rank: Rank | None, scale: Scale) -> list[JointCase]:
+    if rank is None or rank.world < 2:
+        return []
+    return [case for name in names if name in JOINT_PROBES for case in JOINT_PROBES[name](rank, scale)]
+
+
+def one_per_reason(cases: Iterable[Case]) -> Iterator[Case]:
     """A provider that cannot run is recorded once, not at every shape."""
     recorded = set()
     for case in cases:
-        key = case.op.name, case.op.dtype, case.impl, case.unsupported
+        key = case.kernel, case.unsupported
         if not case.unsupported or key not in recorded:
             recorded.add(key)
             yield case

@@ -1,14 +1,16 @@
 """Times probe cases with the probes' own timer, and ends with each kernel's speed against its peer's."""
 
+import math
 import statistics
 from collections import defaultdict
 
 import pytest
 import torch
 
+from roofcast.kernels.providers import TRITON
 from roofcast.probes.harness.measure import Rig
 
-# For each contest and operation, the seconds of ours and of the peer.
+# For each contest, provider and operation, the seconds.
 RESULTS = defaultdict(lambda: defaultdict(dict))
 
 
@@ -44,28 +46,34 @@ def race(benchmark, rig):
         trial = prepare(rig.bench)
         assert trial.error() <= trial.tolerance
         loop = rig.timer.loop(trial.calls)
+        trial.reset(loop.output())
         rig.timer.rest(loop)
         timed = loop.burst()
+        assert trial.error_of(loop.output()) <= trial.tolerance
         benchmark.group = contest
         benchmark.extra_info.update(gb_s=op.traffic / timed.seconds / 1e9, tflop_s=op.flops / timed.seconds / 1e12)
         benchmark.pedantic(CLOCK.advance, (iter(timed.samples),), rounds=len(timed.samples))
-        RESULTS[contest][op]["ours" if impl == "triton" else "peer"] = timed.seconds
+        RESULTS[contest][impl][op] = timed.seconds
 
     return run
 
 
 def pytest_terminal_summary(terminalreporter):
     if RESULTS:
-        terminalreporter.section("the peer's time over ours: geometric mean, worst and best shape; our best rates")
-    for contest, ops in RESULTS.items():
-        ours = {op: times["ours"] for op, times in ops.items() if "ours" in times}
-        ratios = [ops[op]["peer"] / seconds for op, seconds in ours.items() if "peer" in ops[op]]
-        line = f"{contest:<40}"
-        if ratios:
-            line += (
-                f"{statistics.geometric_mean(ratios):6.3f}{min(ratios):6.2f}{max(ratios):6.2f}{len(ratios):4} shapes"
-            )
-        if ours:
-            line += f"{max(op.traffic / seconds for op, seconds in ours.items()) / 1e9:7,.0f} GB/s"
-            line += f"{max(op.flops / seconds for op, seconds in ours.items()) / 1e12:7,.0f} TFLOP/s"
-        terminalreporter.line(line)
+        terminalreporter.section("our best rates; each peer's time over ours: geometric mean, worst and best shape")
+    for contest, providers in RESULTS.items():
+        if not (ours := providers.get(TRITON)):
+            continue
+        bandwidth = max(op.traffic / seconds for op, seconds in ours.items()) / 1e9
+        rate = max(op.flops / seconds for op, seconds in ours.items()) / 1e12
+        terminalreporter.line(f"{contest:<44}{bandwidth:7,.0f} GB/s{rate:7,.0f} TFLOP/s")
+        peers = {impl: times for impl, times in providers.items() if impl != TRITON}
+        if len(peers) > 1:
+            best = {op: min(times.get(op, math.inf) for times in peers.values()) for op in set().union(*peers.values())}
+            peers["the fastest peer on each shape"] = best
+        for impl, times in peers.items():
+            if ratios := [times[op] / seconds for op, seconds in ours.items() if op in times]:
+                mean = statistics.geometric_mean(ratios)
+                terminalreporter.line(
+                    f"  {impl:<42}{mean:7.3f}{min(ratios):6.2f}{max(ratios):6.2f}{len(ratios):4} shapes"
+                )

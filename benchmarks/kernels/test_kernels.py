@@ -6,14 +6,15 @@ from itertools import product
 import pytest
 
 from roofcast.catalog.files import GIB
-from roofcast.kernels.engines import why_missing
-from roofcast.kernels.providers import CUBLAS, FP8_TENSORWISE, HUMMING, TRITON, find_provider
-from roofcast.probes import bandwidth, decode, matmul
+from roofcast.kernels.attention_providers import DECODERS, MLA_DECODERS
+from roofcast.kernels.providers import CUBLAS, FP8_TENSORWISE, HUMMING, PROVIDERS, TRITON, find_provider
+from roofcast.probes import bandwidth, decode, matmul, mla
 from roofcast.probes.harness.case import TORCH
-from roofcast.roofline.operations import Copy, DecodeAttention, Gemm, Read, Triad, Write
+from roofcast.roofline.operations import Copy, DecodeAttention, Gemm, MlaDecode, Read, Triad, Write
 
 INT4_TOKENS = (1, 8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 8192)
 DENSE_PEERS = {"bf16": CUBLAS, "fp8": FP8_TENSORWISE}
+BLOCK_FP8 = [provider.impl for provider in PROVIDERS if provider.dtype == "fp8-block"]
 
 
 def race_matmul(race, rig, contest, op, impl):
@@ -28,29 +29,42 @@ def race_matmul(race, rig, contest, op, impl):
 def test_bandwidth(race, rig, kind, buffers, impl):
     size = 4 * GIB if rig.bench.holds(16 * GIB) else GIB
     op = kind("fp32", buffers * size)
-    race(f"{op.name} against torch", op, impl, partial(bandwidth.prepare, op, impl))
+    race(op.name, op, impl, partial(bandwidth.prepare, op, impl))
     rig.release()
 
 
 @pytest.mark.parametrize(
     ("dtype", "layout", "load", "impl"),
-    list(product(("bf16", "fp8"), decode.MAIN_LAYOUTS, decode.LOADS, (TRITON, decode.FLASHINFER))),
+    list(product(("bf16", "fp8"), decode.MAIN_LAYOUTS, decode.LOADS, DECODERS)),
     ids=str,
 )
 def test_paged_decode(race, rig, dtype, layout, load, impl):
     op = DecodeAttention(dtype, *load, *layout)
-    if impl == decode.FLASHINFER and (reason := why_missing("flashinfer")):
+    if reason := DECODERS[impl].why_unsupported(rig.bench.chip.arch) or decode.why_too_large(op, rig.bench):
         pytest.skip(reason)
-    if not decode.fits(op, rig.bench):
-        pytest.skip("does not fit in free memory")
-    race(f"paged decode, {dtype} KV, against FlashInfer", op, impl, partial(decode.prepare, op, impl))
+    race(f"paged decode, {dtype} KV", op, impl, partial(decode.prepare, op, impl))
+
+
+@pytest.mark.parametrize(("load", "impl"), list(product(product(*mla.GRIDS["full"]), MLA_DECODERS)), ids=str)
+def test_mla_decode(race, rig, load, impl):
+    op = MlaDecode("bf16", *load, 512, 64)
+    if reason := MLA_DECODERS[impl].why_unsupported(rig.bench.chip.arch) or rig.bench.why_too_large(op.traffic):
+        pytest.skip(reason)
+    race(f"MLA decode, {op.q_heads} heads", op, impl, partial(mla.prepare, op, impl))
+
+
+@pytest.mark.parametrize(
+    ("shape", "impl", "m"), list(product(matmul.LAYER_SHAPES, BLOCK_FP8, (16, 64, 256, 1024, 8192))), ids=str
+)
+def test_block_fp8(race, rig, shape, impl, m):
+    race_matmul(race, rig, f"block FP8, M {'<= 64' if m <= 64 else '>= 256'}", Gemm("fp8-block", m, *shape), impl)
 
 
 @pytest.mark.parametrize(
     ("shape", "impl", "m"), list(product(matmul.LAYER_SHAPES, (TRITON, HUMMING), INT4_TOKENS)), ids=str
 )
 def test_w4a16(race, rig, shape, impl, m):
-    contest = f"W4A16, M {'<= 64' if m <= 64 else '>= 128'}, against Humming"
+    contest = f"W4A16, M {'<= 64' if m <= 64 else '>= 128'}"
     race_matmul(race, rig, contest, Gemm("int4", m, *shape), impl)
 
 
@@ -61,4 +75,4 @@ def test_w4a16(race, rig, shape, impl, m):
 )
 def test_dense_matmul(race, rig, dtype, shape, m, side):
     impl = TRITON if side == "ours" else DENSE_PEERS[dtype]
-    race_matmul(race, rig, f"{dtype} matmul, M >= 1,024, against cuBLAS", Gemm(dtype, m, *shape), impl)
+    race_matmul(race, rig, f"{dtype} matmul, M >= 1,024", Gemm(dtype, m, *shape), impl)

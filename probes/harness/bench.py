@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
+from ...catalog.files import GIB
 from ...kernels.launch import Chip
 
 Scale = Literal["full", "quick", "cpu"]  # which of its grids a probe runs
@@ -35,11 +36,23 @@ class Bench:
 
     def copies(self, size: float) -> int:
         """How many operands of `size` bytes must take turns, for each to have left the cache before its next."""
-        return 1 if self.device.type == "meta" else max(1, math.ceil(_CACHES_TO_ROTATE * self.cache_bytes / size))
+        return max(1, math.ceil(self.cold_bytes / size))
+
+    @property
+    def cold_bytes(self) -> int:
+        """An operand has left the cache once so much else has passed through."""
+        return _CACHES_TO_ROTATE * self.cache_bytes
 
     def holds(self, size: float) -> bool:
         """Whether operands of `size` bytes leave room for outputs and the check."""
         return size <= self.free_bytes / 2
+
+    def why_too_large(self, size: float) -> str | None:
+        return None if self.holds(size) else f"needs {2 * size / GIB:,.1f} GiB, of {self.free_bytes / GIB:,.1f} free"
+
+    def stand_in(self) -> "Bench":
+        """For seeing what a case would launch: its tensors take no memory, and one copy of each will do."""
+        return replace(self, device=torch.device("meta"), cache_bytes=0)
 
     def keep(self, key: Hashable, build: Callable[[], Operands]) -> Operands:
         """Operands that consecutive cases share. Only the latest are kept."""

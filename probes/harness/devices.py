@@ -10,8 +10,8 @@ import torch
 import triton
 
 from ...catalog.errors import InputError
-from ...catalog.files import MIB
-from ...catalog.gpus import match_device
+from ...catalog.files import GIB, MIB
+from ...catalog.gpus import MIG, match_device
 from ...kernels.launch import chip_of
 from ...roofline.profile import Device
 from .bench import Bench
@@ -31,14 +31,18 @@ def find_device(name: str | None) -> torch.device:
     cards, index = all_cards(), int(wanted[2] or 0)
     if index >= len(cards):
         raise InputError(f"There is no cuda:{index}: torch sees {len(cards)} GPU(s), from cuda:0.")
-    if torch.cuda.get_device_capability(index) < _OLDEST_CAPABILITY:
-        raise InputError(
-            f"{torch.cuda.get_device_name(index)} has no BF16 tensor cores. Probe an Ampere or later card."
-        )
+    require_tensor_cores(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
     return cards[index]
 
 
+def require_tensor_cores(name: str, capability: tuple[int, int]) -> None:
+    if capability < _OLDEST_CAPABILITY:
+        raise InputError(f"{name} has no BF16 tensor cores. Probe an Ampere or later card.")
+
+
 def all_cards() -> list[torch.device]:
+    if torch.version.hip:  # such a build passes AMD cards off as CUDA devices
+        raise InputError("This is a ROCm build of torch, and roofcast probes NVIDIA cards only. Try --device cpu.")
     if not torch.cuda.is_available():
         cause = "torch sees no CUDA GPU" if torch.version.cuda else "this build of torch has no CUDA"
         raise InputError(f"No GPU: {cause}. Try --device cpu, or plan from a shipped profile (roofcast list gpus).")
@@ -66,10 +70,13 @@ def describe(device: torch.device, sensors: Sensors) -> Device:
     if device.type == "cpu":
         return Device(name=_cpu_name(), kind="cpu", host=platform.node(), memory_bytes=_host_bytes(), versions=versions)
     card = torch.cuda.get_device_properties(device)
-    known = match_device(card.name, card.total_memory)
+    name = card.name
+    if sensors.is_slice and MIG not in name:
+        name += MIG + (sensors.slice_profile or f"{card.multi_processor_count}sm.{card.total_memory / GIB:.0f}gb")
+    known = match_device(name, card.total_memory)
     stack = {"triton": triton.__version__, "cuda": torch.version.cuda, "driver": sensors.driver_version}
     return Device(
-        name=card.name,
+        name=name,
         gpu_id=known.id if known else None,
         uuid=f"GPU-{card.uuid}",
         host=platform.node(),
@@ -77,7 +84,7 @@ def describe(device: torch.device, sensors: Sensors) -> Device:
         sm_count=card.multi_processor_count,
         l2_bytes=card.L2_cache_size,
         memory_bytes=card.total_memory,
-        versions=versions | {name: number for name, number in stack.items() if number},
+        versions=versions | {part: number for part, number in stack.items() if number},
         **sensors.facts(),
     )
 

@@ -1,16 +1,21 @@
-"""One case from start to finish: build its operands, check the answer, time it. Or say why not."""
+"""One case from start to finish: build its operands, check the answer, time it, check again. Or say why not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
+from ...kernels.settings import Settings, using
 from ...roofline.operations import beats_the_pins
-from ...roofline.profile import Measurement, Skip, SkipCause
+from ...roofline.profile import Measurement, Skip
 from .bench import Bench
-from .case import Case
+from .case import Case, Trial
 from .devices import open_bench, open_sensors
 from .nvml import Sensors
 from .timer import SETTLING_SHARE, Timer
+
+Result = TypeVar("Result")
 
 _LONGEST_REASON = 200
 
@@ -27,59 +32,76 @@ class Rig:
     def on(cls, device: torch.device) -> "Rig":
         return cls(open_bench(device), Timer(device), open_sensors(device))
 
-    def measure(self, case: Case, pin_bandwidth: float | None = None) -> Measurement | Skip:
-        if case.unsupported:
-            return skip(case, "unsupported", case.unsupported)
-        result = self._attempt(case)
-        if isinstance(result, Skip) and result.cause == "out of memory":
-            self.release()  # what earlier cases left behind may be all that is in the way
-            result = self._attempt(case)
+    def measure(
+        self, case: Case, pin_bandwidth: float | None = None, settings: Settings | None = None
+    ) -> Measurement | Skip:
+        with using(settings or {}):
+            result = self.attempt(case, lambda trial: self.check_and_time(case, trial))
         if isinstance(result, Measurement) and pin_bandwidth and beats_the_pins(case.op, result.seconds, pin_bandwidth):
             rate, pins = case.op.traffic / result.seconds / 1e9, pin_bandwidth / 1e9
-            return skip(case, "cache hit", f"{rate:,.0f} GB/s is more than the pins' {pins:,.0f}")
+            return case.skip("cache hit", f"{rate:,.0f} GB/s is more than the pins' {pins:,.0f}")
         return result
+
+    def attempt(self, case: Case, use: Callable[[Trial], Result]) -> Result | Skip:
+        """Prepare a case and use it, with whatever goes wrong turned into a skip."""
+        if case.foreseen_skip:
+            return case.foreseen_skip
+        for _ in range(2):
+            try:
+                return use(case.prepare(self.bench))
+            except torch.OutOfMemoryError:
+                pass
+            except Exception as error:  # compilers, drivers and libraries each raise their own
+                return case.skip("failed", describe_error(error))
+            self.release()  # what earlier cases left behind may be all that is in the way
+        return case.skip("out of memory", "its operands do not fit in free memory")
+
+    def check_and_time(self, case: Case, trial: Trial, seconds: float | None = None) -> Measurement | Skip:
+        """`seconds` lengthens a sustained run."""
+        if wrong := wrong_result(case, trial.error(), trial.tolerance):
+            return wrong
+        loop = self.timer.loop(trial.calls, eager=trial.eager)
+        trial.reset(loop.output())
+        if case.timing == "burst":
+            self.timer.rest(loop)
+        with self.sensors.watch(energy=case.metered) as watch:
+            timed = loop.burst() if case.timing == "burst" else loop.sustained(seconds or case.sustained_seconds)
+        # A race may show only when calls follow one another closely, and a weak card only when it is hot.
+        if wrong := wrong_result(case, trial.error_of(loop.output()), trial.tolerance, " while it was timed"):
+            return wrong
+        watts = watch.watts(SETTLING_SHARE)
+        return Measurement(
+            op=case.op,
+            impl=case.impl,
+            seconds=significant(timed.seconds),
+            source="probed",
+            timing=case.timing,
+            spread=round(timed.spread, 4),
+            joules=significant(watts * timed.seconds) if watts else None,
+            telemetry=watch.telemetry,
+            method=case.method,
+        )
+
+    def link_facts(self) -> dict[str, int | None]:
+        """Fields of `Device`."""
+        facts = self.sensors.facts()
+        return {name: facts[name] for name in ("pcie_generation", "pcie_width")}
 
     def release(self) -> None:
         self.bench.clear()
         self.timer.release()
 
-    def _attempt(self, case: Case) -> Measurement | Skip:
-        try:
-            return self._check_and_time(case)
-        except torch.OutOfMemoryError:
-            return skip(case, "out of memory", "its operands do not fit in free memory")
-        except Exception as error:  # compilers, drivers and libraries each raise their own
-            return skip(case, "failed", describe_error(error))
 
-    def _check_and_time(self, case: Case) -> Measurement | Skip:
-        trial = case.prepare(self.bench)
-        if (error := trial.error()) > trial.tolerance:
-            return skip(case, "wrong result", f"off by {error:.1%} where {trial.tolerance:.1%} is allowed")
-        loop = self.timer.loop(trial.calls, eager=trial.eager)
-        if case.timing == "burst":
-            self.timer.rest(loop)
-        with self.sensors.watch(energy=case.metered) as watch:
-            timed = loop.burst() if case.timing == "burst" else loop.sustained(case.sustained_seconds)
-        watts = watch.watts(SETTLING_SHARE)
-        return Measurement(
-            op=case.op,
-            impl=case.impl,
-            seconds=_significant(timed.seconds),
-            source="probed",
-            timing=case.timing,
-            spread=round(timed.spread, 4),
-            joules=_significant(watts * timed.seconds) if watts else None,
-            telemetry=watch.telemetry,
-        )
-
-
-def skip(case: Case, cause: SkipCause, reason: str) -> Skip:
-    return Skip(op=case.op, impl=case.impl, cause=cause, reason=reason)
+def wrong_result(case: Case, error: float, tolerance: float, when: str = "") -> Skip | None:
+    if error <= tolerance:
+        return None
+    how = f"off by {error:.1%}" if error < 1e3 else "nothing like the reference"
+    return case.skip("wrong result", f"{how}{when}, where {tolerance:.1%} is allowed")
 
 
 def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_REASON]
 
 
-def _significant(value: float) -> float:
+def significant(value: float) -> float:
     return float(f"{value:.5g}")

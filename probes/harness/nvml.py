@@ -10,7 +10,9 @@ from typing import Any
 
 import pynvml
 
+from ...catalog.gpus import MIG
 from ...roofline.profile import Telemetry, Throttle
+from ...roofline.soak import EccErrors
 
 _POLL_SECONDS = 0.02
 _INSTANT_POWER_FIELD = 186  # plain power usage is a one-second average
@@ -44,12 +46,22 @@ class Sensors:
     """One card, found by its UUID because NVML and CUDA number cards differently. With no UUID, nothing is known."""
 
     def __init__(self, uuid: str | None) -> None:
-        self._handle = None
+        self._handle = self._slice = None
         if uuid:
             _ask("nvmlInit")
             self._handle = _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")
             if self._handle is None:
-                self._handle = _ask("nvmlDeviceGetHandleByUUID", f"MIG-{uuid}")
+                self._slice = _ask("nvmlDeviceGetHandleByUUID", f"MIG-{uuid}")
+            if self._slice is not None:  # clocks, power and temperature are the whole card's
+                self._handle = _ask("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", self._slice)
+        # CUDA gives a MIG slice its own UUID or its card's, by version. With MIG on, only slices run kernels.
+        self.is_slice = self._slice is not None or bool((self._get("MigMode") or [False])[0])
+
+    @property
+    def slice_profile(self) -> str | None:
+        """Such as `1g.10gb`."""
+        name = None if self._slice is None else _ask("nvmlDeviceGetName", self._slice)
+        return (name or "").partition(MIG)[2] or None
 
     @property
     def driver_version(self) -> str | None:
@@ -58,7 +70,11 @@ class Sensors:
     def facts(self) -> dict[str, Any]:
         """Fields of `Device`."""
         bus_bits, memory_mhz = self._get("MemoryBusWidth"), self._get("MaxClockInfo", pynvml.NVML_CLOCK_MEM)
-        ecc, processes = self._get("EccMode"), self._get("ComputeRunningProcesses")
+        ecc = self._get("EccMode")
+        if not self.is_slice:
+            processes = self._get("ComputeRunningProcesses")
+        else:  # it has only a share of the pins, and the other slices' processes do not share its SMs
+            bus_bits, processes = None, self._slice and _ask("nvmlDeviceGetComputeRunningProcesses", self._slice)
         return {
             "pin_bandwidth": bus_bits / 8 * memory_mhz * 2e6 if bus_bits and memory_mhz else None,
             "ecc": None if ecc is None else bool(ecc[0]),
@@ -73,6 +89,11 @@ class Sensors:
             # Counted, not matched by id: a container numbers its processes differently. One of them is this one.
             "other_processes": None if processes is None else max(len(processes) - 1, 0),
         }
+
+    def ecc_errors(self) -> EccErrors | None:
+        kinds = pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+        counts = [self._get("TotalEccErrors", kind, pynvml.NVML_VOLATILE_ECC) for kind in kinds]
+        return None if None in counts else EccErrors(*counts)
 
     def telemetry(self) -> Telemetry:
         reasons = self._get("CurrentClocksEventReasons")
@@ -90,6 +111,7 @@ class Sensors:
     def watch(self, *, energy: bool = False) -> Iterator[Watch]:
         """Read the card from another thread, at once and then steadily, until the block ends."""
         watch, done = Watch(), threading.Event()
+        energy = energy and not self.is_slice  # the counter takes in the other slices' work
 
         def poll() -> None:
             while self._handle is not None:

@@ -1,30 +1,47 @@
-"""Compiling takes longer than measuring, so every Triton kernel is compiled first, on all the host's cores."""
+"""Compiling takes longer than measuring, so Triton kernels are compiled ahead, on all the host's cores."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
+from typing import Any
 
-import torch
 import triton
 
+from ...kernels.footprint import Footprint, footprint
 from ...kernels.launch import rehearse
-from ...kernels.providers import TRITON
+from ...kernels.settings import Settings, using
 from .bench import Bench
 from .case import Case
+from .measure import Rig
+
+Job = tuple[Case, Settings]
 
 _MOST_THREADS = 16
 
 
-def precompile(cases: Iterable[Case], bench: Bench) -> None:
+def compile_threads() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+
+
+def precompile(rig: Rig, jobs: Sequence[Job]) -> None:
     """A kernel that fails here fails again when it is measured, and is recorded there."""
-    if bench.device.type != "cuda":
-        return
-    ours = {case.op: case for case in cases if case.impl == TRITON and not case.unsupported}
-    stand_in = replace(bench, device=torch.device("meta"))
-    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True), rehearse(bench.chip):
-        for case in ours.values():
-            with suppress(Exception):
-                case.prepare(stand_in).calls[0]()
+    stand_in = rig.bench.stand_in()
+    with ThreadPoolExecutor(compile_threads()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for job in jobs:
+            _kernels(job, stand_in)
+
+
+def footprints(rig: Rig, jobs: Sequence[Job]) -> list[Footprint | None]:
+    """What each job's kernels take of an SM. None where they do not compile."""
+    precompile(rig, jobs)
+    stand_in = rig.bench.stand_in()
+    return [footprint(kernels) if (kernels := _kernels(job, stand_in)) else None for job in jobs]
+
+
+def _kernels(job: Job, stand_in: Bench) -> list[Any]:
+    case, settings = job
+    with suppress(Exception), using(settings), rehearse(stand_in.chip) as rehearsal:
+        case.prepare(stand_in).calls[0]()
+        return rehearsal.kernels
+    return []

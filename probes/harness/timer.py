@@ -47,6 +47,7 @@ class Loop:
     calls: int
     round_seconds: float
     burst_seconds: float
+    output: Callable[[], object]  # of the last call in the latest round
 
     def run(self, rounds: int) -> Timed:
         return Timed([seconds / self.calls for seconds in self.rounds(rounds)])
@@ -61,6 +62,20 @@ class Loop:
 
     def _run_for(self, seconds: float) -> Timed:
         return self.run(max(_FEWEST_ROUNDS, math.ceil(seconds / self.round_seconds)))
+
+
+@dataclass
+class _Round:
+    """Once this has been captured in a graph, `output` is where every replay's last call writes."""
+
+    calls: Sequence[Call]
+    output: object = None
+
+    def __call__(self) -> None:
+        self.output = None  # so that its memory is used again
+        for call in self.calls[:-1]:
+            call()
+        self.output = self.calls[-1]()
 
 
 class Timer:
@@ -92,34 +107,33 @@ class Timer:
             torch.cuda.empty_cache()
 
     def _loop(self, sequence: Sequence[Call], eager: bool) -> Loop:
+        one_round = _Round(sequence)
         if eager or self._stream is None:
-            rounds, burst_seconds = partial(self._host_rounds, sequence), _HOST_BURST_SECONDS
+            rounds, burst_seconds = partial(self._host_rounds, one_round), _HOST_BURST_SECONDS
         else:
-            rounds, burst_seconds = partial(_replay, self._capture(sequence)), BURST_SECONDS
-        return Loop(rounds, len(sequence), rounds(1)[0], burst_seconds)
+            rounds, burst_seconds = partial(_replay, self._capture(one_round)), BURST_SECONDS
+        return Loop(rounds, len(sequence), rounds(1)[0], burst_seconds, lambda: one_round.output)
 
-    def _capture(self, sequence: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    def _capture(self, one_round: _Round) -> torch.cuda.CUDAGraph:
         """Without `torch.cuda.graph`, whose emptying of the allocator's cache would take longer than most timings."""
         assert self._stream is not None
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self.device)
         with torch.cuda.stream(self._stream):
-            sequence[0]()  # cuBLAS allocates a workspace for each stream, which must not come from the graph's pool
+            one_round.calls[0]()  # cuBLAS takes a workspace for each stream, which must not come from the graph's pool
             graph.capture_begin(self._graph.pool() if self._graph else None, capture_error_mode="thread_local")
             try:
-                for call in sequence:
-                    call()
+                one_round()
             finally:
                 graph.capture_end()
         self._stream.synchronize()
         self._graph = graph
         return graph
 
-    def _host_rounds(self, sequence: Sequence[Call], rounds: int) -> list[float]:
+    def _host_rounds(self, one_round: _Round, rounds: int) -> list[float]:
         marks = [self._now()]
         for _ in range(rounds):
-            for call in sequence:
-                call()
+            one_round()
             marks.append(self._now())
         return [end - start for start, end in pairwise(marks)]
 

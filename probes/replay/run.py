@@ -20,8 +20,9 @@ from ...roofline.operations import Gemm
 from ...roofline.profile import Measurement
 from ...roofline.step import Batch, Chunk, Stepper
 from ..decode import PAGE
+from ..harness.answers import relative_error
 from ..harness.bench import Bench
-from ..harness.case import TORCH, relative_error
+from ..harness.case import TORCH
 from ..harness.measure import Rig
 from ..moe import typical_logits
 from ..paging import scattered_pages
@@ -39,6 +40,7 @@ _CARD_LOADS: tuple[Load, ...] = (
     ("prefill", 1, 512), ("prefill", 1, 2048), ("prefill", 4, 1024), ("prefill", 1, 8192),
 )  # fmt: skip
 _CPU_LOADS: tuple[Load, ...] = (("decode", 1, 256), ("decode", 8, 256), ("prefill", 1, 64), ("prefill", 1, 256))
+_TINY_LOAD: Load = ("decode", 3, 64)
 _SECONDS_A_LOAD = 0.6
 # Rounding grows with depth until it would hide a fault, so the check runs only the first layers.
 _CHECKED_LAYERS, _CHECKED_TOKENS = 2, 33
@@ -91,15 +93,31 @@ class Replay:
         ]
         for phase, batch, length in self._loads:
             work = Batch(batch, length) if phase == "decode" else Batch(chunks=(Chunk(length, count=batch),))
-            seconds = self._measure(phase, batch, length), *(stepper.seconds(work) for stepper in steppers)
+            seconds = (
+                _step_seconds(self._decoder, (phase, batch, length), self._rig, _SECONDS_A_LOAD),
+                *(stepper.seconds(work) for stepper in steppers),
+            )
             yield Row(phase, batch, length, *(1e3 * value for value in seconds))
 
-    def _measure(self, phase: Phase, batch: int, length: int) -> float:
-        bench, new = self._rig.bench, 1 if phase == "decode" else length
-        tables, _ = scattered_pages(bench, batch, length, PAGE)
-        routings = _routings(self._decoder.weights, batch * new, bench)
-        step = self._decoder.step(bench.randn(batch, new, self.model.hidden), length - new, tables, routings)
-        return self._rig.timer.loop([partial(self._decoder.logits, step)]).sustained(_SECONDS_A_LOAD).seconds
+
+def tiny_replay(model: Model, rig: Rig) -> tuple[float, float | None]:
+    """The error in the logits of a tiny model of this kind, and if they are right, the seconds of a decode step."""
+    bench, (_, batch, length) = rig.bench, _TINY_LOAD
+    kernels = cpu_kernels() if bench.device.type == "cpu" else card_kernels(bench.device, "sdpa flash")
+    weights = random_model(tiny(model), bench)
+    if (error := logit_error(weights, kernels, bench)) > _TOLERANCE:
+        return error, None
+    decoder = Decoder(weights, kernels, batch * length // PAGE, bench)
+    return error, _step_seconds(decoder, _TINY_LOAD, rig, _SECONDS_A_LOAD / 10)
+
+
+def _step_seconds(decoder: Decoder, load: Load, rig: Rig, seconds: float) -> float:
+    (phase, batch, length), bench = load, rig.bench
+    new = 1 if phase == "decode" else length
+    tables, _ = scattered_pages(bench, batch, length, PAGE)
+    routings = _routings(decoder.weights, batch * new, bench)
+    step = decoder.step(bench.randn(batch, new, len(decoder.weights.final_gain)), length - new, tables, routings)
+    return rig.timer.loop([partial(decoder.logits, step)]).sustained(seconds).seconds
 
 
 def logit_error(weights: ModelWeights, kernels: KernelSet, bench: Bench) -> float:

@@ -160,3 +160,26 @@ def test_check_by_card_holds_the_newest_probe_against_what_ships(run):
     stored(profile_of(gemms(0.3)))
     assert "the shipped profile" in run("check", "h100-sxm", exit_code=1)
     assert run("check", "h100-sxm", "--against", "h100-sxm", exit_code=1).startswith("FAIL")
+
+
+def test_check_of_many_names_the_outlier(run, saved):
+    unknown = Device(name="Z9000", power_limit_w=700)
+    fleet = [saved("a.json", 0.6, unknown), saved("b.json", 0.61, unknown), saved("c.json", 0.59, unknown)]
+    assert run("check", *fleet).startswith("PASS: all 3")
+    fleet.append(saved("slow.json", 0.45, replace(unknown, power_limit_w=400)))
+    printed = run("check", *fleet, exit_code=1)
+    assert all(text in printed for text in ("FAIL: 1 of 4", "Outlier: slow.json", "power cap", "-25.0%"))
+    assert json.loads(run("check", *fleet, "--json", exit_code=1))["outliers"] == ["slow.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "one or more profiles"),
+        (["a.json", "--soak", "1m"], "one after the other"),
+        (["a.json", "--device", "cpu"], "Add --soak"),
+        *((["--soak", time], "such as 90s, 10m or 2h") for time in ("0", "-1m", "nan", "10ms", "999h")),
+    ],
+)
+def test_check_refuses_an_unclear_request(run, arguments, cause):
+    assert cause in run("check", *arguments, exit_code=2)

@@ -1,7 +1,12 @@
+import itertools
+import time
+
 import pytest
 import torch
 
-from roofcast.probes.harness.case import Case, Trial, relative_error, spread_over
+from roofcast.probes.harness import answers
+from roofcast.probes.harness.answers import relative_error
+from roofcast.probes.harness.case import Case, Trial, spread_over
 from roofcast.probes.harness.measure import Rig
 from roofcast.roofline.operations import L2Read, Read
 
@@ -36,6 +41,49 @@ def test_a_kernel_with_one_wrong_element_is_never_timed(rig, value):
     answer[700, 2] = value
     result = rig.measure(case(answer, call=lambda: calls.append(1)))
     assert (result.cause, calls) == ("wrong result", [])
+
+
+@pytest.mark.parametrize("fault", [lambda tile: 0 * tile, lambda tile: 1.2 * tile, lambda tile: tile.flip(1)])
+def test_one_bad_tile_in_a_wide_output_is_caught(fault):
+    expected = torch.randn(64, 57344)
+    actual = expected.bfloat16()
+    assert relative_error(actual, expected) < 0.003
+    actual[37:38, 1000:1016] = fault(actual[37:38, 1000:1016])
+    assert relative_error(actual, expected) > 0.05
+
+
+def test_a_fault_is_found_in_whichever_piece_of_a_long_output_it_lies(monkeypatch):
+    monkeypatch.setattr(answers, "_ELEMENTS_AT_ONCE", 100)
+    for shape in [(1001,), (7, 45), (3, 250)]:
+        for place in (0, 101, -1):
+            actual = torch.ones(shape)
+            actual.view(-1)[place] = 0
+            assert relative_error(actual, torch.ones(shape)) > 0.08
+    assert relative_error(torch.ones(1, 4), torch.ones(2, 4)) == torch.inf
+
+
+@pytest.mark.parametrize("timing", ["burst", "sustained"])
+@pytest.mark.parametrize("fault", ["drifts", "stops writing"])
+def test_a_kernel_that_is_right_only_before_it_is_timed_is_caught(rig, fault, timing):
+    output, calls = torch.zeros(4), itertools.count()
+
+    def call():
+        time.sleep(0.002)  # a round to itself, so that the first three calls are the check and the warm-up
+        is_late = next(calls) >= 3
+        return output if is_late and fault == "stops writing" else output.fill_(1 + is_late)
+
+    result = rig.measure(Case(OP, "made up", lambda bench: Trial.against(lambda: torch.ones(4), [call]), timing))
+    assert result.cause == "wrong result"
+    assert "while it was timed" in result.reason
+
+
+@pytest.mark.gpu
+def test_the_answer_is_read_from_the_graph_and_not_from_another_launch():
+    def prepare(bench):
+        ones = torch.ones(4, device="cuda")
+        return Trial.against(lambda: ones, [lambda: ones + torch.cuda.is_current_stream_capturing()])
+
+    assert Rig.on(torch.device("cuda", 0)).measure(Case(OP, "made up", prepare)).cause == "wrong result"
 
 
 def test_a_right_kernel_is_timed_and_labelled(rig):
@@ -78,5 +126,5 @@ def test_relative_error_is_that_of_the_worst_row():
     )
 
 
-def test_checked_rows_include_both_ends():
+def test_spread_indices_include_both_ends():
     assert (spread_over(1, 3), spread_over(2, 3), spread_over(101, 3)) == ([0], [0, 1], [0, 50, 100])

@@ -23,27 +23,6 @@ H100 = {
 }
 
 
-@pytest.fixture
-def driver(monkeypatch):
-    """Installs a driver that knows the card `GPU-abc`, and refuses whatever is not among its answers."""
-
-    def install(answers):
-        def getter(name):
-            def get(handle, *arguments):
-                if name not in answers:
-                    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-                return answers[name][arguments[0]] if isinstance(answers[name], dict) else answers[name]
-
-            return get
-
-        for function in [name for name in dir(pynvml) if name.startswith("nvmlDeviceGet")]:
-            monkeypatch.setattr(pynvml, function, getter(function.removeprefix("nvmlDeviceGet")))
-        monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
-        monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-abc": "handle"}.get)
-
-    return install
-
-
 def test_facts_and_the_warning_about_another_process(driver):
     driver(H100)
     device = Device(name="card", **Sensors("abc").facts())
@@ -70,6 +49,35 @@ def test_what_is_not_known_is_none(driver, answers, uuid):
     driver(answers)
     assert set(Sensors(uuid).facts().values()) == {None}
     assert Sensors(uuid).telemetry() == Telemetry()
+
+
+@pytest.mark.parametrize(
+    ("name", "uuid", "named"),
+    [
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", "def", "3g.40gb"),
+        ("NVIDIA H100 80GB HBM3", "def", "3g.40gb"),
+        ("NVIDIA H100 80GB HBM3", "abc", "60sm.40gb"),
+    ],
+)
+def test_a_mig_slice_is_named_as_one_and_has_no_claim_to_the_whole_card(driver, monkeypatch, name, uuid, named):
+    sliced = {
+        "MigMode": [1, 1],
+        "DeviceHandleFromMigDeviceHandle": "card",
+        "Name": "NVIDIA H100 80GB HBM3 MIG 3g.40gb",
+        "ComputeRunningProcesses": lambda handle: ["this one"] + ["a neighbour"] * (handle == "card"),
+        "TotalEnergyConsumption": 1000,
+    }
+    driver(H100 | sliced)
+    sizes = {"total_memory": int(39.6 * 2**30), "multi_processor_count": 60, "L2_cache_size": 25 * 2**20}
+    card = SimpleNamespace(name=name, uuid=uuid, major=9, minor=0, **sizes)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    sensors = open_sensors(torch.device("cuda", 0))
+    device = describe(torch.device("cuda", 0), sensors)
+    assert (device.name, device.gpu_id) == (f"NVIDIA H100 80GB HBM3 MIG {named}", None)
+    assert (device.pin_bandwidth, device.power_limit_w, device.other_processes or 0) == (None, 700, 0)
+    with sensors.watch(energy=True) as watch:
+        pass
+    assert (watch.telemetry.temperature_c, watch.energy) == (61, [])
 
 
 def test_power_comes_from_whole_ticks_of_the_energy_counter():

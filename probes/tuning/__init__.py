@@ -1,0 +1,1 @@
+"""Searching the launch settings of roofcast's Triton kernels on the local card, and keeping the winners."""
