@@ -27,8 +27,8 @@ def test_every_roofcast_command_succeeds(tmp_path, monkeypatch):
     commands = readme_commands("roofcast")
     assert len(commands) >= 5
     for arguments in commands:
-        assert main([*arguments, *ON_A_CPU.get(arguments[0], [])]) == 0, arguments
-        if arguments[0] == "probe":  # the commands that follow expect a card's profile
+        assert main([*arguments, *ON_A_CPU.get(arguments[0], []) * ("--dry-run" not in arguments)]) == 0, arguments
+        if arguments[0] == "probe" and "-o" in arguments:  # the commands that follow expect a card's profile
             shutil.copy(CHECKOUT / "catalog/profiles/h100-sxm.json", arguments[arguments.index("-o") + 1])
     assert "data:image/svg+xml" in Path("report.html").read_text()
 
