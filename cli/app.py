@@ -8,20 +8,20 @@ from typing import Annotated
 import typer
 
 from ..catalog.errors import InputError, RoofcastError
-from .calibrate import calibrate
-from .cases import Question
-from .check import check
-from .compare import compare
-from .listing import list_known
-from .model import model
-from .plan import plan
-from .probe import probe
-from .selftest import selftest
-from .show import show
-from .step import step
+from .commands.calibrate import calibrate
+from .commands.check import check
+from .commands.compare import compare
+from .commands.listing import list_known
+from .commands.model import model
+from .commands.plan import plan
+from .commands.probe import probe
+from .commands.selftest import selftest
+from .commands.show import show
+from .commands.step import step
+from .commands.tune import tune
+from .commands.validate import validate
+from .options.cases import Question
 from .terminal import note, say
-from .tune import tune
-from .validate import validate
 
 app = typer.Typer(
     add_completion=False,

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from ..catalog.errors import InputError
 from .app import main
-from .extras import require_probe_extra
+from .device.extras import require_probe_extra
 from .terminal import say
 
 MODEL = "Qwen/Qwen3-4B"  # fits a 16 GB card

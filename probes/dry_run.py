@@ -14,9 +14,9 @@ from ..catalog.files import MIB
 from ..catalog.gpus import Gpu
 from ..kernels.launch import Chip, rehearse
 from ..kernels.providers import HUMMING, TRITON
-from ..roofline.datasheet import ideal_seconds
 from ..roofline.operations import Gemm, Operation
-from ..roofline.profile import Skip, Timing
+from ..roofline.profiles.datasheet import ideal_seconds
+from ..roofline.profiles.profile import Skip, Timing
 from .harness.bench import Bench
 from .harness.case import Case
 from .harness.devices import require_tensor_cores

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, distributed
 
 from ..catalog.files import MIB
+from ..roofline.cards.peers import LATENCY_BYTES
 from ..roofline.operations import PeerCopy
-from ..roofline.peers import LATENCY_BYTES
 from .harness.bench import Bench, Scale
 from .harness.case import Trial
 from .harness.joint import JointCase, message

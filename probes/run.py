@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from ..kernels.providers import TRITON
 from ..kernels.settings import Settings
 from ..roofline.operations import HostToDevice, Joint, Operation
-from ..roofline.profile import Attempt, Device, Measurement, Profile, Run, Skip, SkipCause
-from ..roofline.store import save_profile
+from ..roofline.profiles.profile import Attempt, Device, Measurement, Profile, Run, Skip, SkipCause
+from ..roofline.profiles.store import save_profile
 from .harness import joint
 from .harness.bench import Scale
 from .harness.case import Case

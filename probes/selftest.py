@@ -14,7 +14,7 @@ import torch
 from ..catalog.models import load_model
 from ..kernels.settings import Settings, using
 from ..roofline.operations import Operation
-from ..roofline.profile import FAILURES, Device, Measurement, Skip, SkipCause
+from ..roofline.profiles.profile import FAILURES, Device, Measurement, Skip, SkipCause
 from . import awkward, suite
 from .harness.bench import Bench
 from .harness.case import Case, Trial

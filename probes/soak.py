@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..catalog.files import MIB
 from ..kernels.providers import CUBLAS, find_provider
+from ..roofline.cards.soak import EccErrors, Round, Soak, judge_soak
 from ..roofline.operations import Gemm
-from ..roofline.profile import Skip
-from ..roofline.soak import EccErrors, Round, Soak, judge_soak
+from ..roofline.profiles.profile import Skip
 from . import matmul
 from .harness.case import Case, Trial
 from .harness.measure import Rig

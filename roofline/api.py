@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from ..catalog.errors import InfeasibleError, InputError, RoofcastError
 from ..catalog.models import load_model
 from .calibration import Calibration, calibrate
-from .serving.answer import Plan
-from .serving.goals import Prices, Sizing, Targets
-from .serving.planner import Planner
-from .serving.scenarios import read_scenarios
-from .serving.setup import Setup
-from .serving.trace_file import read_trace
-from .serving.workload import Workload
-from .step import Batch, Chunk, Stepper
+from .planning.answer import Plan
+from .planning.goals import Prices, Sizing, Targets
+from .planning.planner import Planner
+from .planning.setup import Setup
+from .step.stepper import Batch, Chunk, Stepper
+from .workload.scenarios import read_scenarios
+from .workload.trace_file import read_trace
+from .workload.workload import Workload
 
 __all__ = [
     "Batch",

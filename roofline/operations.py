@@ -290,6 +290,6 @@ def quantize_fp8(tokens: int, width: int) -> Elementwise:
     return Elementwise("bf16", tokens * width * (ACTIVATION_BYTES + 1), "quantize_fp8", tokens)
 
 
-def beats_the_pins(op: Operation, seconds: float, pin_bandwidth: float) -> bool:
+def is_cache_hit(op: Operation, seconds: float, pin_bandwidth: float) -> bool:
     """Whether a timing that should have come from memory must have been served by the cache."""
     return not isinstance(op, L2Read | Elementwise) and op.traffic / seconds > pin_bandwidth

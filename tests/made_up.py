@@ -3,10 +3,10 @@
 from datetime import UTC, datetime
 
 from roofcast.catalog.gpus import find_gpu
-from roofcast.roofline.datasheet import ideal_seconds
 from roofcast.roofline.operations import Gemm
-from roofcast.roofline.profile import Device, Measurement, Profile
-from roofcast.roofline.store import new_profile_path, save_profile
+from roofcast.roofline.profiles.datasheet import ideal_seconds
+from roofcast.roofline.profiles.profile import Device, Measurement, Profile
+from roofcast.roofline.profiles.store import new_profile_path, save_profile
 
 H100 = find_gpu("h100-sxm")
 DEVICE = Device(name="NVIDIA H100 80GB HBM3", gpu_id="h100-sxm")

@@ -5,11 +5,11 @@ from operator import attrgetter
 
 from ...catalog.dtypes import Dtype
 from ...catalog.files import MIB
-from ...roofline.cards import Card
-from ...roofline.compare import least_sure
-from ...roofline.curves import curve
+from ...roofline.cards.card import Card
+from ...roofline.cards.compare import least_sure
+from ...roofline.cards.curves import curve
+from ...roofline.cards.summary import Figure
 from ...roofline.operations import DecodeAttention, Gemm, Operation, Read
-from ...roofline.summary import Figure
 from ..terminal import figure
 from .document import INFERRED, Bar, BarPlot, Chart, Line, LinePlot, Plot, Point, Stroke
 

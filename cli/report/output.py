@@ -8,7 +8,7 @@ import typer
 
 from ...catalog.errors import InputError
 from ...catalog.files import check_writable, write_atomic
-from ..options import choice
+from ..options.common import choice
 from ..terminal import note
 
 if TYPE_CHECKING:

@@ -7,14 +7,14 @@ from typing import Literal
 from ...catalog.dtypes import MATH_UNIT, Dtype
 from ...catalog.files import GIB
 from ...roofline.api import Plan
-from ...roofline.cards import Card
-from ...roofline.contest import decode_batch
+from ...roofline.cards.card import Card
 from ...roofline.operations import AllReduce, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
-from ...roofline.step import Cost
-from ..plan_view import counted, describe_layout
+from ...roofline.planning.across_cards import decode_batch
+from ...roofline.step.stepper import Cost
 from ..terminal import duration, figure
 from .card_charts import datasheet_key, roofline_plot, roofs, stroke_of
 from .document import Bar, BarPlot, Chart, Line, LinePlot, Plot
+from .plan_view import counted, describe_layout
 
 _KINDS = ("linear layers", "attention", "experts", "small kernels", "all-reduce")
 _NARROW: tuple[Dtype, ...] = ("fp8", "int8", "nvfp4")

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from ...roofline.api import Plan
-from ...roofline.contest import Job, Outcome
-from ...roofline.serving.forecast import METRIC_NAMES, Metric, Statistic
-from ..plan_view import counted, describe_layout, describe_load, describe_range
+from ...roofline.planning.across_cards import Job, Outcome
+from ...roofline.planning.forecast import METRIC_NAMES, Metric, Statistic
 from ..terminal import figure, gib, percent
 from .document import Cell, Section, Table, Tile, labelled
+from .plan_view import counted, describe_layout, describe_load, describe_range
 
 Fact = Callable[[Plan], Cell | str | None]
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict
 
+from ...catalog.tables import to_csv
 from ...roofline.api import Plan
-from ...roofline.compare import Comparison, Value
-from ...roofline.contest import Outcome
-from ...roofline.tables import to_csv
+from ...roofline.cards.compare import Comparison, Value
+from ...roofline.planning.across_cards import Outcome
 from ..terminal import to_json
 
 _COLUMNS = ("card", "figure", "unit", *Value.__struct_fields__, "note")

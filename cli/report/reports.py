@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...roofline.api import Calibration, Plan
-from ...roofline.cards import Card
-from ...roofline.compare import Comparison, compare
-from ...roofline.contest import Job, Outcome
-from .. import plan_view
+from ...roofline.cards.card import Card
+from ...roofline.cards.compare import Comparison, compare
+from ...roofline.planning.across_cards import Job, Outcome
 from ..terminal import figure
-from . import card_tables, plan_tables
+from . import card_tables, plan_tables, plan_view
 from .card_charts import card_charts, roofline_chart, rooflines
 from .document import Chart, Report, Section, Tile
 from .plan_charts import Shown, operations_on_roofline, plan_charts, roof_dtypes
@@ -60,8 +59,8 @@ def comparison_charts(cards: Sequence[Card], job: Job | None = None, outcomes: S
         if job and outcome.plan and (card := outcome.contender.card).calibration
     ]
     # The charts are of one replica, so of two fleets that differ only in size, the one that holds is enough.
-    soundest = {each.replica: each for each in sorted(plans, key=lambda each: not each.plan.problems)}
-    shown = [each for each in plans if each is soundest[each.replica]]
+    holding = {each.replica: each for each in sorted(plans, key=lambda each: not each.plan.problems)}
+    shown = [each for each in plans if each is holding[each.replica]]
     if not shown:
         return [roofline_chart(rooflines(cards)), *card_charts(cards)]
     together = rooflines(cards, roof_dtypes(shown[0])[-1:]) if cards[1:] else []

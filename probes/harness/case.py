@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...roofline.operations import Operation
-from ...roofline.profile import Skip, SkipCause, Timing
+from ...roofline.profiles.profile import Skip, SkipCause, Timing
 from .answers import erase, relative_error
 from .bench import Bench
 

@@ -13,7 +13,7 @@ from ...catalog.errors import InputError
 from ...catalog.files import GIB, MIB
 from ...catalog.gpus import MIG, match_device
 from ...kernels.launch import chip_of
-from ...roofline.profile import Device
+from ...roofline.profiles.profile import Device
 from .bench import Bench
 from .nvml import Sensors
 

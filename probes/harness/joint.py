@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from ...catalog.files import MIB
 from ...roofline.operations import Joint
-from ...roofline.profile import Measurement, Skip
+from ...roofline.profiles.profile import Measurement, Skip
 from .bench import Bench
 from .case import Trial
 from .measure import Rig, significant

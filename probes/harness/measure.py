@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 
 from ...kernels.settings import Settings, using
-from ...roofline.operations import beats_the_pins
-from ...roofline.profile import Measurement, Skip
+from ...roofline.operations import is_cache_hit
+from ...roofline.profiles.profile import Measurement, Skip
 from .bench import Bench
 from .case import Case, Trial
 from .devices import open_bench, open_sensors
@@ -37,7 +37,7 @@ class Rig:
     ) -> Measurement | Skip:
         with using(settings or {}):
             result = self.attempt(case, lambda trial: self.check_and_time(case, trial))
-        if isinstance(result, Measurement) and pin_bandwidth and beats_the_pins(case.op, result.seconds, pin_bandwidth):
+        if isinstance(result, Measurement) and pin_bandwidth and is_cache_hit(case.op, result.seconds, pin_bandwidth):
             rate, pins = case.op.traffic / result.seconds / 1e9, pin_bandwidth / 1e9
             return case.skip("cache hit", f"{rate:,.0f} GB/s is more than the pins' {pins:,.0f}")
         return result

@@ -11,8 +11,8 @@ from typing import Any
 import pynvml
 
 from ...catalog.gpus import MIG
-from ...roofline.profile import Telemetry, Throttle
-from ...roofline.soak import EccErrors
+from ...roofline.cards.soak import EccErrors
+from ...roofline.profiles.profile import Telemetry, Throttle
 
 _POLL_SECONDS = 0.02
 _INSTANT_POWER_FIELD = 186  # plain power usage is a one-second average

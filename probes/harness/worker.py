@@ -20,7 +20,7 @@ import psutil
 import torch
 
 from ...catalog.errors import InputError
-from ...roofline.profile import Device
+from ...roofline.profiles.profile import Device
 from .bench import Bench
 from .measure import Rig
 

@@ -17,8 +17,8 @@ from ...kernels.prefill import BACKENDS
 from ...kernels.providers import TRITON
 from ...roofline.calibration import Calibration
 from ...roofline.operations import Gemm
-from ...roofline.profile import Measurement
-from ...roofline.step import Batch, Chunk, Stepper
+from ...roofline.profiles.profile import Measurement
+from ...roofline.step.stepper import Batch, Chunk, Stepper
 from ..decode import PAGE
 from ..harness.answers import relative_error
 from ..harness.bench import Bench

@@ -7,7 +7,7 @@ import msgspec
 from ...catalog.errors import InputError
 from ...catalog.files import home, read_json, write_atomic
 from ...catalog.gpus import slug
-from ...roofline.profile import Device, Tuning
+from ...roofline.profiles.profile import Device, Tuning
 
 
 class Finding(msgspec.Struct, kw_only=True):

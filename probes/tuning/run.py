@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 
-from ...roofline.profile import Tuning
+from ...roofline.profiles.profile import Tuning
 from ..harness.case import Case
 from ..harness.progress import Progress
 from ..harness.worker import Worker

@@ -8,7 +8,7 @@ from statistics import geometric_mean
 
 from ...kernels.footprint import Footprint
 from ...kernels.settings import Setting, Settings
-from ...roofline.profile import Measurement, Skip
+from ...roofline.profiles.profile import Measurement, Skip
 from ..harness.case import Case, Trial
 from ..harness.measure import Rig
 from ..harness.precompile import compile_threads, footprints

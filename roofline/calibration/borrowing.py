@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...catalog.dtypes import Dtype
 from ...catalog.gpus import Gpu, load_gpus
-from ..store import shipped_ids, shipped_profile
+from ..profiles.store import shipped_ids, shipped_profile
 from .evidence import Evidence
 from .surface import Law
 

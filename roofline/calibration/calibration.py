@@ -8,10 +8,10 @@ from typing import Literal
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError
 from ...catalog.gpus import Gpu
-from ..datasheet import datasheet_of, hardware_of, ideal_seconds, ideal_times
-from ..operations import Gemm, Operation, beats_the_pins
-from ..profile import Profile
-from ..store import shipped_ids
+from ..operations import Gemm, Operation, is_cache_hit
+from ..profiles.datasheet import datasheet_of, hardware_of, ideal_seconds, ideal_times
+from ..profiles.profile import Profile
+from ..profiles.store import shipped_ids
 from .borrowing import comparable_peaks, equivalents, shipped_evidence, stand_ins
 from .evidence import Evidence, Fit, source_of_rows
 
@@ -132,7 +132,7 @@ class Calibration:
         seconds = basis.fit.surface.seconds(op, basis.peaks)
         if op.flops and not self.has_datasheet:  # its peaks are the best that it ever did
             return max(seconds, ideal_seconds(op, self.gpu))
-        return op.traffic / self.gpu.bandwidth if beats_the_pins(op, seconds, self.gpu.bandwidth) else seconds
+        return op.traffic / self.gpu.bandwidth if is_cache_hit(op, seconds, self.gpu.bandwidth) else seconds
 
     def _basis(self, op: Operation) -> _Basis | None:
         key = type(op), op.dtype

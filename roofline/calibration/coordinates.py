@@ -7,7 +7,6 @@ from math import ceil, log2
 from typing import get_args
 
 from ...catalog.gpus import Gpu
-from ..datasheet import ideal_times
 from ..operations import (
     ACTIVATION_BYTES,
     AllReduce,
@@ -21,6 +20,7 @@ from ..operations import (
     PrefillAttention,
     SmallKernel,
 )
+from ..profiles.datasheet import ideal_times
 
 Shape = tuple[float, ...]
 

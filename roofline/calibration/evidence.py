@@ -6,9 +6,9 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ...catalog.dtypes import MATH_UNIT, Dtype, MathUnit
-from ..datasheet import hardware_of, ideal_times, pin_bandwidth
-from ..operations import Gemm, Operation, beats_the_pins
-from ..profile import Measurement, Profile, Source
+from ..operations import Gemm, Operation, is_cache_hit
+from ..profiles.datasheet import hardware_of, ideal_times, pin_bandwidth
+from ..profiles.profile import Measurement, Profile, Source
 from .power_cap import sustained_rates
 from .providers import Rows, best_of, contenders, engine_could_use, grouped, probed_first, provider, without_slow_paths
 from .surface import Surface
@@ -73,8 +73,8 @@ class Evidence:
     def _without_cache_hits(self, rows: Rows) -> list[Measurement]:
         """A provider that once beat the pins left its operands in L2, so its other small timings are suspect too."""
         pins = pin_bandwidth(self.profile.device) or float("inf")
-        sound = [row for row in rows if not beats_the_pins(row.op, row.seconds, pins)]
-        hits = [row.op.traffic for row in rows if beats_the_pins(row.op, row.seconds, pins) and not row.timing]
+        sound = [row for row in rows if not is_cache_hit(row.op, row.seconds, pins)]
+        hits = [row.op.traffic for row in rows if is_cache_hit(row.op, row.seconds, pins) and not row.timing]
         cached = max((traffic for traffic in hits if traffic <= (self.gpu.l2_bytes or 0)), default=0)
         if not cached:
             return sound

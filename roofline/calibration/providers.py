@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...catalog.gpus import Gpu
 from ..operations import AllReduce, DecodeAttention, Gemm, MlaDecode, Moe
-from ..profile import Measurement
+from ..profiles.profile import Measurement
 from .coordinates import TILE_ROWS, coordinates
 from .surface import Surface
 
@@ -53,12 +53,12 @@ def contenders(providers: Sequence[Rows], gpu: Gpu) -> list[Measurement]:
     """The rows that may stand for their shapes. A provider's own grid must not decide where it counts."""
     if len(providers) < 2:
         return [row for rows in providers for row in rows]
-    first_choice = [rows for rows in providers if not _is_understudy(rows)]
+    first_choice = [rows for rows in providers if not _is_fallback(rows)]
     if 0 < len(first_choice) < len(providers):
         leads = contenders(first_choice, gpu)
         cover = Surface(best_of(leads), gpu)
-        understudies = contenders([rows for rows in providers if _is_understudy(rows)], gpu)
-        return leads + [row for row in understudies if not cover.covers(row.op)]
+        fallbacks = contenders([rows for rows in providers if _is_fallback(rows)], gpu)
+        return leads + [row for row in fallbacks if not cover.covers(row.op)]
     surfaces = [Surface(rows, gpu) for rows in providers]
     return [
         row
@@ -91,7 +91,7 @@ def _load(row: Measurement) -> float:
     return coordinates(row.op)[1]
 
 
-def _is_understudy(rows: Rows) -> bool:
+def _is_fallback(rows: Rows) -> bool:
     """Whether a provider counts only where no other ran: engines do not ship it, or its timing method is unknown."""
     ours = provider(rows[0]) == "triton" and any(row.source == "probed" for row in rows)
     return ours or "int4pack" in provider(rows[0]) or not any(row.timing for row in rows)

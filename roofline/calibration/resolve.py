@@ -7,9 +7,9 @@ from pathlib import Path
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import is_file
 from ...catalog.gpus import Gpu, lookup_gpu, slug, suggest_gpus
-from ..datasheet import hardware_of
-from ..profile import Device, Profile
-from ..store import load_profile, search_store, shipped_profile, store_folder
+from ..profiles.datasheet import hardware_of
+from ..profiles.profile import Device, Profile
+from ..profiles.store import load_profile, search_store, shipped_profile, store_folder
 from .calibration import Calibration
 
 _MOST_PROFILES = 4  # earlier probes of the card fill in what the newest left out
@@ -57,7 +57,7 @@ def _find(name: str) -> tuple[Gpu, _Found]:
             raise _unknown(name)
         return card, found
     newest, profile = next(iter(found.profiles.items()))
-    if not _is_sound(profile):
+    if not _is_complete(profile):
         found.warnings.append(f"{newest} is empty, or from a probe that did not finish.")
     found.warnings += profile.warnings
     return hardware_of(profile), found
@@ -71,20 +71,20 @@ def _profile_file(name: str) -> Path | None:
 
 def _search(card: Gpu | None, name: str) -> _Found:
     found = _Found()
-    unsound: dict[str, Profile] = {}
+    incomplete: dict[str, Profile] = {}
     for stored in search_store(lambda device: _is_of(device, card, name)):
         if stored.profile is None:
             found.warnings.append(f"Ignoring a damaged profile: {stored.problem}")
-        elif _is_sound(stored.profile):
+        elif _is_complete(stored.profile):
             found.profiles[stored.name] = stored.profile
             if len(found.profiles) == _MOST_PROFILES:
                 break
-        elif not (found.profiles or unsound):
-            unsound = {stored.name: stored.profile}
+        elif not (found.profiles or incomplete):
+            incomplete = {stored.name: stored.profile}
     if card or found.profiles:
-        found.warnings += [f"Passing over the unfinished {name}. Run `roofcast probe --resume`." for name in unsound]
+        found.warnings += [f"Passing over the unfinished {name}. Run `roofcast probe --resume`." for name in incomplete]
     else:  # nothing else knows this device
-        found.profiles = unsound
+        found.profiles = incomplete
     return found
 
 
@@ -94,7 +94,7 @@ def _is_of(device: Device, card: Gpu | None, name: str) -> bool:
     return slug(name) == slug(device.name) or slug(name) == device.kind == "cpu"
 
 
-def _is_sound(profile: Profile) -> bool:
+def _is_complete(profile: Profile) -> bool:
     return bool(profile.measurements) and (profile.run is None or profile.run.finished)
 
 

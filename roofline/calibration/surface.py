@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ...catalog.gpus import Gpu
 from ..operations import Operation
-from ..profile import Measurement
+from ..profiles.profile import Measurement
 from .coordinates import Shape, charged_times, coordinates
 
 Array = NDArray[np.float64]

@@ -10,12 +10,12 @@ from ...catalog.errors import InputError, RoofcastError
 from ...catalog.models import load_model
 from ...catalog.schedulers import Overheads
 from ..calibration import Calibration, calibrate
-from ..memory import Deployment
-from ..serving.fitted import engine_constants
-from ..serving.forecast import Latency, Throughput
-from ..serving.layouts import smallest_layout
-from ..serving.replica import Replica
-from ..serving.setup import Setup
+from ..engines.budget import Deployment
+from ..engines.fitted import engine_constants
+from ..planning.forecast import Latency, Throughput
+from ..planning.layouts import smallest_layout
+from ..planning.replica_model import Replica
+from ..planning.setup import Setup
 from .results import Means, Run
 
 _WILDLY_OFF = 2.0

@@ -9,10 +9,10 @@ import numpy as np
 
 from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_json
-from ..serving.bounds import MAX_TOKENS
-from ..serving.trace import Trace
-from ..serving.trace_file import json_lines
-from ..serving.workload import Workload
+from ..options import MAX_TOKENS
+from ..workload.trace import Trace
+from ..workload.trace_file import json_lines
+from ..workload.workload import Workload
 
 MAX_BYTES = 256 * MIB
 MAX_RUNS = 500

@@ -17,8 +17,8 @@ from roofcast.probes import bandwidth, decode, elementwise, launch, matmul, mla,
 from roofcast.probes.harness.bench import Bench
 from roofcast.probes.harness.case import TORCH
 from roofcast.roofline import operations as ops
-from roofcast.roofline.profile import Measurement
-from roofcast.roofline.soundness import measurement_problem
+from roofcast.roofline.profiles.profile import Measurement
+from roofcast.roofline.profiles.validity import measurement_problem
 
 
 def cases(arch, free_gib, scale="full"):

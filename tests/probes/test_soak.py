@@ -7,12 +7,12 @@ import torch
 from made_up import DEVICE, timed
 from msgspec.structs import replace
 
-from roofcast.cli.following import follow
-from roofcast.cli.soak import show_soak
+from roofcast.cli.device.following import follow
+from roofcast.cli.device.soak import show_soak
 from roofcast.probes import soak as soaking
 from roofcast.probes.harness.worker import WorkerLostError
-from roofcast.roofline.profile import Telemetry
-from roofcast.roofline.soak import Round
+from roofcast.roofline.cards.soak import Round
+from roofcast.roofline.profiles.profile import Telemetry
 
 COOL = Telemetry(sm_mhz=1400, temperature_c=60, throttle=("power cap",))
 HOT = Telemetry(sm_mhz=1100, temperature_c=91, throttle=("thermal",))

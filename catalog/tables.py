@@ -1,0 +1,189 @@
+"""The one CSV reader and writer. It streams, and takes tables as spreadsheets and people save them."""
+
+import csv
+import io
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+
+from .errors import InputError
+from .files import DEFAULT_LIMIT, open_text
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 50  # lines; titles and notes may come first
+_SAMPLE = 2000  # lines that are searched for the decimal mark
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMERAL = re.compile(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?")
+_GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
+_TYPOGRAPHY = str.maketrans({"−": "-", **dict.fromkeys(" '\u2019\u00a0\u2009\u202f")})
+
+
+def column_key(name: str) -> str:
+    """`Max Model-Len` and `--max-model-len` are both `max_model_len`."""
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+class Row:
+    __slots__ = ("_cells", "_table", "line")
+
+    def __init__(self, table: "Table", line: int, cells: list[str]) -> None:
+        self._table = table
+        self._cells = cells
+        self.line = line
+
+    def text(self, column: str) -> str:
+        """The cell, or nothing where it is empty or the table has no such column."""
+        index = self._table.positions.get(column)
+        cell = "" if index is None else self._cells[index].strip()
+        return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+    def number(self, column: str) -> float | None:
+        return self._parse(column, whole=False)
+
+    def integer(self, column: str) -> int | None:
+        value = self._parse(column, whole=True)
+        if value is not None and not value.is_integer():
+            raise self.error(f"{column} is {self.text(column)!r}, but must be a whole number.")
+        return None if value is None else int(value)
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self._table.path}, line {self.line}: {message}")
+
+    def _parse(self, column: str, whole: bool) -> float | None:
+        if not (cell := self.text(column)):
+            return None
+        try:
+            value = float(cell if cell.isdigit() else _plain(cell, self._table.decimal_mark, whole))
+        except _AmbiguousError:
+            raise self.error(f"{column} is {cell!r}: decimals or thousands? Write no thousands separator.") from None
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise self.error(f"{column} is {cell[:40]!r}, which is not a number.")
+        return value
+
+
+class Table:
+    """Rows under a header. It can be walked once."""
+
+    def __init__(self, path: Path, lines: Iterator[str], known: Collection[str]) -> None:
+        self.path = path
+        head = list(islice(lines, _SAMPLE))
+        self._header_line, self._delimiter, self._header = self._find_header(head[:_HEADER_WITHIN], known)
+        keys = [column_key(name) for name in self._header]
+        self.columns = [key for key in keys if key]
+        self.positions = {key: index for index, key in enumerate(keys) if key}
+        if repeated := [key for key, times in Counter(self.columns).items() if times > 1]:
+            raise InputError(f"{path} has more than one column named {repeated[0]!r}. Keep one.")
+        body = head[self._header_line :]
+        self.decimal_mark = _decimal_mark(body, self._delimiter)
+        self._lines = chain(body, lines)
+        self._ended_cleanly = True
+
+    def __iter__(self) -> Iterator[Row]:
+        width = len(self._header)
+        reader = csv.reader(self._watched_lines(), delimiter=self._delimiter, skipinitialspace=True)
+        try:
+            for cells in reader:
+                if not "".join(cells).strip() or cells == self._header or cells[0].startswith("#"):
+                    continue
+                row = Row(self, self._header_line + reader.line_num, cells)
+                if len(cells) != width:
+                    self._fit_to_header(row, cells)
+                yield row
+        except csv.Error as error:
+            raise InputError(f"{self.path}, line {self._header_line + reader.line_num}: {error}.") from error
+
+    def _watched_lines(self) -> Iterator[str]:
+        for line in self._lines:
+            self._ended_cleanly = line[-1] == "\n"
+            yield line
+
+    def _fit_to_header(self, row: Row, cells: list[str]) -> None:
+        width = len(self._header)
+        if "".join(cells[width:]).strip():
+            raise row.error(f"{len(cells)} cells under {width} columns. Quote any cell with a {self._delimiter!r}.")
+        if len(cells) < width and not self._ended_cleanly:
+            raise row.error(f"the file is truncated: its last row has {len(cells)} of {width} cells.")
+        cells += [""] * (width - len(cells))
+
+    def _find_header(self, lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
+        """The first line with the most known names or, failing any, the most cells."""
+        wanted = {column_key(name) for name in known}
+
+        def likeness(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
+            keys = {column_key(cell) for cell in candidate[2]} - {""}
+            return len(keys & wanted), sum(not _NUMERAL.fullmatch(key.replace("_", "")) for key in keys)
+
+        candidates = [
+            (number, delimiter, _split(line, delimiter))
+            for number, line in enumerate(lines, start=1)
+            for delimiter in _DELIMITERS
+            if line.strip()
+        ]
+        if not candidates:
+            raise InputError(f"{self.path} is empty.")
+        return max(candidates, key=likeness)
+
+
+@contextmanager
+def open_table(path: Path, known: Collection[str] = (), limit: int = DEFAULT_LIMIT) -> Iterator[Table]:
+    """Open a table whose header is recognised by the `known` column names."""
+    with open_text(path, limit) as file:
+        yield Table(path, file, known)
+
+
+def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    """CSV in which no text can become a spreadsheet formula. None and missing keys give empty cells."""
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    writer.writerow(map(_defused, columns))
+    writer.writerows([_defused(row.get(column)) for column in columns] for row in rows)
+    return buffer.getvalue()
+
+
+def _defused(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+class _AmbiguousError(ValueError):
+    """`1,234` in a table whose other numbers do not tell which mark is the decimal one."""
+
+
+def _decimal_mark(lines: list[str], delimiter: str) -> str | None:
+    """The mark used by the numbers that can be read only one way."""
+    cells = (cell.translate(_TYPOGRAPHY) for line in lines for cell in _split(line, delimiter))
+    marks = {_evident_mark(cell) for cell in cells if not cell.isdigit() and _NUMERAL.fullmatch(cell)} - {None}
+    return marks.pop() if len(marks) == 1 else None if delimiter == ";" else "." if not marks else None
+
+
+def _evident_mark(numeral: str) -> str | None:
+    last = max(".,", key=numeral.rfind)
+    return last if numeral.count(last) == 1 and not _GROUPED[last].fullmatch(numeral) else None
+
+
+def _plain(cell: str, decimal_mark: str | None, whole: bool) -> str:
+    """Respell a number for `float`."""
+    numeral = cell.translate(_TYPOGRAPHY)
+    last = max(".,", key=numeral.rfind)
+    if _GROUPED[last].fullmatch(numeral):
+        if numeral.count(last) > 1 or (last != decimal_mark and (whole or decimal_mark)):
+            return numeral.replace(last, "")
+        if decimal_mark is None:
+            raise _AmbiguousError
+    digits, mark, decimals = numeral.rpartition(last)
+    separator = "." if last == "," else ","
+    if _GROUPED[separator].fullmatch(digits):
+        digits = digits.replace(separator, "")
+    return f"{digits}.{decimals}" if mark else numeral

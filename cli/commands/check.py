@@ -1,0 +1,208 @@
+"""`roofcast check`: is this card as fast as it should be?"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from ...catalog.errors import InfeasibleError, InputError
+from ...catalog.gpus import lookup_gpu
+from ...roofline.calibration import Calibration, find_profile
+from ...roofline.profiles.datasheet import datasheet_of
+from ...roofline.profiles.profile import Profile
+from ...roofline.profiles.store import shipped_profile
+from ..device.extras import require_probe_extra
+from ..options.common import DeviceName, Json, amount, period
+from ..terminal import Cell, plain, print_json, print_table, say
+from .show import library, rate
+
+if TYPE_CHECKING:
+    from ...roofline.cards.health import Finding, Health
+    from ...roofline.cards.outliers import Verdict
+
+ProfileNames = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="PROFILE...", help="Profile files or names, or a card's id for your newest of it."),
+]
+Against = Annotated[
+    str | None, typer.Option("--against", metavar="PROFILE", help="An earlier run, instead of the shipped reference.")
+]
+Tolerance = Annotated[
+    float | None, amount("--tolerance", help="The shortfall to allow on every figure: 0.03 is 3%.", most=0.9)
+]
+SoakTime = Annotated[float | None, period("--soak", help="Instead, keep the local card under load for so long: 10m.")]
+
+
+def check(
+    profiles: ProfileNames = None,
+    against: Against = None,
+    tolerance: Tolerance = None,
+    as_json: Json = False,
+    soak: SoakTime = None,
+    device: DeviceName = None,
+) -> None:
+    """Hold cards against their reference and each other, name the likely cause of a shortfall, and exit 1 on one."""
+    if soak and (profiles or against):
+        raise InputError("--soak tests the local card, not a profile. Run the two checks one after the other.")
+    if device and not soak:
+        raise InputError("--device picks the card for --soak. Add --soak 10m, or leave it out.")
+    if soak:
+        healthy = _check_soak(device, soak, tolerance, as_json)
+    elif not profiles:
+        raise InputError("Name one or more profiles to check, or test the local card with --soak 10m.")
+    else:
+        own = {name: _own_profile(name) for name in profiles}
+        healthy = (_check_one if len(own) == 1 else _check_many)(own, against, tolerance, as_json)
+    raise typer.Exit(0 if healthy else InfeasibleError.exit_code)
+
+
+def _check_soak(device: str | None, seconds: float, tolerance: float | None, as_json: bool) -> bool:
+    require_probe_extra()
+    from ..device.soak import run_soak, show_soak
+
+    result = run_soak(device, seconds, tolerance)
+    (print_json if as_json else show_soak)(result)
+    return result.healthy
+
+
+def _check_one(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
+    from ...roofline.cards import health
+
+    (own,) = profiles.values()
+    result = health.check(own, _reference(against) if against else None, tolerance)
+    sheet = datasheet_of(own.device)
+    standard = against or (Calibration(sheet).description if sheet else "no reference")
+    if as_json:
+        print_json({"card": _subject(own), "reference": standard, **msgspec.structs.asdict(result)})
+    else:
+        _show(result, _subject(own), f"Probed on {own.created:%Y-%m-%d}, and held against {standard}.")
+    return result.healthy
+
+
+def _check_many(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
+    from ...roofline.cards.outliers import check_many
+
+    verdicts = check_many(profiles, _reference(against) if against else None, tolerance)
+    healthy = all(verdict.healthy for verdict in verdicts)
+    if as_json:
+        outliers = [verdict.name for verdict in verdicts if verdict.outlier]
+        print_json({"healthy": healthy, "outliers": outliers, "cards": verdicts})
+    else:
+        _show_many(verdicts, profiles)
+    return healthy
+
+
+def _subject(profile: Profile) -> str:
+    device, sheet = profile.device, datasheet_of(profile.device)
+    return f"{sheet.name if sheet else device.name}{f' in {device.host}' if device.host else ''}"
+
+
+def _own_profile(name: str) -> Profile:
+    profile, card = find_profile(name), lookup_gpu(name)
+    if profile is None or (card and profile is shipped_profile(card.id)):
+        raise InputError(f"You have no finished profile of {name} to check. Make one with `roofcast probe`.")
+    return profile
+
+
+def _reference(name: str) -> Profile:
+    """A card's id means what ships for it: the newest profile of that card may be the very one being checked."""
+    card = lookup_gpu(name)
+    if profile := shipped_profile(card.id) if card else find_profile(name):
+        return profile
+    raise InputError(f"No profile ships for {name}. Give --against a profile file, or leave it out.")
+
+
+def _show(health: "Health", subject: str, basis: str) -> None:
+    telling = {finding.key: finding for finding in sorted(health.findings, key=_interest)}
+    shown = [telling[key] for key in dict.fromkeys(finding.key for finding in health.findings)]
+    short = sum(finding.short for finding in shown)
+    if health.healthy:
+        say(f"PASS: {subject} keeps up with its reference on {_figures(len(shown))}.", "bold green")
+    elif short:
+        say(f"FAIL: {subject} falls short on {short} of {_figures(len(shown))}.", "bold red")
+    else:
+        say(f"FAIL: {subject} has kernels that do not work.", "bold red")
+    for rank, cause in enumerate(health.causes):
+        say(f"{'Also possible' if rank else 'Likely cause'}: {cause.name}. {cause.evidence} {cause.advice}")
+    if short and not health.causes:
+        say("Nothing that was recorded explains it. Probe again on an idle machine; if it repeats, suspect the card.")
+    for kernel in health.broken:
+        say(f"Broken: {kernel}")
+    say(f"{basis}\n")
+    if shown:
+        columns = ["", "Kernel", "Measured", "Expected", "From", "Change", "Allowed", ""]
+        print_table("", columns, map(_row, shown), left=2)
+    if any(finding.match == "other kernel" for finding in shown):
+        say("* The reference was timed with another kernel, so more is allowed.", "dim")
+    if health.not_compared:
+        say(f"The reference has nothing like: {'; '.join(health.not_compared)}.", "dim")
+    for remark in health.remarks:
+        say(f"Note: {remark}")
+
+
+def _show_many(verdicts: list["Verdict"], profiles: dict[str, Profile]) -> None:
+    failed = [verdict for verdict in verdicts if not verdict.healthy]
+    if failed:
+        say(f"FAIL: {len(failed)} of {len(verdicts)} cards.", "bold red")
+    else:
+        say(f"PASS: all {len(verdicts)} cards keep up.", "bold green")
+    for verdict in failed:
+        health = verdict.against_peers if verdict.outlier else verdict.against_reference
+        assert health is not None
+        short = dict.fromkeys(finding.label for finding in health.findings if finding.short)
+        label, standard = ("Outlier", "its peers") if verdict.outlier else ("Failed", "its reference")
+        sentences = [f"Short of {standard} on: {'; '.join(short)}."] if short else []
+        sentences += [f"Likely cause: {cause.name}. {cause.evidence}" for cause in health.causes[:1]]
+        sentences += [f"Broken: {kernel}." for kernel in health.broken]
+        say(f"{label}: {verdict.name}. {' '.join(sentences)}")
+    say()
+    rows: list[list[Cell]] = [
+        [
+            verdict.name,
+            _subject(profiles[verdict.name]),
+            _worst(verdict.against_peers),
+            _worst(verdict.against_reference),
+            "ok" if verdict.healthy else plain("OUTLIER" if verdict.outlier else "FAIL", "bold red"),
+        ]
+        for verdict in verdicts
+    ]
+    print_table("Each card's worst figure", ["Profile", "Card", "Against peers", "Against reference", ""], rows, left=2)
+    for name, profile in profiles.items():
+        if profile.run and not profile.run.finished:
+            say(f"Note: the probe of {name} did not finish.")
+    say("Peers are the median of the cards of a kind. `roofcast check PROFILE` shows one card's figures.", "dim")
+
+
+def _worst(health: "Health | None") -> str:
+    if not (health and health.findings):
+        return ""
+    worst = min(health.findings, key=lambda finding: finding.change + finding.allowed)
+    return f"{worst.label} {worst.change:+.1%} ({worst.source})"
+
+
+def _interest(finding: "Finding") -> tuple[bool, float, bool, float]:
+    """Of the kernels behind a figure, show the one furthest short, or else the one that a server would run."""
+    return (
+        finding.short,
+        -finding.change * finding.short,
+        finding.timing == "sustained" and finding.unit == "FLOP/s",
+        finding.expected,
+    )
+
+
+def _figures(count: int) -> str:
+    return f"{count} figure{'' if count == 1 else 's'}"
+
+
+def _row(finding: "Finding") -> list[Cell]:
+    is_burst = finding.unit == "FLOP/s" and finding.timing == "burst"
+    return [
+        finding.label + " (burst)" * is_burst,
+        library(finding.provider),
+        rate(finding.measured, finding.unit),
+        rate(finding.expected, finding.unit).partition(" ")[0],
+        {"same kernel": finding.source, "other kernel": f"{finding.source}*", "datasheet": "datasheet"}[finding.match],
+        f"{finding.change:+.1%}",
+        f"{-finding.allowed:.1%}",
+        plain("SHORT", "bold red") if finding.short else "ok",
+    ]

@@ -1,0 +1,67 @@
+"""`roofcast selftest`: do the kernels give right answers on this device?"""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...catalog.errors import InfeasibleError
+from ...catalog.files import check_writable, write_atomic
+from ..device.extras import require_probe_extra
+from ..options.common import Deadline, DeviceName, Json
+from ..terminal import note, print_json, print_table, say, to_json
+
+if TYPE_CHECKING:
+    from ...probes.selftest import Report
+
+_STAGES = {"kernel": "Kernels at awkward shapes", "probe": "A tiny probe", "replay": "A tiny replay"}
+
+
+def selftest(
+    device: DeviceName = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where the report goes.")] = Path(
+        "roofcast-selftest.json"
+    ),
+    deadline: Deadline = None,
+    as_json: Json = False,
+) -> None:
+    """Check every kernel against its reference, write a file for a bug report, and exit 1 if any is wrong."""
+    require_probe_extra()
+    from ...probes import selftest as checks
+    from ...probes.harness.devices import find_device
+    from ...probes.harness.worker import Worker
+    from ..device.following import follow, stopping_on_sigterm
+
+    target = find_device(device)
+    check_writable(output)
+    environment = checks.CPU_ENVIRONMENT if target.type == "cpu" else None
+    with stopping_on_sigterm(), Worker(target, deadline, environment) as worker:
+        report = follow(checks.selftest(worker), f"Testing {worker.device.name}")
+    write_atomic(output, to_json(report))
+    if as_json:
+        print_json(report)
+    else:
+        _show(report)
+    note(f"Saved {output}" + ("" if report.passed else ". Attach it to a bug report: it names no host."))
+    raise typer.Exit(0 if report.passed else InfeasibleError.exit_code)
+
+
+def _show(report: "Report") -> None:
+    faults = [check for check in report.checks if check.is_fault]
+    if report.passed:
+        say(f"PASS: everything that can run on {report.device.name} gave the right answer.\n", "bold green")
+    else:
+        say(f"FAIL: {len(faults)} of {len(report.checks)} checks on {report.device.name}.\n", "bold red")
+    counts: Counter[tuple[str, str]] = Counter(
+        (check.stage, "Faults" if check.is_fault else "Right" if check.outcome == "right" else "Not run")
+        for check in report.checks
+    )
+    columns = ["Right", "Faults", "Not run"]
+    rows = [[label, *(str(counts[stage, column]) for column in columns)] for stage, label in _STAGES.items()]
+    print_table("", ["", *columns], rows)
+    for subject, check in {check.subject: check for check in faults}.items():
+        say(f"Fault: {subject} ({check.outcome}: {check.reason})")
+    for check in report.checks:
+        if check.outcome != "right" and not check.is_fault:
+            say(f"Not run: {check.subject} ({check.reason})", "dim")

@@ -1,0 +1,210 @@
+"""`roofcast show`: what a card achieves, beside its datasheet."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from ...catalog.dtypes import Dtype
+from ...catalog.errors import InputError
+from ...catalog.gpus import Gpu
+from ...roofline.calibration import Calibration, calibrate, can_plan, find_profile
+from ...roofline.calibration.evidence import source_of_rows
+from ...roofline.cards.card import Card
+from ...roofline.cards.peers import links
+from ...roofline.cards.summary import Figure, Unit, summarize, summarize_card
+from ...roofline.operations import Gemm
+from ...roofline.profiles.datasheet import hardware_of, ideal_seconds
+from ...roofline.profiles.profile import Device, Profile, Skip
+from ...roofline.profiles.timings import timings_csv
+from ..options.common import GPU_HELP, Json
+from ..report.output import ChartName, ReportFile, check_output, write_report
+from ..terminal import duration, figure, gib, percent, print_json, print_table, say, warn
+
+_ROWS = (1, 16, 64, 256, 257, 1024, 8192)
+_WIDTH = 8192
+_DTYPES: tuple[Dtype, ...] = ("bf16", "fp8", "int4", "nvfp4")
+
+
+def show(
+    gpu: Annotated[str, typer.Argument(metavar="GPU", help=GPU_HELP)],
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the timings, as `calibrate` reads them.")] = False,
+    as_json: Json = False,
+    report: ReportFile = None,
+    chart: ChartName = None,
+) -> None:
+    """Show a card's datasheet, measured rates and efficiency."""
+    check_output(report, chart)
+    profile = find_profile(gpu)
+    if report:
+        from ..report.reports import card_report
+
+        write_report(report, chart, *card_report(Card.named(gpu), list(_remarks(profile)) if profile else []))
+    if as_csv:
+        if as_json:
+            raise InputError("Choose one of --csv and --json.")
+        if profile is None:
+            raise InputError(f"{gpu} has no timings of its own. `roofcast list gpus` shows the cards that do.")
+        sys.stdout.write(timings_csv(profile.measurements))
+    elif profile and not can_plan(hardware_of(profile)):
+        _show_profile_alone(profile, as_json)
+    elif as_json:
+        print_json(_card_data(calibrate(gpu)))
+    else:
+        _print_card(calibrate(gpu))
+
+
+def print_profile(profile: Profile) -> None:
+    """What this profile measured, and nothing borrowed."""
+    _print_heading(hardware_of(profile), profile.device)
+    say()
+    _print_figures(summarize(profile))
+    _print_remarks(profile, profile.warnings)
+
+
+def rate(value: float | None, unit: Unit) -> str:
+    if value is None:
+        return ""
+    if unit == "s":
+        return duration(value)
+    prefix, scale = ("T", 1e12) if unit == "FLOP/s" and value >= 1e12 else ("G", 1e9)
+    return f"{figure(value / scale)} {prefix}{unit}"
+
+
+def library(provider: str) -> str:
+    """`torch._scaled_mm rowwise` as `torch`."""
+    return re.split("[ .]", provider)[0]
+
+
+def skip_remarks(skips: Sequence[Skip], verb: str = "Skipped") -> Iterator[str]:
+    skipped = Counter((skip.op.name, skip.op.dtype, skip.impl, skip.cause) for skip in skips)
+    reasons = {(skip.op.name, skip.op.dtype, skip.impl, skip.cause): skip.reason for skip in skips}
+    for key, shapes in skipped.items():
+        yield "{} {} {} by {}".format(verb, *key) + f" ({shapes} × {key[3]}): {reasons[key]}"
+
+
+def _show_profile_alone(profile: Profile, as_json: bool) -> None:
+    if as_json:
+        print_json(_data(hardware_of(profile), profile, summarize(profile)))
+    else:
+        print_profile(profile)
+
+
+def _print_card(calibration: Calibration) -> None:
+    profile = calibration.profile
+    _print_heading(calibration.gpu, profile.device if profile else None)
+    say(f"Calibration: {calibration.description}\n")
+    _print_figures(summarize_card(calibration))
+    rows = [
+        [curve["dtype"], curve["source"], *map(percent, curve["efficiency"].values())]
+        for curve in _matmul_efficiency(calibration)
+    ]
+    title = f"Efficiency that plans use for {_WIDTH:,} × {_WIDTH:,} weights, by rows (M)"
+    print_table(title, ["Weights", "Source", *(f"{m:,}" for m in _ROWS)], rows, left=2)
+    _print_remarks(profile, calibration.warnings)
+
+
+def _print_heading(gpu: Gpu, device: Device | None) -> None:
+    say(f"{gpu.name} (--gpu {gpu.id})", "bold")
+    power = (device and device.power_limit_w) or gpu.tdp_w
+    facts = [
+        gpu.memory_bytes and gib(gpu.memory_bytes),
+        gpu.compute_capability and "compute capability {}.{}".format(*gpu.compute_capability),
+        gpu.compute_capability and gpu.sm_count and f"{gpu.sm_count} SMs",
+        power and f"{power:.0f} W",
+        gpu.has_nvlink and "NVLink",
+        device and device.ecc is not None and f"ECC {'on' if device.ecc else 'off'}",
+        *(f"{name} {version}" for name, version in (device.versions.items() if device else ())),
+    ]
+    say(", ".join(fact for fact in facts if isinstance(fact, str)))
+
+
+def _print_figures(figures: Sequence[Figure]) -> None:
+    cells = {
+        "": [row.label for row in figures],
+        "Source": [_source(row) for row in figures],
+        "Datasheet": [rate(row.datasheet, row.unit) for row in figures],
+        "Measured": ["~" * (row.derated or row.source == "borrowed") + rate(row.measured, row.unit) for row in figures],
+        "Efficiency": [percent(row.efficiency) if row.efficiency else "" for row in figures],
+        "Burst": [rate(row.burst, row.unit).partition(" ")[0] for row in figures],
+    }
+    filled = {name: column for name, column in cells.items() if any(column)}
+    if not filled:
+        say("No headline figure was measured.")
+        return
+    print_table("", list(filled), zip(*filled.values(), strict=True), left=2)
+    if any(cell.startswith("~") for cell in cells["Measured"]):
+        say("~ Not measured as such: borrowed, or a sustained rate inferred from bursts.\n")
+
+
+def _source(row: Figure) -> str:
+    if row.source == "borrowed":
+        return f"borrowed {row.provider}"
+    return f"{row.source}: {library(row.provider)}"
+
+
+def _print_remarks(profile: Profile | None, warnings: Sequence[str]) -> None:
+    if profile:
+        _print_links(profile)
+        for remark in _remarks(profile):
+            say(remark)
+        for credit in profile.credits:
+            say(credit, "dim")
+    for warning in warnings:
+        warn(warning)
+
+
+def _print_links(profile: Profile) -> None:
+    found = {(link.sender, link.receiver): link for link in links(profile)}
+    cards = sorted({card for pair in found for card in pair})
+    matrices = {
+        "Card to card, GB/s": {pair: link.bandwidth / 1e9 for pair, link in found.items() if link.bandwidth},
+        "Card to card, latency in us": {pair: link.latency * 1e6 for pair, link in found.items() if link.latency},
+    }
+    for title, values in matrices.items():
+        if values:
+            rows = [[str(a), *(figure(values[a, b]) if (a, b) in values else "" for b in cards)] for a in cards]
+            print_table(f"{title} ({source_of_rows(profile.measurements)})", ["From, to", *map(str, cards)], rows)
+
+
+def _remarks(profile: Profile) -> Iterator[str]:
+    if tuning := profile.run and profile.run.tuning:
+        changed = f", with {len(tuning.settings)} changed from the tables" if tuning.settings else ""
+        yield f"Launch settings: {tuning.source}{changed}."
+    yield from skip_remarks(profile.skips)
+    states = (row.telemetry for row in profile.measurements if row.telemetry)
+    for reason, timings in Counter(reason for state in states for reason in state.throttle).items():
+        yield f"Held back by {reason} in {timings:,} of {len(profile.measurements):,} timings."
+
+
+def _matmul_efficiency(calibration: Calibration) -> list[dict[str, Any]]:
+    curves = []
+    for dtype in filter(calibration.gpu.is_native, _DTYPES):
+        ops = [Gemm(dtype, m, _WIDTH, _WIDTH) for m in _ROWS]
+        efficiency = {op.m: ideal_seconds(op, calibration.gpu) / calibration.seconds(op) for op in ops}
+        curves.append({"dtype": dtype, "source": calibration.source_of(ops[0]), "efficiency": efficiency})
+    return curves
+
+
+def _card_data(calibration: Calibration) -> dict[str, Any]:
+    return {
+        **_data(calibration.gpu, calibration.profile, summarize_card(calibration)),
+        "calibration": {"source": calibration.source, "description": calibration.description},
+        "matmul_efficiency": _matmul_efficiency(calibration),
+        "warnings": calibration.warnings,
+    }
+
+
+def _data(gpu: Gpu, profile: Profile | None, figures: Sequence[Figure]) -> dict[str, Any]:
+    return {
+        "gpu": gpu,
+        "device": profile.device if profile else None,
+        "figures": [{**msgspec.structs.asdict(row), "efficiency": row.efficiency} for row in figures],
+        "links": links(profile) if profile else [],
+        "skips": profile.skips if profile else [],
+        "warnings": profile.warnings if profile else [],
+    }

@@ -1,0 +1,1 @@
+"""The parts of commands that run on a device, and so import torch."""

@@ -1,0 +1,50 @@
+"""Following a long job on a device: its progress, and stopping it cleanly."""
+
+import signal
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import TypeVar
+
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from ...probes.harness import progress
+from ..terminal import err, note
+
+Result = TypeVar("Result")
+
+INTERRUPTED = 130  # an exit code
+
+_PIPED_UPDATES = 5
+
+
+@contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """A scheduler or torchrun ends a job with SIGTERM, which should save as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def follow(steps: Generator[progress.Progress, None, Result], heading: str, speaks: bool = True) -> Result:
+    """A bar on a terminal, and a few plain lines in a log."""
+    columns = TextColumn("{task.description:<34}"), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn(), "left"
+    # Drawn between measurements, never during one.
+    bar = Progress(*columns, console=err, auto_refresh=False, transient=True, disable=not (speaks and err.is_terminal))
+    if speaks:
+        note(heading)
+    with closing(steps), bar:
+        task, announced = bar.add_task("", total=1), 0
+        while True:
+            try:
+                step = next(steps)
+            except StopIteration as end:
+                result: Result = end.value
+                return result
+            if step.share_done < bar.tasks[0].completed:  # a new stage
+                bar.reset(task)
+            bar.update(task, description=step.doing, completed=step.share_done, refresh=True)
+            before, announced = announced, int(step.share_done * _PIPED_UPDATES)
+            if speaks and not err.is_terminal and announced > before:
+                note(f"{step.share_done:.0%} done, about {bar.tasks[0].time_remaining or 0:.0f} s left: {step.doing}")

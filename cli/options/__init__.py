@@ -1,0 +1,1 @@
+"""Options on the command line and in a table of cases."""

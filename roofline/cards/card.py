@@ -1,0 +1,82 @@
+"""A card as a report sees it: its headline figures, and the conditions that they were measured under."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from ...catalog.gpus import Gpu
+from ..calibration import Calibration, Provenance, calibrate, can_plan, find_profile
+from ..calibration.evidence import Evidence, source_of_rows
+from ..profiles.datasheet import hardware_of
+from ..profiles.profile import Device, Profile
+from .summary import Figure, summarize, summarize_card
+
+_READERS = ("read", "decode_attention", "thin_matmul")
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    gpu: Gpu
+    profile: Profile | None  # None where everything is borrowed
+    calibration: Calibration | None  # None for a profile too thin to plan from
+
+    @classmethod
+    def named(cls, gpu: str) -> "Card":
+        profile = find_profile(gpu)
+        if profile and not can_plan(hardware := hardware_of(profile)):
+            return cls(hardware.name, hardware, profile, None)
+        return cls.calibrated(calibrate(gpu))
+
+    @classmethod
+    def calibrated(cls, calibration: Calibration) -> "Card":
+        return cls(calibration.gpu.name, calibration.gpu, calibration.profile, calibration)
+
+    @property
+    def device(self) -> Device | None:
+        return self.profile.device if self.profile else None
+
+    @property
+    def watts(self) -> float | None:
+        """The power limit that was in force, or else the datasheet's."""
+        return (self.device and self.device.power_limit_w) or self.gpu.tdp_w
+
+    @property
+    def source(self) -> Provenance:
+        return source_of_rows(self.profile.measurements) if self.profile else "borrowed"
+
+    @property
+    def description(self) -> str:
+        return self.calibration.description if self.calibration else "a profile too thin to plan from"
+
+    @property
+    def warnings(self) -> list[str]:
+        told = self.calibration or self.profile
+        return told.warnings if told else []
+
+    @cached_property
+    def evidence(self) -> list[Evidence]:
+        if self.calibration:
+            return self.calibration.evidence
+        return [Evidence(self.profile)] if self.profile else []
+
+    @cached_property
+    def figures(self) -> dict[str, Figure]:
+        """By key, starting with "bandwidth". What some other card of this kind was probed for counts as borrowed."""
+        own = summarize(self.profile) if self.profile else []
+        figures = [
+            replace(figure, source="borrowed", provider="from another profile of this card")
+            if figure.source == "probed" and figure not in own
+            else figure
+            for figure in (summarize_card(self.calibration) if self.calibration else own)
+        ]
+        return {figure.key: figure for figure in (*_bandwidth(figures), *figures)}
+
+
+def _bandwidth(figures: Sequence[Figure]) -> list[Figure]:
+    """The fastest that any kernel read memory. Published timings seldom include one that does nothing else."""
+    readers = [figure for figure in figures if figure.key.partition(".")[0] in _READERS]
+    readers.sort(key=lambda figure: (figure.source == "probed", figure.source == "published", figure.measured))
+    return [replace(best, key="bandwidth", label="Memory bandwidth") for best in readers[-1:]]

@@ -1,0 +1,63 @@
+"""How a card's rate changes along one dimension of an operation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import log
+
+from msgspec.structs import asdict
+
+from ...catalog.dtypes import Dtype
+from ..calibration import Provenance
+from ..calibration.coordinates import TILE_ROWS
+from ..calibration.evidence import Evidence, source_of_rows
+from ..calibration.providers import Rows, best_of, grouped
+from ..operations import Gemm, Operation
+from .card import Card
+
+_EACH_MISSING_POINT = 0.2  # a shape timed at five more points is worth being e times further from the one asked for
+
+
+@dataclass(frozen=True)
+class Curve:
+    seconds: dict[Operation, float]
+    source: Provenance
+    other_shape: dict[str, int]  # the sizes that are not those asked for
+
+
+def curve(card: Card, wanted: Sequence[Operation]) -> Curve | None:
+    """Real timings along the fields in which `wanted` differ, on the timed shape nearest to theirs.
+
+    A card with no such timings gives its borrowed estimate of `wanted` itself.
+    """
+    first, last = asdict(wanted[0]), asdict(wanted[-1])
+    fixed = {name: size for name, size in first.items() if size == last[name] and name != "dtype"}
+    for rank, evidence in enumerate(card.evidence):
+        if rows := _nearest_series(evidence, wanted, fixed):
+            source = source_of_rows(rows)
+            seconds = {row.op: evidence.sustained(row).seconds for row in rows}
+            other = {name: size for name in fixed if (size := getattr(rows[0].op, name)) != fixed[name]}
+            return Curve(seconds, "borrowed" if rank and source == "probed" else source, other)
+    if card.calibration and card.gpu.compute_capability and card.gpu.is_native(_arithmetic(wanted[0])):
+        return Curve({op: card.calibration.seconds(op) for op in wanted}, "borrowed", {})
+    return None
+
+
+def _arithmetic(op: Operation) -> Dtype:
+    return op.dtype if isinstance(op, Gemm) else "bf16"
+
+
+def _is_ragged(op: Operation) -> bool:
+    """Engines pad such sizes, and on a logarithmic axis 257 would sit on top of 256."""
+    return isinstance(op, Gemm) and op.m > TILE_ROWS and op.m % TILE_ROWS > 0
+
+
+def _nearest_series(evidence: Evidence, wanted: Sequence[Operation], fixed: dict[str, int | None]) -> Rows:
+    rows = [row for row in evidence.cold(wanted[0].name, wanted[0].dtype) if not _is_ragged(row.op)]
+    rows = best_of([row for row in rows if row.source == "probed"] or rows)
+
+    def distance(series: Rows) -> float:
+        shape = sum(abs(log((getattr(series[0].op, name) or 1) / (size or 1))) for name, size in fixed.items())
+        return shape + _EACH_MISSING_POINT * max(0, len(wanted) - len(series))
+
+    shapes = grouped(rows, lambda row: tuple(getattr(row.op, name) for name in fixed)).values()
+    return min([series for series in shapes if series[1:]] or shapes, key=distance, default=[])

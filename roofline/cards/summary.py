@@ -1,0 +1,225 @@
+"""A card's headline figures: what it achieves on large operations, beside its datasheet."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from statistics import linear_regression
+from typing import Literal, get_args
+
+import msgspec
+
+from ...catalog.dtypes import Dtype
+from ...catalog.files import GIB
+from ...catalog.gpus import Gpu
+from ..calibration import Calibration, Provenance
+from ..calibration.evidence import Evidence
+from ..calibration.providers import Rows, best_of
+from ..operations import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Collective,
+    Copy,
+    DecodeAttention,
+    DeviceToHost,
+    Gemm,
+    HostToDevice,
+    L2Read,
+    Launch,
+    MlaDecode,
+    Moe,
+    Operation,
+    PeerCopy,
+    PrefillAttention,
+    Read,
+    Triad,
+    Write,
+)
+from ..profiles.datasheet import datasheet_of, ideal_times
+from ..profiles.profile import Measurement, Profile
+
+Unit = Literal["B/s", "FLOP/s", "s"]
+
+_FEW_ROWS = 16  # a matmul this thin only streams its weights
+
+
+class Figure(msgspec.Struct, frozen=True, kw_only=True):
+    key: str  # the same for every card: "read", "matmul.fp8", "decode_attention.bf16", "all_reduce.8" ...
+    label: str
+    unit: Unit
+    datasheet: float | None
+    measured: float
+    source: Provenance
+    provider: str  # or, if borrowed, from where
+    burst: float | None = None  # where `measured` is a slower, sustained rate
+    derated: bool = False  # only bursts were timed, so the sustained rate is inferred
+
+    @property
+    def efficiency(self) -> float | None:
+        return self.measured / self.datasheet if self.datasheet else None
+
+
+@dataclass(frozen=True)
+class _Headline:
+    key: str
+    label: str
+    unit: Unit
+    typical: Operation  # gives the kind and dtype, and is what a borrowed figure is computed on
+    accepts: Callable[[Operation], bool] = lambda op: True
+    span: float = 8  # the rows that count are within this factor of the largest
+    essential: bool = False  # borrowed, where it was not measured
+
+    def work(self, op: Operation) -> float:
+        """Bytes or FLOPs. For a collective it is the bytes on each link."""
+        if isinstance(op, Collective):
+            return op.link_bytes
+        return op.flops if self.unit == "FLOP/s" else op.traffic
+
+    def value(self, op: Operation, seconds: float) -> float:
+        return seconds if self.unit == "s" else self.work(op) / seconds
+
+    def ceiling(self, gpu: Gpu | None) -> float | None:
+        if gpu is None or isinstance(self.typical, Launch | L2Read):
+            return None
+        memory, compute = ideal_times(self.typical, gpu)
+        return self.value(self.typical, compute if self.unit == "FLOP/s" else memory)
+
+
+def summarize(profile: Profile) -> list[Figure]:
+    """The figures that a profile measured. Each is the median over the largest shapes, by their fastest kernels."""
+    evidence = Evidence(profile)
+    return [figure for headline in _headlines() if (figure := _measured(headline, evidence))]
+
+
+def summarize_card(calibration: Calibration) -> list[Figure]:
+    """The figures from all of a card's profiles, with the essential ones borrowed where none has them."""
+    figures = []
+    for headline in _headlines():
+        found = next(filter(None, (_measured(headline, evidence) for evidence in calibration.evidence)), None)
+        if found or (headline.essential and _applies(headline, calibration)):
+            figures.append(found or _inferred(headline, calibration))
+    return figures
+
+
+def _headlines() -> Iterator[_Headline]:
+    for kind, label in ((Read, "read"), (Write, "write"), (Copy, "copy (in + out)"), (Triad, "triad")):
+        stream = kind("fp32", 4 * GIB)
+        yield _Headline(stream.name, f"Memory {label}", "B/s", stream, span=1.5, essential=kind is Read)
+    yield _Headline("l2_read", "L2 read", "B/s", L2Read("fp32", 1), span=math.inf)
+    yield _Headline("host_to_device", "Host to device", "B/s", HostToDevice("fp32", GIB), span=1.5)
+    yield _Headline("device_to_host", "Device to host", "B/s", DeviceToHost("fp32", GIB), span=1.5)
+    for dtype in get_args(Dtype):
+        essential = dtype in ("bf16", "fp8", "int4", "nvfp4")
+        square = Gemm(dtype, 8192, 8192, 8192)
+        yield _Headline(f"matmul.{dtype}", f"Matmul {dtype}", "FLOP/s", square, _has_many_rows, 16, essential)
+    for dtype in get_args(Dtype):
+        thin, label = Gemm(dtype, _FEW_ROWS, 28672, 8192), f"Matmul {dtype}, M ≤ {_FEW_ROWS}"
+        yield _Headline(f"thin_matmul.{dtype}", label, "B/s", thin, _has_few_rows, 4, dtype in ("bf16", "int4"))
+    for dtype in get_args(Dtype):
+        decode, label = DecodeAttention(dtype, 64, 8192, 32, 8, 128), f"Decode attention {dtype}"
+        yield _Headline(f"{decode.name}.{dtype}", label, "B/s", decode, span=4, essential=dtype == "bf16")
+        yield _Headline(f"mla_decode.{dtype}", f"MLA decode {dtype}", "B/s", MlaDecode(dtype, 64, 8192, 16, 512, 64))
+    prefill = PrefillAttention("bf16", 1, 8192, 32, 8, 128)
+    yield _Headline(prefill.name, "Prefill attention", "FLOP/s", prefill, span=16, essential=True)
+    for dtype in get_args(Dtype):
+        moe = Moe(dtype, 64, 4096, 1536, 128, 8)
+        yield _Headline(f"moe.{dtype}", f"MoE {dtype}, M ≤ 64", "B/s", moe, _has_few_tokens, span=4)
+    yield _Headline("peer_copy", "Card to card", "B/s", PeerCopy("bf16", GIB, 0, 1), span=1.5)
+    collectives: tuple[type[AllReduce | AllGather | AllToAll], ...] = AllReduce, AllGather, AllToAll
+    for collective, gpus in product(collectives, (*range(2, 9), 16, 32, 64)):
+        joint = collective("bf16", GIB, gpus)
+        label = f"{joint.name.replace('_', '-').capitalize()}, {gpus} GPUs"
+        yield _Headline(f"{joint.name}.{gpus}", label, "B/s", joint, _same("gpus", joint), 2)
+    for launch, label in ((Launch("bf16"), "Launch in a graph"), (Launch("bf16", "eager"), "Launch from Python")):
+        yield _Headline(f"launch.{launch.mode}", label, "s", launch, _same("mode", launch))
+
+
+def _has_many_rows(op: Operation) -> bool:
+    return isinstance(op, Gemm) and op.m > _FEW_ROWS
+
+
+def _has_few_rows(op: Operation) -> bool:
+    return isinstance(op, Gemm) and op.m <= _FEW_ROWS
+
+
+def _has_few_tokens(op: Operation) -> bool:
+    return isinstance(op, Moe) and op.tokens <= 64
+
+
+def _same(field: str, typical: Operation) -> Callable[[Operation], bool]:
+    return lambda op: bool(getattr(op, field) == getattr(typical, field))
+
+
+def _measured(headline: _Headline, evidence: Evidence) -> Figure | None:
+    rows = _largest(headline, evidence)
+    if not rows:
+        return None
+    if isinstance(headline.typical, L2Read):
+        return _from_slope(headline, best_of(rows))
+    power_limited = headline.unit == "FLOP/s"
+    held = [row for row in rows if row.timing == "sustained"]
+    bursts = [row for row in rows if row.timing != "sustained"]
+    middle = _median(headline, (held or list(map(evidence.sustained, bursts))) if power_limited else rows)
+    fastest = _median(headline, bursts or held)
+    measured, burst = (headline.value(row.op, row.seconds) for row in (middle, fastest))
+    slowed = power_limited and burst > measured
+    return Figure(
+        key=headline.key,
+        label=headline.label,
+        unit=headline.unit,
+        datasheet=headline.ceiling(datasheet_of(evidence.profile.device)),
+        measured=measured,
+        source=middle.source,
+        provider=middle.impl,
+        burst=burst if slowed else None,
+        derated=slowed and not held,
+    )
+
+
+def _from_slope(headline: _Headline, rows: Rows) -> Figure | None:
+    """A read that fits the cache is so short that much of it is the launch, which a slope over sizes leaves out."""
+    sizes = [row.op.traffic for row in rows]
+    if len(set(sizes)) < 2 or (slope := linear_regression(sizes, [row.seconds for row in rows]).slope) <= 0:
+        return None
+    return Figure(
+        key=headline.key,
+        label=headline.label,
+        unit=headline.unit,
+        datasheet=None,
+        measured=1 / slope,
+        source=rows[0].source,
+        provider=rows[0].impl,
+    )
+
+
+def _largest(headline: _Headline, evidence: Evidence) -> Rows:
+    typical = headline.typical
+    dtypes = [typical.dtype] if f".{typical.dtype}" in headline.key else get_args(Dtype)
+    rows = [row for dtype in dtypes for row in evidence.cold(typical.name, dtype) if headline.accepts(row.op)]
+    rows = [row for row in rows if row.source == "probed"] or rows
+    least = max((headline.work(row.op) for row in rows), default=0) / headline.span
+    return [row for row in rows if headline.work(row.op) >= least]
+
+
+def _median(headline: _Headline, rows: Rows) -> Measurement:
+    ranked = sorted(best_of(rows), key=lambda row: headline.value(row.op, row.seconds))
+    return ranked[len(ranked) // 2]
+
+
+def _applies(headline: _Headline, calibration: Calibration) -> bool:
+    on_cpu = calibration.profile is not None and calibration.profile.device.kind == "cpu"
+    return not on_cpu and calibration.gpu.is_native(headline.typical.dtype if headline.typical.flops else "bf16")
+
+
+def _inferred(headline: _Headline, calibration: Calibration) -> Figure:
+    op = headline.typical
+    return Figure(
+        key=headline.key,
+        label=headline.label,
+        unit=headline.unit,
+        datasheet=headline.ceiling(calibration.gpu if calibration.has_datasheet else None),
+        measured=headline.value(op, calibration.seconds(op)),
+        source="borrowed",
+        provider=calibration.origin_of(op).removeprefix("borrowed ") if calibration.source_of(op) == "borrowed" else "",
+    )

@@ -1,0 +1,1 @@
+"""One module for each serving engine, behind `Engine`."""

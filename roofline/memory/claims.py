@@ -1,0 +1,57 @@
+"""What an engine keeps on a GPU besides weights and cache."""
+
+from ...catalog.dtypes import BYTES_PER_ELEMENT
+from ...catalog.engines import Engine
+from ...catalog.files import GIB
+from ...catalog.models import Attention, DenseMlp, LatentAttention, Layer, Model
+from ..parallel.sharding import Stage
+
+CUDA_CONTEXT_BYTES = GIB // 2
+# A straight line through vLLM's logs, for stages of 8 to 80 layers.
+_GRAPH_POOL_GIB = 0.37
+_GRAPH_GIB_PER_LAYER = 0.0175
+_LIVE_HIDDEN_STATES = 4  # the input, the residual, the normed input and the output
+_STAGE_HIDDEN_STATES = 2  # the hidden state and the residual that pass between pipeline stages
+
+
+def graph_bytes(stage: Stage) -> int:
+    return round((_GRAPH_POOL_GIB + _GRAPH_GIB_PER_LAYER * len(stage.layers)) * GIB)
+
+
+def rotary_bytes(model: Model) -> int:
+    """The table of sines and cosines, which covers the whole trained length. Engines count it among the weights."""
+    mixers = [mixer for layer, _ in model.kinds for mixer in layer.mixers]
+    widths = [mixer.head_dim for mixer in mixers if isinstance(mixer, Attention)]
+    widths += [mixer.rope_dim for mixer in mixers if isinstance(mixer, LatentAttention)]
+    return int((model.max_context or 0) * max(widths, default=0) * BYTES_PER_ELEMENT[model.dtype])
+
+
+def copied_expert_bytes(model: Model, stage: Stage, engine: Engine, tp: int) -> int:
+    """An engine that runs the shared expert among the routed ones may keep a copy of it for each GPU."""
+    if model.family not in engine.memory.copies_shared_expert_of:
+        return 0
+    return (tp - 1) * sum(count * linear.bytes for layer, count in stage.kinds for linear in layer.expert_linears)
+
+
+def activation_bytes(model: Model, stage: Stage, engine: Engine, *, tokens: int, sequences: int, pp: int) -> int:
+    """The peak of the largest step: in an MLP, or in sampling. The experts' workspace is held through both."""
+    per_element = tokens * BYTES_PER_ELEMENT[model.dtype]
+    layers = [layer for layer, _ in stage.kinds]
+    forward = per_element * (_LIVE_HIDDEN_STATES * model.hidden + max(map(_mlp_width, layers)))
+    logits = min(sequences, tokens) * model.vocab * engine.memory.logit_bytes
+    sampling = per_element * model.hidden + logits if stage.head else 0
+    held = per_element * (max(map(_expert_width, layers)) + (pp > 1) * _STAGE_HIDDEN_STATES * model.hidden)
+    return round(max(forward, sampling) + held)
+
+
+def _mlp_width(layer: Layer) -> int:
+    """Gate, up, and their product."""
+    return max((mlp.ffn * (2 + mlp.gated) for mlp in layer.mlps if isinstance(mlp, DenseMlp)), default=0)
+
+
+def _expert_width(layer: Layer) -> int:
+    """Two buffers, with a row for each expert that a token picks. Each also serves for the output."""
+    if not layer.experts:
+        return 0
+    up, down = layer.expert_linears
+    return layer.experts.top_k * (max(up.n, down.n) + max(down.k, down.n))

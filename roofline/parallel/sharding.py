@@ -1,0 +1,126 @@
+"""One GPU's share of a model under tensor, pipeline and expert parallelism, by the engines' rules."""
+
+from collections import Counter
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
+from math import ceil
+
+import msgspec
+from msgspec.structs import replace
+
+from ...catalog.dtypes import BYTES_PER_ELEMENT
+from ...catalog.errors import InputError
+from ...catalog.models import Attention, Experts, LatentAttention, Layer, Linear, Mixer, Mlp, Model, Recurrent
+
+MAX_TP = 64
+GPUS_PER_HOST = 8
+
+
+class Stage(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
+    """What each GPU of one pipeline stage holds. Its layers have that GPU's shapes."""
+
+    layers: tuple[Layer, ...]
+    head: Linear | None  # on the last stage
+    weight_bytes: int
+
+    @cached_property
+    def kinds(self) -> tuple[tuple[Layer, int], ...]:
+        """Each distinct layer, and how many there are of it."""
+        return tuple(Counter(self.layers).items())
+
+
+@lru_cache(maxsize=256)
+def shard(model: Model, tp: int = 1, pp: int = 1, expert_parallel: bool = False) -> tuple[Stage, ...]:
+    """The `pp` stages of a model. Experts are sliced like any MLP, or under `expert_parallel` dealt out whole."""
+    _check(model, tp, pp, expert_parallel)
+    split = {layer: _split_layer(layer, tp, expert_parallel) for layer, _ in model.kinds}
+    head = replace(model.head, n=ceil(model.vocab / tp))
+    real_over_computed = model.weight_bytes / model.computed_bytes
+    stages = []
+    for index, (start, end) in enumerate(pairwise([0, *accumulate(_stage_depths(len(model.layers), pp))])):
+        first, last = index == 0, index == pp - 1
+        layers = tuple(split[layer] for layer in model.layers[start:end])
+        size = sum(layer.weight_bytes for layer in layers) + _outer_bytes(model, head, tp, first, last)
+        stages.append(Stage(layers, head if last else None, round(size * real_over_computed)))
+    return tuple(stages)
+
+
+def valid_tps(model: Model, expert_parallel: bool = False) -> list[int]:
+    """Every degree of tensor parallelism that the model's shapes allow, smallest first."""
+    return [tp for tp in range(1, MAX_TP + 1) if _obstacle(model, tp, expert_parallel) is None]
+
+
+def cut_group(model: Model, tp: int, expert_parallel: bool = False) -> int | None:
+    """The size of a checkpoint's quantisation group that this split cuts through. Engines pad FP4, but not these."""
+    for layer, _ in () if model.converted_from else model.kinds:
+        part = _split_layer(layer, tp, expert_parallel)
+        for whole, piece in zip(layer.linears + layer.expert_linears, part.linears + part.expert_linears, strict=True):
+            group = whole.format.group
+            if group and whole.dtype in ("int4", "int8", "fp8-block") and piece.k % group and not whole.k % group:
+                return group
+    return None
+
+
+def _check(model: Model, tp: int, pp: int, expert_parallel: bool) -> None:
+    if not 1 <= tp <= MAX_TP:
+        raise InputError(f"--tp must be from 1 to {MAX_TP}, not {tp}.")
+    if not 1 <= pp <= len(model.layers):
+        raise InputError(f"--pp must be from 1 to the model's {len(model.layers)} layers, not {pp}.")
+    if expert_parallel and not model.is_moe:
+        raise InputError(f"{model.name} has no experts to spread. Leave out expert parallelism.")
+    if obstacle := _obstacle(model, tp, expert_parallel):
+        choices = ", ".join(map(str, valid_tps(model, expert_parallel)))
+        raise InputError(f"TP {tp} {obstacle} of {model.name}. Use --tp {choices}, or --pp for other GPU counts.")
+
+
+def _obstacle(model: Model, tp: int, expert_parallel: bool) -> str | None:
+    for layer, _ in model.kinds:
+        for mixer in layer.mixers:
+            if mixer.heads % tp:
+                kind = "recurrent" if isinstance(mixer, Recurrent) else "query"
+                return f"does not divide the {mixer.heads} {kind} heads"
+            if isinstance(mixer, Attention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
+                return f"can neither split nor replicate the {mixer.kv_heads} KV heads"
+        for mlp in layer.mlps:
+            if isinstance(mlp, Experts) and expert_parallel:
+                if mlp.experts % tp:
+                    return f"does not divide the {mlp.experts} experts"
+            elif mlp.ffn % tp:
+                return f"does not divide the MLP width, {mlp.ffn},"
+    return None
+
+
+def _stage_depths(layers: int, pp: int) -> list[int]:
+    """As vLLM deals them: spare layers go to the stages before the last, which also holds the head."""
+    even, spare = divmod(layers, pp)
+    return [even + (pp - 1 - spare <= stage < pp - 1) for stage in range(pp)]
+
+
+def _split_layer(layer: Layer, tp: int, expert_parallel: bool) -> Layer:
+    mixers = tuple(_split_mixer(mixer, tp) for mixer in layer.mixers)
+    return replace(layer, mixers=mixers, mlps=tuple(_split_mlp(mlp, tp, expert_parallel) for mlp in layer.mlps))
+
+
+def _split_mixer(mixer: Mixer, tp: int) -> Mixer:
+    match mixer:
+        case Attention():
+            return replace(mixer, heads=mixer.heads // tp, kv_heads=max(1, mixer.kv_heads // tp))
+        case LatentAttention():  # the latent, and so the cache, is whole on every GPU
+            return replace(mixer, heads=mixer.heads // tp)
+        case Recurrent():
+            divided = ("heads", "in_width", "out_width", "state", "conv_width", "other_params")
+            return replace(mixer, **{field: ceil(getattr(mixer, field) / tp) for field in divided})
+
+
+def _split_mlp(mlp: Mlp, tp: int, expert_parallel: bool) -> Mlp:
+    if isinstance(mlp, Experts) and expert_parallel:
+        return replace(mlp, ranks=tp)
+    return replace(mlp, ffn=mlp.ffn // tp)
+
+
+def _outer_bytes(model: Model, head: Linear, tp: int, first: bool, last: bool) -> float:
+    """All that lies outside the layers. A pipeline needs tied embeddings at both of its ends."""
+    towers = sum(tower.params - tower.split_params * (1 - 1 / tp) for tower in model.towers)
+    params = first * (head.params + model.embedding_params / tp + towers) + last * model.final_params
+    own_head = last and not (model.tied and first)
+    return params * BYTES_PER_ELEMENT[model.dtype] + own_head * head.bytes

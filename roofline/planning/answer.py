@@ -1,0 +1,105 @@
+"""The planner's answer. `plan --json` prints it as it stands."""
+
+import msgspec
+
+from ..engines.budget import Memory
+from .cost import Cost
+from .fleet import Outage
+from .forecast import Forecast, Latency, Throughput
+from .goals import Targets
+from .launch import Launch
+
+
+class Basis(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the timings came from."""
+
+    source: str  # probed, published, borrowed or spec
+    description: str
+    engine_overheads: str
+
+
+class Layout(msgspec.Struct, frozen=True, kw_only=True):
+    """One replica."""
+
+    gpu: str
+    gpu_name: str
+    tp: int
+    pp: int
+    expert_parallel: bool
+    weights: str
+
+
+class Load(msgspec.Struct, frozen=True, kw_only=True):
+    """A scenario as it was simulated: on the whole fleet, with its peak, growth and retries."""
+
+    name: str
+    input_len: int
+    output_len: int
+    concurrency: int | None
+    rate: float | None
+    requests: int | None
+
+
+class Scenario(msgspec.Struct, frozen=True, kw_only=True):
+    load: Load
+    forecast: Forecast
+    utilisation: float | None
+    problems: list[str]
+
+
+class Option(msgspec.Struct, frozen=True, kw_only=True):
+    """A fleet that would do. `replicas` and `gpus` include the spares."""
+
+    layout: Layout
+    source: str
+    replicas: int
+    gpus: int
+    cost_per_hour: float | None
+    replica_capacity: float | None  # requests a second that saturate one replica; None in a closed loop
+    utilisation: float | None  # of the replicas that are not spares
+    ttft_ms: Latency
+    tpot_ms: Latency
+
+
+class Fleet(Option, frozen=True, kw_only=True):
+    spare: int
+    nodes: int
+    sized_for_rate: float | None  # the design rate over the planned utilisation, at which the targets still hold
+    outages: list[Outage]
+    runners_up: list[Option]
+
+
+class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
+    """One replica in a steady closed loop."""
+
+    concurrency: int
+    ttft_ms: Latency
+    tpot_ms: Latency
+    output_tok_s: Throughput
+    limit: str
+
+
+class Plan(Forecast, frozen=True, kw_only=True):
+    """Its own latency and throughput are those of `load`, the scenario that needs the most replicas."""
+
+    model: str
+    estimated: bool
+    engine: str
+    engine_version: str
+    layout: Layout
+    calibration: Basis
+    load: Load
+    targets: Targets
+    max_model_len: int
+    memory: Memory
+    requests_that_fit: int  # in one replica's pool, at the mean lengths
+    requests_that_fit_at_max_len: int
+    ceiling: Forecast  # the same load at datasheet peaks, with no engine overhead
+    scenarios: list[Scenario]
+    fleet: Fleet
+    cost: Cost | None
+    sweep: list[SweepPoint]
+    launch: Launch
+    problems: list[str]  # only a fleet of a given size can have any
+    notes: list[str]  # what was assumed
+    warnings: list[str]

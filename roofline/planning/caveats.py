@@ -1,0 +1,62 @@
+"""What a reader should know before trusting a plan."""
+
+from collections.abc import Iterator, Sequence
+
+from ..workload.workload import Workload
+from .answer import Fleet
+from .forecast import Forecast
+from .goals import Targets
+from .replica_model import Replica
+
+_FREQUENT_PREEMPTION = 0.05  # a request
+_NEARLY_IDLE = 0.15
+_FAR_FASTER = 3
+
+
+def caveats(
+    replica: Replica, scenarios: Sequence[Workload], targets: Targets, fleet: Fleet, forecast: Forecast
+) -> Iterator[str]:
+    yield from _about_the_replica(replica)
+    for workload in scenarios:
+        yield from _about_traffic(replica, workload, fleet.replicas - fleet.spare)
+    if forecast.preemptions_per_request > _FREQUENT_PREEMPTION:
+        yield (
+            f"The KV pool runs out: {100 * forecast.preemptions_per_request:.0f} preemptions in 100 requests, each"
+            " recomputed. Try --kv-dtype fp8, more GPUs or a lower --max-num-seqs."
+        )
+    yield from _about_the_fleet(fleet, targets)
+
+
+def _about_the_replica(replica: Replica) -> Iterator[str]:
+    deployment = replica.deployment
+    yield from (*replica.calibration.warnings, *replica.caveats, *replica.memory.warnings)
+    if deployment.model.estimated:
+        yield f"The architecture is estimated: {deployment.model.estimated}"
+    if unknown_version := deployment.engine.version_warning:
+        yield unknown_version
+    if deployment.gpu.compute_capability is None:
+        yield "This is a CPU, but the engine overheads and the ranges come from GPU servers."
+    if replica.is_unchecked_layout:
+        yield "Pipeline and expert parallelism have not been checked against real servers: benchmark this plan."
+
+
+def _about_traffic(replica: Replica, workload: Workload, replicas: int) -> Iterator[str]:
+    yield from workload.trace.notes if workload.trace else ()
+    if workload.longest > (limit := replica.deployment.max_model_len):
+        yield f"Requests reach {workload.longest:,} tokens. Those above {limit:,} are cut to that length here."
+    running = replicas * replica.most_running(workload)
+    if not workload.design_rate and workload.clients > running:
+        by_pool = running < replicas * replica.memory.max_num_seqs
+        cure = "A larger --tp or --kv-dtype fp8 would hold more" if by_pool else "--max-num-seqs is the limit"
+        yield f"Only about {running:,} of {workload.clients:,} requests run at once; the rest queue. {cure}."
+
+
+def _about_the_fleet(fleet: Fleet, targets: Targets) -> Iterator[str]:
+    if fleet.replicas - fleet.spare > 2 and (fleet.utilisation or 1) < _NEARLY_IDLE:
+        yield "This fleet is nearly idle: something other than the rate, such as a tight target, sets its size."
+    faster = [option for option in fleet.runners_up if _FAR_FASTER * option.tpot_ms.mean < fleet.tpot_ms.mean]
+    if faster and fleet.sized_for_rate and not targets.limits:
+        yield (
+            f"With no target, speed did not count. A runner-up on {faster[0].gpus:,} GPUs replies"
+            f" {fleet.tpot_ms.mean / faster[0].tpot_ms.mean:.0f} times as fast: --tpot-slo says what you need."
+        )

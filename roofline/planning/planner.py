@@ -1,0 +1,214 @@
+"""Puts a plan together: the layouts to try, the fleet that wins, and all there is to say about it."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import asdict, replace
+
+from ...catalog.engines import find_engine
+from ...catalog.errors import InfeasibleError, InputError
+from ...catalog.models import Model, load_model
+from ..calibration import Calibration
+from ..engines.fitted import engine_constants
+from ..options import MAX_REQUESTS_IN_A_SEARCH
+from ..workload.workload import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Workload
+from .answer import Basis, Fleet, Layout, Load, Option, Plan, Scenario, SweepPoint
+from .caveats import caveats
+from .cost import Cost, price_fleet
+from .fleet import Candidate, Search, Sized
+from .goals import Prices, Sizing, Targets
+from .launch import launch
+from .layouts import layouts_to_search, smallest_layout_for_nodes
+from .replica_model import Replica
+from .setup import Setup
+
+_RUNNERS_UP = 4
+_LONGEST_SWEEP = 2048
+
+
+class Planner:
+    def __init__(
+        self, model: str, scenarios: Sequence[Workload], setup: Setup, targets: Targets, sizing: Sizing, prices: Prices
+    ) -> None:
+        if setup.weights and sizing.precisions:
+            raise InputError("Give --weights for one precision, or --precisions to search several, not both.")
+        if sizing.objective == "cost" and prices.gpu_hour is None:
+            raise InputError("To find the lowest cost, give the price of a GPU-hour: --price.")
+        self.setup, self.targets, self.sizing, self.prices = setup, targets, sizing, prices
+        self.notes: list[str] = []
+        self.models = [load_model(model, weights) for weights in sizing.precisions or (setup.weights,)]
+        self.scenarios = [self._with_lengths(workload) for workload in scenarios]
+        if self._searches and any((workload.requests or 0) > MAX_REQUESTS_IN_A_SEARCH for workload in scenarios):
+            raise InputError(
+                f"A fleet search simulates the run many times, so --requests is at most {MAX_REQUESTS_IN_A_SEARCH:,}."
+                " Leave it out, or give --replicas."
+            )
+        self.search = Search(self.scenarios, targets, sizing)
+        self.constants = engine_constants(find_engine(setup.engine, setup.engine_version))
+
+    def plan(self, cards: Sequence[Calibration], sweep: bool) -> Plan:
+        best, *others = self.search.rank(self._candidates(cards))
+        replica, workload = best.candidate.replica, best.binding
+        deployment, calibration, memory = replica.deployment, replica.calibration, replica.memory
+        scenarios = [self._scenario(replica, each, best.serving) for each in self.scenarios]
+        binding = scenarios[self.scenarios.index(workload)]
+        fleet = self._fleet(best, others)
+        overheads = "none" if calibration.source == "spec" else self.constants.origin
+        warnings = caveats(replica, self.scenarios, self.targets, fleet, binding.forecast)
+        return Plan(
+            **asdict(binding.forecast),
+            model=deployment.model.name,
+            estimated=bool(deployment.model.estimated),
+            engine=deployment.engine.name,
+            engine_version=str(deployment.engine.version),
+            layout=fleet.layout,
+            calibration=Basis(
+                source=calibration.source, description=calibration.description, engine_overheads=overheads
+            ),
+            load=binding.load,
+            targets=self.targets,
+            max_model_len=deployment.max_model_len,
+            memory=memory,
+            requests_that_fit=replica.requests_that_fit(workload),
+            requests_that_fit_at_max_len=memory.requests_that_fit(deployment.max_model_len, workload.shared_prefix),
+            ceiling=replica.at_datasheet_peaks().forecast(workload, best.serving),
+            scenarios=scenarios,
+            fleet=fleet,
+            cost=self._cost(replica, fleet, scenarios[0]),
+            sweep=_sweep(replica, workload) if sweep else [],
+            launch=launch(deployment, memory, workload, best.serving, self.sizing),
+            problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
+            notes=list(dict.fromkeys(self.notes)),
+            warnings=list(dict.fromkeys([*self.constants.warnings, *warnings])),
+        )
+
+    @property
+    def _searches(self) -> bool:
+        has_goal = self.targets.limits or any(workload.design_rate for workload in self.scenarios)
+        return bool(has_goal) and not self.sizing.replicas
+
+    def _with_lengths(self, workload: Workload) -> Workload:
+        """Fills in any length that was not given, within the context that the model and the set-up allow."""
+        if workload.trace:
+            self.notes.append(workload.trace.summary)
+            return workload
+        room = self.setup.max_model_len or self.models[0].max_context or math.inf
+        scale = min(1, room / (DEFAULT_INPUT_LEN + DEFAULT_OUTPUT_LEN))
+        assumed = {}
+        if not workload.input_len:
+            assumed["input_len"] = max(1, int(scale * DEFAULT_INPUT_LEN))
+        if not workload.output_len:
+            assumed["output_len"] = max(1, int(scale * DEFAULT_OUTPUT_LEN))
+        if assumed:
+            lengths = " and ".join(
+                f"{tokens:,} tokens {name.removesuffix('put_len')}" for name, tokens in assumed.items()
+            )
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in assumed)
+            self.notes.append(f"Assuming {lengths} ({flags}).")
+        return replace(workload, **assumed)
+
+    def _candidates(self, cards: Sequence[Calibration]) -> list[Candidate]:
+        candidates, refusals = [], []
+        for card, price in zip(cards, self.prices.for_cards(len(cards)), strict=True):
+            for model in self.models:
+                try:
+                    candidates += [Candidate(replica, price) for replica in self._replicas(model, card)]
+                except InfeasibleError as refusal:
+                    refusals.append(refusal)
+        if not candidates:
+            raise InfeasibleError(f"None of these fits. For one: {refusals[-1]}") if refusals[1:] else refusals[0]
+        self.notes += map(str, refusals)
+        return candidates
+
+    def _replicas(self, model: Model, card: Calibration) -> list[Replica]:
+        deployment = self.setup.deploy(model, card.gpu, max(workload.longest for workload in self.scenarios))
+        if (mean := max(workload.mean_length for workload in self.scenarios)) > deployment.max_model_len:
+            limit = "--max-model-len" if self.setup.max_model_len else "the model's trained length"
+            raise InputError(f"Prompt plus reply is {mean:,} tokens, but {limit} is {deployment.max_model_len:,}.")
+        if self._searches:
+            layouts = layouts_to_search(deployment, self.setup, self.sizing.gpus_per_node)
+        else:
+            layouts = [smallest_layout_for_nodes(deployment, self.setup, self.sizing.gpus_per_node)]
+        return [Replica(layout, card, self.constants.overheads) for layout in layouts]
+
+    def _scenario(self, replica: Replica, workload: Workload, replicas: int) -> Scenario:
+        load = Load(
+            name=workload.name,
+            input_len=round(workload.mean_input),
+            output_len=round(workload.mean_output),
+            concurrency=None if workload.design_rate else workload.clients,
+            rate=workload.design_rate,
+            requests=workload.requests,
+        )
+        return Scenario(
+            load=load,
+            forecast=replica.forecast(workload, replicas),
+            utilisation=replica.utilisation(workload, replicas),
+            problems=self.search.problems(replica, workload, replicas),
+        )
+
+    def _fleet(self, best: Sized, others: list[Sized]) -> Fleet:
+        replica, option = best.candidate.replica, self._option(best)
+        leaders = {best.candidate.family: best}
+        for sized in others:
+            leaders.setdefault(sized.candidate.family, sized)
+        shown = [sized for rank, sized in enumerate(others) if rank < _RUNNERS_UP or sized in leaders.values()]
+        per_node = self.sizing.gpus_per_node / replica.gpus
+        rate = best.binding.design_rate
+        return Fleet(
+            **asdict(option),
+            spare=self.sizing.spare,
+            nodes=math.ceil(option.replicas / (int(per_node) or per_node)),
+            sized_for_rate=rate / self.sizing.utilisation if rate and not self.sizing.replicas else None,
+            outages=self.search.outages(replica, option.replicas) if rate or option.replicas > 1 else [],
+            runners_up=[self._option(sized) for sized in shown],
+        )
+
+    def _option(self, sized: Sized) -> Option:
+        replica, price, workload = sized.candidate.replica, sized.candidate.price, sized.binding
+        deployment, replicas = replica.deployment, sized.serving + self.sizing.spare
+        served = replica.serve(workload, sized.serving)
+        layout = Layout(
+            gpu=deployment.gpu.id,
+            gpu_name=deployment.gpu.name,
+            tp=deployment.tp,
+            pp=deployment.pp,
+            expert_parallel=deployment.expert_parallel,
+            weights=deployment.model.weights,
+        )
+        return Option(
+            layout=layout,
+            source=replica.calibration.source,
+            replicas=replicas,
+            gpus=replicas * replica.gpus,
+            cost_per_hour=price and price * replicas * replica.gpus,
+            replica_capacity=replica.capacity(workload) if workload.design_rate else None,
+            utilisation=replica.utilisation(workload, sized.serving),
+            ttft_ms=served.latency("ttft_ms", replica.error.ttft),
+            tpot_ms=served.latency("tpot_ms", replica.error.tpot),
+        )
+
+    def _cost(self, replica: Replica, fleet: Fleet, first: Scenario) -> Cost | None:
+        """The first scenario is taken to be the usual one. Retries and cancelled tokens are paid for either way."""
+        if fleet.cost_per_hour is None:
+            return None
+        usual, forecast = self.scenarios[0], first.forecast
+        return price_fleet(
+            fleet.cost_per_hour,
+            self.prices,
+            rate=min(usual.usual_rate or math.inf, forecast.requests_per_s),
+            capacity=fleet.replicas * replica.capacity(usual),
+            input_len=usual.mean_input,
+            output_len=forecast.output_tok_s.mean / forecast.requests_per_s,
+        )
+
+
+def _sweep(replica: Replica, workload: Workload) -> list[SweepPoint]:
+    """Doubles the clients until one point past the most that can run at once."""
+    no_arrivals = {"rate": None, "peak_rate": None, "burst": 0, "burstiness": 1.0, "retries": 0.0, "growth": 0.0}
+    points = []
+    for power in range(min(2 * replica.most_running(workload), _LONGEST_SWEEP).bit_length()):
+        forecast = replica.forecast(replace(workload, **no_arrivals, requests=None, concurrency=2**power), 1)
+        figures = {name: getattr(forecast, name) for name in ("ttft_ms", "tpot_ms", "output_tok_s", "limit")}
+        points.append(SweepPoint(concurrency=2**power, **figures))
+    return points

@@ -1,0 +1,1 @@
+"""A device and its raw timings: the format, the store, timing tables, and the datasheet behind them."""

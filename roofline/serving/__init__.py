@@ -1,1 +1,0 @@
-"""From traffic to a fleet: a simulated scheduler over calibrated step times."""

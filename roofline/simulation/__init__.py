@@ -1,0 +1,1 @@
+"""Continuous batching, simulated. A step is known here only as a function that returns its time."""

@@ -1,0 +1,165 @@
+"""A forward pass as operations. The shapes are one GPU's, from a layer that is already sharded."""
+
+from collections.abc import Callable, Iterator
+from math import ceil, log, sqrt
+from typing import NamedTuple
+
+import msgspec
+
+from ...catalog.dtypes import Dtype
+from ...catalog.models import Attention, DenseMlp, Experts, LatentAttention, Layer, Linear, Recurrent
+from ..operations import (
+    ACTIVATION_BYTES,
+    AllReduce,
+    Copy,
+    DecodeAttention,
+    Elementwise,
+    Gemm,
+    MlaDecode,
+    Moe,
+    Operation,
+    PrefillAttention,
+    add_rmsnorm,
+    quantize_fp8,
+    rope_cache,
+    silu_mul,
+)
+
+_SCAN_CHUNK = 64  # tokens between the states that a recurrent layer's prefill writes out
+_SCAN_PASSES = 3  # over its input: the convolution, then within chunks, then across them
+
+
+class Chunk(msgspec.Struct, frozen=True):
+    """`count` equal pieces of prompts, each of `tokens` that follow `context` tokens already cached."""
+
+    tokens: int
+    context: int = 0
+    count: int = 1
+
+
+class Work(NamedTuple):
+    name: str
+    op: Operation
+
+
+def token_work(layer: Layer, tokens: int, tp: int, skew: float, needs_cast: Callable[[Gemm], bool]) -> Iterator[Work]:
+    """All that treats tokens alike, whichever sequence they belong to."""
+    for linear in layer.linears:
+        gemm = Gemm(linear.dtype, tokens, linear.n, linear.k)
+        if needs_cast(gemm):
+            yield Work("quantise", quantize_fp8(tokens, linear.k))
+        yield Work(linear.name, gemm)
+    for block in layer.blocks:
+        match block:
+            case Attention():
+                yield from _rope_and_cache(tokens, block.heads, block.kv_heads, block.head_dim)
+                if block.qk_norm:
+                    yield _norm(tokens, block.heads * block.head_dim)
+                    yield _norm(tokens, block.kv_heads * block.head_dim)
+                if block.gated:
+                    yield Work("activation", silu_mul(tokens, block.heads * block.value_dim))
+            case LatentAttention():
+                yield from _rope_and_cache(tokens, block.heads, 1, max(1, block.rope_dim))
+                yield from (_norm(tokens, rank) for rank in (block.q_rank, block.kv_rank) if rank)
+            case Recurrent():
+                yield _norm(tokens, block.out_width)
+            case DenseMlp():
+                yield Work("activation", silu_mul(tokens, block.ffn))
+            case Experts():
+                yield Work("experts", _busiest_experts(block, layer.expert_linears[0], tokens, skew))
+    for _ in filter(None, (layer.mixers, layer.mlps)):
+        yield Work("norm", add_rmsnorm(tokens, layer.hidden))
+        if tp > 1:
+            yield Work("all-reduce", AllReduce("bf16", tokens * layer.hidden * ACTIVATION_BYTES, tp))
+
+
+def decode_work(layer: Layer, batch: int, context: int, kv_dtype: Dtype) -> Iterator[Work]:
+    """Each of `batch` sequences looks back over `context` tokens."""
+    for mixer in layer.mixers:
+        match mixer:
+            case Attention():
+                shape = mixer.heads, mixer.kv_heads, _mean_head_dim(mixer)
+                window = _reach(mixer, context)
+                name = "decode attention" + (", windowed" if mixer.window else "")
+                yield Work(name, DecodeAttention(kv_dtype, batch, context, *shape, window))
+            case LatentAttention():
+                picked = min(context, mixer.index_top_k or context)
+                yield Work("MLA decode", MlaDecode(kv_dtype, batch, picked, mixer.heads, mixer.kv_rank, mixer.rope_dim))
+                if mixer.index_heads:  # keys with no values: half the work of attention
+                    shape = mixer.index_heads, 1, ceil(mixer.index_dim / 2)
+                    yield Work("indexer", DecodeAttention(kv_dtype, batch, context, *shape))
+            case Recurrent():
+                yield Work("convolution", Elementwise("bf16", 2 * batch * mixer.in_width * ACTIVATION_BYTES))
+                yield Work("recurrent state", Copy("fp32", max(1, 2 * batch * mixer.state_bytes)))
+
+
+def chunk_work(layer: Layer, chunk: Chunk, kv_dtype: Dtype) -> Iterator[Work]:
+    def attention(heads: int, kv_heads: int, head_dim: int, window: int | None = None) -> PrefillAttention:
+        return PrefillAttention(kv_dtype, chunk.count, chunk.tokens, heads, kv_heads, head_dim, chunk.context, window)
+
+    for mixer in layer.mixers:
+        match mixer:
+            case Attention():
+                window = _reach(mixer, chunk.context + chunk.tokens)
+                name = "prefill attention" + (", windowed" if mixer.window else "")
+                yield Work(name, attention(mixer.heads, mixer.kv_heads, _mean_head_dim(mixer), window))
+            case LatentAttention():
+                yield from _expand_cached_latents(layer, chunk)
+                head_dim = (mixer.nope_dim + mixer.rope_dim + mixer.v_head_dim) // 2
+                yield Work("prefill attention", attention(mixer.heads, mixer.heads, head_dim, mixer.index_top_k))
+                if mixer.index_heads:
+                    yield Work("indexer", attention(mixer.index_heads, 1, ceil(mixer.index_dim / 2)))
+            case Recurrent():
+                inputs = _SCAN_PASSES * chunk.tokens * mixer.in_width * ACTIVATION_BYTES
+                states = ceil(chunk.tokens / _SCAN_CHUNK) * mixer.state_bytes
+                yield Work("recurrent scan", Copy("fp32", 2 * chunk.count * (inputs + states)))
+
+
+def head_work(head: Linear, sequences: int, tp: int) -> Iterator[Work]:
+    """Logits are needed only for the token that each sequence samples from."""
+    yield Work("norm", add_rmsnorm(sequences, head.k))
+    yield Work("head", Gemm(head.dtype, sequences, head.n, head.k))
+    if tp > 1:  # a gather moves half of what an all-reduce of the same tensor does
+        yield Work("gather logits", AllReduce("bf16", sequences * head.n * tp * ACTIVATION_BYTES // 2, tp))
+
+
+def handover_work(tokens: int, hidden: int) -> Iterator[Work]:
+    """Branch and residual go to the next pipeline stage, at the rate of an all-reduce between two cards."""
+    yield Work("stage handover", AllReduce("bf16", 2 * tokens * hidden * ACTIVATION_BYTES, 2))
+
+
+def _rope_and_cache(tokens: int, heads: int, kv_heads: int, head_dim: int) -> Iterator[Work]:
+    """Engines rotate queries and keys in one kernel, and write the cache in another."""
+    yield Work("rope", rope_cache(tokens, heads - kv_heads, kv_heads, head_dim))
+    yield Work("cache write", rope_cache(tokens, 0, kv_heads, head_dim))
+
+
+def _norm(tokens: int, width: int) -> Work:
+    """With no residual to add, a norm moves half the bytes."""
+    return Work("norm", add_rmsnorm(tokens, ceil(width / 2)))
+
+
+def _mean_head_dim(attention: Attention) -> int:
+    return (attention.head_dim + attention.value_dim) // 2
+
+
+def _reach(attention: Attention, length: int) -> int | None:
+    """How far back a token looks, if not all the way. A chunked window restarts, so on average it is half full."""
+    if attention.window is None or length <= attention.window:
+        return None
+    return ceil(attention.window / 2) if attention.chunked else attention.window
+
+
+def _expand_cached_latents(layer: Layer, chunk: Chunk) -> Iterator[Work]:
+    """Prefill attends to whole keys and values, which it must first rebuild for the tokens already cached."""
+    for linear in layer.linears:
+        if linear.name == "latent.kv_up" and chunk.context:
+            yield Work(linear.name, Gemm(linear.dtype, chunk.count * chunk.context, linear.n, linear.k))
+
+
+def _busiest_experts(experts: Experts, first: Linear, tokens: int, skew: float) -> Moe:
+    """Under expert parallelism a step waits for the GPU that was dealt the most, by the expected binomial maximum."""
+    picks, ranks = tokens * experts.top_k, experts.ranks
+    dealt = min(picks, picks / ranks + sqrt(picks / ranks * (1 - 1 / ranks) * log(ranks)))
+    top_k = min(experts.held, ceil(dealt / tokens))
+    return Moe(first.dtype, round(dealt / top_k), first.k, experts.ffn, experts.held, top_k, experts.gated, skew)

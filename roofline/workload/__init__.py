@@ -1,0 +1,1 @@
+"""Requests: their lengths, their arrivals, logs of them, and the latency that they saw."""

@@ -1,0 +1,70 @@
+"""Reads a workload file: TOML with a table for each scenario, under top-level keys that they all share."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...catalog.errors import InputError, did_you_mean
+from ...catalog.files import read_toml
+from ...catalog.tables import column_key
+from .trace import Trace
+from .trace_file import read_trace
+from .workload import Workload
+
+FORMAT_VERSION = 1
+MAX_SCENARIOS = 20
+_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(Workload)}
+
+
+def read_scenarios(path: str | Path, overrides: Mapping[str, Any] | None = None) -> list[Workload]:
+    """`overrides` are fields of Workload that replace the file's shared keys; a scenario's own still win."""
+    path = Path(path)
+    document = read_toml(path)
+    shared = {column_key(key): value for key, value in document.items() if not isinstance(value, dict | list)}
+    if (version := shared.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{path} is in format {version}, and this roofcast reads {FORMAT_VERSION}. Upgrade roofcast.")
+    tables = _scenario_tables(path, document) or [{"name": path.stem}]
+    if len(tables) > MAX_SCENARIOS:
+        raise InputError(f"{path} has {len(tables)} scenarios, and the limit is {MAX_SCENARIOS}.")
+    if moot := [key for key in overrides or () if all(key in table for table in tables)]:
+        raise InputError(f"Every scenario of {path} sets {moot[0]}, so giving it again would change nothing.")
+    scenarios = []
+    for table in tables:
+        try:
+            scenarios.append(Workload(**(_typed(path, shared) | dict(overrides or {}) | _typed(path, table))))
+        except InputError as error:
+            raise InputError(f"{path}, scenario {table['name']!r}: {error}") from error
+    return scenarios
+
+
+def _scenario_tables(path: Path, document: dict[str, Any]) -> list[dict[str, Any]]:
+    """Written as [normal], as [scenarios.normal], or as [[scenarios]] with a name."""
+    named: list[tuple[str, Any]] = []
+    for key, value in document.items():
+        if isinstance(value, list):
+            named += [(f"{key} {number}", table) for number, table in enumerate(value, start=1)]
+        elif isinstance(value, dict):
+            named += value.items() if column_key(key) in ("scenario", "scenarios") else [(key, value)]
+    for name, table in named:
+        if not isinstance(table, dict):
+            raise InputError(f"{path}: {name!r} is not a scenario. Give each a table, such as [scenarios.normal].")
+    return [{"name": name} | {column_key(key): value for key, value in table.items()} for name, table in named]
+
+
+def _typed(path: Path, table: dict[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in table.items():
+        if key not in _FIELD_TYPES:
+            raise InputError(f"there is no setting {key!r}.{did_you_mean(key, _FIELD_TYPES)}")
+        try:
+            typed = msgspec.convert(value, str if key == "trace" else _FIELD_TYPES[key], strict=False)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{key} cannot be {value!r}. {error}.") from error
+        fields[key] = _trace_beside(path, typed) if key == "trace" else typed
+    return fields
+
+
+def _trace_beside(path: Path, name: str) -> Trace:
+    return read_trace(path.parent / Path(name).expanduser())

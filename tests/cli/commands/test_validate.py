@@ -1,0 +1,173 @@
+import json
+import math
+import shlex
+
+import pytest
+from msgspec.structs import replace
+
+from roofcast.catalog.engines import find_engine
+from roofcast.catalog.schedulers import find_overheads
+from roofcast.cli.app import main
+from roofcast.cli.commands import validate
+from roofcast.roofline import api
+from roofcast.roofline.validation.benchmark import benchmark_of
+from roofcast.roofline.validation.results import Means, read_runs
+
+MODEL = "Qwen/Qwen3-8B"
+TOTALS = {"completed": 40, "total_input_tokens": 20_000, "total_output_tokens": 4000, "max_concurrency": 4}
+MEANS = {"mean_ttft_ms": 50.0, "mean_tpot_ms": 8.0, "output_throughput": 450.0}
+VLLM = {"model_id": MODEL, "num_prompts": 40, "request_rate": "inf", **TOTALS, **MEANS}
+SERVER = {"model_path": MODEL, "tp_size": 2, "kv_cache_dtype": "fp8_e4m3", "version": "0.5.8", "context_length": None}
+SGLANG = {"backend": "sglang", "request_rate": math.inf, "server_info": SERVER, **TOTALS, **MEANS}
+GUIDELLM_METRICS = {
+    name: {"successful": {"mean": mean}}
+    for name, mean in {
+        "prompt_token_count": 500,
+        "output_token_count": 100,
+        "time_to_first_token_ms": 50,
+        "time_per_output_token_ms": 8.42,
+        "inter_token_latency_ms": 8,
+        "output_tokens_per_second": 450,
+    }.items()
+}
+STRATEGY = {"strategy": {"type_": "concurrent", "streams": 4}}
+FORTY = {"request_totals": {"successful": 40}}
+OLD_GUIDELLM = {"args": STRATEGY, "worker": {"backend_model": MODEL}, "metrics": GUIDELLM_METRICS, **FORTY}
+NEW_GUIDELLM = {"config": {**STRATEGY, "backend": {"model": MODEL}}, "metrics": GUIDELLM_METRICS | FORTY}
+AIPERF_CONFIG = {"input_config": {"endpoint": {"model_names": [MODEL]}, "loadgen": {"concurrency": 4}}}
+AIPERF_RECORDS = {
+    "input_sequence_length": {"avg": 500},
+    "output_sequence_length": {"avg": 100},
+    "request_count": {"avg": 40},
+    "inter_token_latency": {"avg": 8, "unit": "ms"},
+    "output_token_throughput": {"avg": 450},
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(*documents, name="result.json"):
+        text = "".join(d if isinstance(d, str) else json.dumps(d) + "\r\n" for d in documents)
+        (tmp_path / name).write_text(text, encoding="utf-8-sig")
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        VLLM,
+        SGLANG,
+        {"benchmarks": [OLD_GUIDELLM]},
+        {"metadata": {"version": 2}, "benchmarks": [NEW_GUIDELLM]},
+        {"records": AIPERF_RECORDS | {"ttft": {"avg": 50, "unit": "ms"}}, **AIPERF_CONFIG},
+        {"time_to_first_token": {"avg": 0.05, "unit": "sec"}, **AIPERF_RECORDS, **AIPERF_CONFIG},
+    ],
+)
+def test_each_tool_tells_the_same_story(save, document):
+    [run] = read_runs(save(document))
+    assert run.workload == api.Workload(name="result.json", input_len=500, output_len=100, concurrency=4, requests=40)
+    assert (run.measured, run.server["model"]) == (Means(50, 8, 450), MODEL)
+
+
+def test_json_lines_hold_a_run_each_with_the_servers_arguments(save):
+    first, second = read_runs(save(SGLANG, SGLANG | {"request_rate": 3, "max_concurrency": None}))
+    assert first.server == {"model": MODEL, "engine": "sglang", "engine_version": "0.5.8", "tp": 2, "kv_dtype": "fp8"}
+    assert (second.workload.name, second.workload.rate, second.workload.concurrency) == ("result.json #2", 3, None)
+
+
+def test_a_detailed_result_supplies_each_requests_lengths(save):
+    [run] = read_runs(save(VLLM | {"input_lens": [100, 900] * 20 + [7], "output_lens": [100] * 40 + [0]}))
+    assert (run.workload.mean_input, run.workload.longest) == (500, 1000)
+
+
+@pytest.mark.parametrize(
+    ("document", "cause"),
+    [
+        (json.dumps(VLLM)[:90], "truncated"),
+        (json.dumps(VLLM) + "\n" + json.dumps(VLLM)[:90], "line 2: the file is truncated"),
+        ({"hello": 1}, "not a result of"),
+        (VLLM | {"completed": 0}, "Did any request succeed"),
+        (VLLM | {"completed": 10**9}, "requests must be between"),
+        (VLLM | {"tp": "two", "gpu": "l40s"}, "impossible set-up"),
+        ({"metadata": {"version": 9}, "benchmarks": []}, "newer"),
+        ({"benchmarks": [None]}, "missing"),
+        (VLLM, "add --gpu"),
+    ],
+)
+def test_a_bad_result_names_its_fault(save, capsys, document, cause):
+    assert main(["validate", str(save(document))]) == 2
+    message = capsys.readouterr().err
+    assert cause in message
+    assert message.count("\n") == 1
+
+
+def test_the_prediction_is_the_plan_of_the_same_run(save, capsys):
+    assert main(["validate", str(save(VLLM)), "--gpu", "l40s", "--json"]) == 0
+    [run] = json.loads(capsys.readouterr().out)["runs"]
+    planned = api.plan(MODEL, "l40s", api.Workload(input_len=500, output_len=100, concurrency=4, requests=40))
+    assert run["metrics"]["tpot_ms"]["predicted"] == planned.tpot_ms.mean
+    assert run["metrics"]["tpot_ms"]["error"] == pytest.approx(planned.tpot_ms.mean / 8 - 1)
+    assert "Assuming --tp 1" in run["warnings"][0]
+
+
+def test_a_terminal_is_asked_for_what_the_file_lacks(save, capsys, monkeypatch):
+    monkeypatch.setattr(validate, "_can_ask", lambda: True)
+    monkeypatch.setattr("typer.prompt", lambda question, **_: "l40s" if "GPU" in question else "2")
+    assert main(["validate", str(save(VLLM))]) == 0
+    assert "l40s, bf16, TP 2" in capsys.readouterr().out
+
+
+def test_the_benchmark_that_a_plan_prints_records_its_set_up(save):
+    setup = api.Setup(tp=2, weights="fp8", kv_dtype="fp8", engine_version="0.30")
+    words = shlex.split(api.plan(MODEL, "l40s", setup=setup).launch.benchmark_tool)
+    metadata = dict(word.split("=") for word in words[words.index("--metadata") + 1 :])
+    benchmark = benchmark_of(read_runs(save(VLLM | metadata))[0], {})
+    deployment = benchmark.deployment
+    assert (deployment.gpu.id, deployment.tp, deployment.model.weights, benchmark.assumed) == ("l40s", 2, "fp8", ())
+
+
+def test_a_fit_recovers_a_slow_host_and_later_plans_use_it(save, capsys):
+    slow_host = replace(find_overheads(find_engine("vllm")), step_ms=4.0, sequence_us=60)
+    paths = []
+    for users in (1, 4, 16, 40):
+        result = VLLM | {"gpu": "h100-sxm", "max_concurrency": users}
+        means = benchmark_of(read_runs(save(result))[0], {}).predict(slow_host)
+        measured = dict(zip(MEANS, (means.ttft_ms, means.tpot_ms, means.output_tok_s), strict=True))
+        paths.append(str(save(result | measured, name=f"{users}.json")))
+    before = api.plan(MODEL, "h100-sxm")
+
+    assert main(["validate", paths[0], "--fit"]) == 2
+    assert main(["validate", *paths, "--fit"]) == 0
+    shipped, _, left_out = capsys.readouterr().out.split("TPOT, ms")[-1].split()[:3]
+    assert float(left_out[:-1]) < 5 < 25 < float(shipped[:-1])
+    after = api.plan(MODEL, "h100-sxm")
+    assert after.tpot_ms.mean - before.tpot_ms.mean == pytest.approx(3.8, rel=0.2)
+    assert "your 4 benchmarks" in after.calibration.engine_overheads
+    assert "published" in api.plan(MODEL, "h100-sxm", setup=api.Setup(engine="sglang")).calibration.engine_overheads
+
+
+def test_later_plans_warn_of_a_fit_that_failed_its_own_test(save):
+    paths = [str(save(VLLM | {"mean_tpot_ms": tpot}, name=f"{tpot}.json")) for tpot in (10, 90)]
+    assert main(["validate", *paths, "--gpu", "h100-sxm", "--fit"]) == 0
+    assert "poorly" in api.plan(MODEL, "h100-sxm").warnings[0]
+
+
+def test_what_the_server_did_beyond_the_forecast_is_named(save, capsys):
+    path = save(VLLM | {"server_info": {"dp_size": 2, "speculative_algorithm": "EAGLE"}})
+    assert main(["validate", str(path), "--gpu", "h100-sxm"]) == 0
+    warnings = capsys.readouterr().err
+    assert "ran with data parallelism" in warnings
+    assert "ran with speculative decoding" in warnings
+
+
+def test_damaged_constants_are_passed_over_with_a_warning(home):
+    (home / "engines").mkdir(parents=True)
+    (home / "engines" / "vllm.json").write_text('{"runs": ')
+    assert "not used" in api.plan(MODEL, "h100-sxm").warnings[0]
+
+
+def test_options_for_files_are_refused_with_a_model(capsys):
+    assert main(["validate", MODEL, "--fit"]) == 2
+    assert "--fit is for benchmark files" in capsys.readouterr().err

@@ -1,0 +1,126 @@
+import pytest
+from made_up import DEVICE, gemms, profile_of, stored, timed
+from msgspec.structs import replace
+
+from roofcast.catalog.errors import InputError
+from roofcast.roofline.api import Calibration, Setup, Sizing, Targets, Workload, plan
+from roofcast.roofline.cards.card import Card
+from roofcast.roofline.cards.compare import compare
+from roofcast.roofline.cards.curves import curve
+from roofcast.roofline.operations import Gemm, Read
+from roofcast.roofline.planning.across_cards import Contender, Job
+from roofcast.roofline.profiles.profile import Device, Telemetry
+
+READ = Read("fp32", 2**32)
+USERS = [Workload(concurrency=8, input_len=256, output_len=32)]
+
+
+def card(name, memory=0.9, compute=0.5, telemetry=None, **facts):
+    profile = profile_of([timed(READ, memory, telemetry=telemetry), *gemms(compute)], replace(DEVICE, **facts))
+    calibration = Calibration.from_profile(profile)
+    return Card(name, calibration.gpu, profile, calibration)
+
+
+def rows(comparison):
+    return {row.key: row.values for row in comparison.rows}
+
+
+def test_each_figure_stands_against_datasheet_baseline_power_and_price():
+    fast, slow = card("fast"), card("slow", 0.6, 0.25, power_limit_w=350)
+    found = rows(compare([fast, slow], [2.0, 0.5], baseline=slow))
+    bandwidth = found["bandwidth"]["fast"]
+    assert (bandwidth.datasheet, bandwidth.efficiency, bandwidth.ratio) == pytest.approx((3350e9, 0.9, 1.5))
+    assert (bandwidth.per_watt, bandwidth.per_dollar) == pytest.approx((3015e9 / 700, 3015e9 / 2))
+    assert found["bandwidth"]["slow"].per_watt == pytest.approx(2010e9 / 350)
+    assert found["matmul.bf16"]["fast"].ratio == pytest.approx(2)
+    ridge = found["ridge.bf16"]["fast"]
+    assert (ridge.datasheet, ridge.measured) == pytest.approx((989 / 3.35, 494.5 / 3.015), rel=1e-3)
+
+
+def test_only_what_a_profile_measured_is_called_probed():
+    found = rows(compare([card("own"), Card.named("l40s"), Card.named("l4")]))
+    assert [value.source for value in found["bandwidth"].values()] == ["probed", "published", "borrowed"]
+    assert found["matmul.fp8"]["own"].source != "probed"
+    assert found["ridge.fp8"]["own"].source != "probed"
+
+
+def test_figures_from_an_earlier_probe_are_not_passed_off_as_the_newest():
+    stored(profile_of(gemms(), day=1))
+    stored(profile_of([timed(READ)], day=2))
+    figures = Card.named("h100-sxm").figures
+    assert (figures["bandwidth"].source, figures["matmul.bf16"].source) == ("probed", "borrowed")
+
+
+def test_unlike_conditions_are_pointed_out():
+    one = card("one", ecc=True, power_limit_w=700, versions={"driver": "580", "torch": "2.11"})
+    hot = Telemetry(throttle=("thermal",))
+    two = card("two", telemetry=hot, ecc=False, power_limit_w=500, versions={"driver": "590", "torch": "2.11"})
+    unlike = "\n".join(compare([one, two]).unlike)
+    for remark in ("on for one; off for two", "500 W, not 700 W", "580 for one; 590 for two", "two: The card slowed"):
+        assert remark in unlike
+    assert "torch" not in unlike
+
+
+def test_different_cards_may_differ_in_power_limit_without_remark():
+    other = card("other", gpu_id="h100-pcie", power_limit_w=350)
+    assert compare([card("one", power_limit_w=700), other]).unlike == []
+
+
+def test_a_thin_profile_of_an_unknown_card_is_compared_on_what_it_has():
+    thin = Card.named(str(stored(profile_of([timed(READ, 0.45)], Device(name="Z9000")))))
+    value = rows(compare([card("known"), thin]))["bandwidth"]["Z9000"]
+    assert (value.ratio, value.datasheet, value.per_watt) == (pytest.approx(0.5), None, None)
+    assert "too thin" in Job("Qwen3-8B").run_on(Contender(thin)).problems[0]
+
+
+def test_a_curve_is_the_nearest_shape_that_was_timed_or_else_borrowed():
+    wanted = [Gemm("bf16", m, 5000, 4096) for m in (1, 8192)]
+    own = curve(card("own"), wanted)
+    assert (own.source, own.other_shape) == ("probed", {"n": 4096})
+    assert own.seconds == {row.op: row.seconds for row in gemms(shapes=[(4096, 4096)])}
+    assert curve(Card.named("l4"), wanted).source == "borrowed"
+    assert curve(Card.named("a100-sxm-80"), [replace(op, dtype="fp8") for op in wanted]) is None
+
+
+def test_a_contender_gets_the_plan_that_plan_gives():
+    job = Job("Qwen3-8B", USERS)
+    assert job.run_on(Contender(Card.named("l40s"))).plan.tpot_ms == plan("Qwen3-8B", "l40s", USERS).tpot_ms
+
+
+def test_two_small_cards_hold_what_one_cannot():
+    job, small = Job("Qwen3-32B", USERS), Card.named("l40s")  # 61 GiB of weights, on cards of 44
+    one, two = (job.run_on(Contender(small, count)) for count in (1, 2))
+    assert (one.fits, one.fits_on, one.plan) == (False, 2, None)
+    assert (two.name, two.plan.fleet.replicas, two.problems) == ("2 × L40S", 1, [])
+    assert job.ranked([one, two]) == [two]
+
+
+def test_a_count_is_split_in_the_way_that_replies_soonest():
+    four = Job("Qwen3-8B", USERS).run_on(Contender(Card.named("l40s"), 4)).plan
+    splits = [plan("Qwen3-8B", "l40s", USERS, setup=Setup(tp=tp), sizing=Sizing(replicas=4 // tp)) for tp in (1, 2, 4)]
+    assert four.fleet.gpus == 4
+    assert four.latency_ms.mean <= min(split.latency_ms.mean for split in splits)
+
+
+def test_a_count_includes_its_spares_and_must_suit_the_given_layout():
+    three = Contender(Card.named("l40s"), 3)
+    assert Job("Qwen3-8B", USERS, sizing=Sizing(spare=1)).run_on(three).plan.fleet.gpus == 3
+    with pytest.raises(InputError, match="cannot be split"):
+        Job("Qwen3-8B", USERS, Setup(tp=2)).run_on(three)
+
+
+@pytest.mark.parametrize(
+    ("targets", "prices", "winner"),
+    [
+        (Targets(), (None, None), "H100 SXM"),  # as few GPUs, and faster
+        (Targets(), (2.0, 1.5), "H100 SXM"),  # dearer by the hour, but cheaper by the token
+        (Targets(), (10.0, 1.0), "L40S"),
+        (Targets(tpot_ms=500), (2.0, 1.5), "L40S"),  # both do the job, so the hour counts
+        (Targets(tpot_ms=5), (10.0, 0.1), "H100 SXM"),  # no number of the cheap card is fast enough
+    ],
+)
+def test_the_winner_is_the_cheapest_that_does_the_job(targets, prices, winner):
+    job = Job("Qwen3-8B", USERS, targets=targets)
+    cards = map(Card.named, ("h100-sxm", "l40s"))
+    outcomes = [job.run_on(Contender(each, price=price)) for each, price in zip(cards, prices, strict=True)]
+    assert job.ranked(outcomes)[0].contender.card.name == winner
