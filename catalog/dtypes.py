@@ -30,3 +30,19 @@ MATH_UNIT: dict[Dtype, MathUnit] = {
     "nvfp4": "fp4",
     "mxfp4": "fp4",
 }
+
+# As engines spell them. None leaves the choice to the checkpoint.
+SPELLINGS: dict[str, Dtype | None] = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "fp8_e4m3": "fp8",
+    "fp8_e5m2": "fp8",
+    "awq": "int4",
+    "awq_marlin": "int4",
+    "gptq": "int4",
+    "gptq_marlin": "int4",
+    "w4a16": "int4",
+    "auto": None,
+}

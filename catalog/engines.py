@@ -1,16 +1,22 @@
-"""Serving engines: what their memory fraction means, and their defaults, by version."""
+"""Facts about serving engines, by version: their defaults, how they schedule, and what they add to a step."""
 
-import tomllib
 from functools import cache
-from importlib.resources import files
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from packaging.version import InvalidVersion, Version
 
 from .errors import InputError, did_you_mean
-from .files import GIB
+from .files import GIB, read_data
 from .gpus import Gpu
+from .overheads import Overheads, common_overheads
+
+
+class Policy(msgspec.Struct, frozen=True, kw_only=True):
+    chunks: bool  # a prompt may be split over steps
+    mixes: bool  # prompts share steps with decodes, rather than stalling them
+    preempts: bool  # admits on the prompt alone and evicts when full, rather than reserving the whole reply
+    overlaps: bool  # the host prepares a step while the device runs the one before
 
 
 class Tier(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -24,8 +30,14 @@ class Tier(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     least_reserve_mib: int = 0
 
 
-class MemoryRules(msgspec.Struct, frozen=True):
-    fraction_of: Literal["card", "card_with_graphs", "card_with_margin", "free_before_weights", "free_after_warm_up"]
+class EngineSheet(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    title: str
+    version: Version
+    oldest: str  # of the versions that the catalog describes
+    newest: str
+    policy: Policy
+    overheads: Overheads
     block_size: int
     logit_bytes: float  # at the peak of sampling, for each sequence and each word of the vocabulary
     buffers_gib: float  # library workspaces
@@ -33,48 +45,42 @@ class MemoryRules(msgspec.Struct, frozen=True):
     tiers: tuple[Tier, ...]
     lowest_tier_cards: tuple[str, ...] = ()
     copies_shared_expert_of: tuple[str, ...] = ()  # families whose shared expert it copies once for each GPU
-    memory_fraction: float | None = None  # None: the engine works it out from a reserve
-
-
-class Engine(msgspec.Struct, frozen=True):
-    name: str
-    title: str
-    version: Version
-    memory: MemoryRules
+    memory_fraction: float | None = None  # None: the engine works it out
 
     @property
     def version_warning(self) -> str | None:
         """Where the version lies outside those that the catalog describes. A later patch changes no defaults."""
-        oldest, newest = (Version(_sheets()[self.name][end]) for end in ("oldest", "newest"))
+        oldest, newest = Version(self.oldest), Version(self.newest)
         if oldest.release <= self.version.release and self.version.release[:2] <= newest.release[:2]:
             return None
         return f"roofcast knows {self.title} {oldest} to {newest}. The defaults and flags of {self.version} may differ."
 
     def tier(self, gpu: Gpu) -> Tier:
-        if gpu.id.startswith(self.memory.lowest_tier_cards):
-            return self.memory.tiers[0]
-        return [tier for tier in self.memory.tiers if gpu.memory_bytes >= tier.from_gib * GIB][-1]
+        if gpu.id.startswith(self.lowest_tier_cards):
+            return self.tiers[0]
+        return [tier for tier in self.tiers if gpu.memory_bytes >= tier.from_gib * GIB][-1]
+
+
+def engine_names() -> list[str]:
+    return list(read_data("engines.toml"))
 
 
 @cache
-def find_engine(name: str = "vllm", version: str | None = None) -> Engine:
+def find_sheet(name: str, version: str | None = None) -> EngineSheet:
     """With no version, the newest that the catalog describes."""
-    sheets = _sheets()
-    spellings = {alias: key for key, sheet in sheets.items() for alias in (key, *sheet.get("aliases", ()))}
+    entries = read_data("engines.toml")
+    spellings = {alias: key for key, entry in entries.items() for alias in (key, *entry.get("aliases", ()))}
     if not (key := spellings.get(name.strip().casefold().replace("_", "-"))):
-        raise InputError(f"Unknown engine {name!r}.{did_you_mean(name, sheets)} Choose from {', '.join(sheets)}.")
-    sheet = sheets[key]
+        raise InputError(f"Unknown engine {name!r}.{did_you_mean(name, entries)} Choose from {', '.join(entries)}.")
+    entry = entries[key]
     try:
-        parsed = Version(version or sheet["newest"])
+        parsed = Version(version or entry["newest"])
     except InvalidVersion:
-        raise InputError(f"{version!r} is not a version of {sheet['title']}. Write it as {sheet['newest']}.") from None
-    facts: dict[str, Any] = {}
-    for release in sheet["releases"]:
+        raise InputError(f"{version!r} is not a version of {entry['title']}. Write it as {entry['newest']}.") from None
+    facts: dict[str, Any] = {**entry, "name": key, "version": parsed}
+    for release in entry["releases"]:
         if Version(release["since"]) <= Version(parsed.base_version):
             facts |= release
-    return Engine(key, sheet["title"], parsed, msgspec.convert(facts, MemoryRules))
-
-
-@cache
-def _sheets() -> dict[str, Any]:
-    return tomllib.loads(files(__package__).joinpath("engines.toml").read_text(encoding="utf-8"))
+    facts["policy"] = entry["policy"] | {"overlaps": parsed.release >= Version(entry["overlaps_since"]).release}
+    facts["overheads"] = common_overheads() | entry.get("overheads", {})
+    return msgspec.convert(facts, EngineSheet)

@@ -4,10 +4,10 @@ import codecs
 import io
 import json
 import os
-import secrets
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -85,6 +85,12 @@ def read_toml(path: Path, limit: int = MIB) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
 
 
+@cache
+def read_data(name: str) -> dict[str, Any]:
+    """One of the catalog's own TOML files. It is shared, so leave it unchanged."""
+    return tomllib.loads((Path(__file__).parent / name).read_text(encoding="utf-8"))
+
+
 def write_atomic(path: Path, content: str | bytes) -> None:
     """Write beside `path`, then rename: a reader sees the old file or the new one, never a part."""
     data = content.encode() if isinstance(content, str) else content
@@ -119,7 +125,7 @@ def _is_stream(path: Path) -> bool:
 @contextmanager
 def _scratch_beside(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    scratch = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         yield scratch
     finally:

@@ -1,16 +1,14 @@
 """The cards in the catalog, with their datasheet figures in bytes, seconds and FLOPs."""
 
 import re
-import tomllib
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import msgspec
 
 from .dtypes import MATH_UNIT, Dtype, MathUnit
 from .errors import InputError, did_you_mean
-from .files import MIB
+from .files import MIB, read_data
 
 # What the driver keeps from CUDA where no figure was reported: the middle of the cards that have one.
 _USUAL_RESERVE_MIB = 550
@@ -62,8 +60,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 
 @cache
 def load_gpus() -> dict[str, Gpu]:
-    sheets = tomllib.loads(files(__package__).joinpath("gpus.toml").read_text(encoding="utf-8"))
-    return {gpu_id: _from_sheet(gpu_id, sheet) for gpu_id, sheet in sheets.items()}
+    return {gpu_id: _from_sheet(gpu_id, sheet) for gpu_id, sheet in read_data("gpus.toml").items()}
 
 
 def lookup_gpu(name: str) -> Gpu | None:

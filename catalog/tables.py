@@ -27,10 +27,10 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
-class Row:
+class CsvRow:
     __slots__ = ("_cells", "_table", "line")
 
-    def __init__(self, table: "Table", line: int, cells: list[str]) -> None:
+    def __init__(self, table: "CsvTable", line: int, cells: list[str]) -> None:
         self._table = table
         self._cells = cells
         self.line = line
@@ -67,7 +67,7 @@ class Row:
         return value
 
 
-class Table:
+class CsvTable:
     """Rows under a header. It can be walked once."""
 
     def __init__(self, path: Path, lines: Iterator[str], known: Collection[str]) -> None:
@@ -84,14 +84,14 @@ class Table:
         self._lines = chain(body, lines)
         self._ended_cleanly = True
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[CsvRow]:
         width = len(self._header)
         reader = csv.reader(self._watched_lines(), delimiter=self._delimiter, skipinitialspace=True)
         try:
             for cells in reader:
                 if not "".join(cells).strip() or cells == self._header or cells[0].startswith("#"):
                     continue
-                row = Row(self, self._header_line + reader.line_num, cells)
+                row = CsvRow(self, self._header_line + reader.line_num, cells)
                 if len(cells) != width:
                     self._fit_to_header(row, cells)
                 yield row
@@ -103,7 +103,7 @@ class Table:
             self._ended_cleanly = line[-1] == "\n"
             yield line
 
-    def _fit_to_header(self, row: Row, cells: list[str]) -> None:
+    def _fit_to_header(self, row: CsvRow, cells: list[str]) -> None:
         width = len(self._header)
         if "".join(cells[width:]).strip():
             raise row.error(f"{len(cells)} cells under {width} columns. Quote any cell with a {self._delimiter!r}.")
@@ -131,10 +131,10 @@ class Table:
 
 
 @contextmanager
-def open_table(path: Path, known: Collection[str] = (), limit: int = DEFAULT_LIMIT) -> Iterator[Table]:
+def open_table(path: Path, known: Collection[str] = (), limit: int = DEFAULT_LIMIT) -> Iterator[CsvTable]:
     """Open a table whose header is recognised by the `known` column names."""
     with open_text(path, limit) as file:
-        yield Table(path, file, known)
+        yield CsvTable(path, file, known)
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:

@@ -3,63 +3,47 @@
 import io
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from importlib import import_module
 
-import typer
+import click
 
-from ..catalog.errors import InputError, RoofcastError
-from .commands.calibrate import calibrate
-from .commands.check import check
-from .commands.compare import compare
-from .commands.listing import list_known
-from .commands.model import model
-from .commands.plan import plan
-from .commands.probe import probe
-from .commands.selftest import selftest
-from .commands.show import show
-from .commands.step import step
-from .commands.tune import tune
-from .commands.validate import validate
-from .options.cases import Question
-from .terminal import note, say
+from ..catalog.errors import InputError, RoofcastError, did_you_mean
+from .terminal import INTERRUPTED, note
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
+# In the order of --help. Each is a function in the module of its name, which is imported only when it is needed.
+COMMANDS = (
+    "probe",
+    "tune",
+    "selftest",
+    "calibrate",
+    "show",
+    "list",
+    "model",
+    "step",
+    "plan",
+    "compare",
+    "check",
+    "validate",
 )
-
-# One line a command, in the order of --help. Each module leaves its heavy imports until it runs.
-app.command()(probe)
-app.command()(tune)
-app.command()(selftest)
-app.command()(calibrate)
-app.command()(show)
-app.command("list")(list_known)
-app.command(cls=Question)(model)
-app.command(cls=Question)(step)
-app.command(cls=Question)(plan)
-app.command()(compare)
-app.command()(check)
-app.command()(validate)
+_MODULES = {"list": "listing"}
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
 
-        say(f"roofcast {version('roofcast')}")
-        raise typer.Exit
+    def get_command(self, ctx: click.Context, name: str) -> click.Command:
+        if name not in COMMANDS:
+            raise InputError(f"No such command {name!r}.{did_you_mean(name, COMMANDS)} `roofcast --help` lists them.")
+        module = _MODULES.get(name, name)
+        command: click.Command = getattr(import_module(f".commands.{module}", __package__), module)
+        return command
 
 
-@app.callback()
-def _roofcast(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
-) -> None:
+@click.group(cls=_Commands, context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120})
+@click.version_option(package_name="roofcast", message="roofcast %(version)s", help="Print the version.")
+@click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error.")
+def app() -> None:
     """Measure a GPU, and forecast how an open-weight LLM will serve on it."""
 
 
@@ -70,21 +54,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
     words = [word for word in given if word != "--debug"]  # so that it may stand anywhere
     try:
-        return int(app(words or ["--help"], prog_name="roofcast", standalone_mode=False) or 0)
+        with app.make_context("roofcast", words or ["--help"]) as ctx:
+            return int(app.invoke(ctx))
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except KeyboardInterrupt:
+        return INTERRUPTED
     except Exception as error:
         if "--debug" in given:
             raise
-        message, exit_code = _explain(error)
-        note(message, "red")
-        return exit_code
+        note(_explain(error), "red")
+        return error.exit_code if isinstance(error, RoofcastError) else InputError.exit_code
 
 
-def _explain(error: Exception) -> tuple[str, int]:
+def _explain(error: Exception) -> str:
     match error:
         case RoofcastError():
-            return str(error), error.exit_code
-        case typer.TyperException():
-            return " ".join(error.format_message().split()), InputError.exit_code
-        case typer.Abort():
-            return "Stopped.", InputError.exit_code
-    return f"Unexpected {type(error).__name__}: {error}. Add --debug for the traceback.", InputError.exit_code
+            return str(error)
+        case click.ClickException():
+            return " ".join(error.format_message().split())
+        case click.Abort():
+            return "Stopped."
+    return f"Unexpected {type(error).__name__}: {error}. Add --debug for the traceback."

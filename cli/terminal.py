@@ -15,6 +15,8 @@ from ..catalog.files import GIB
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
+INTERRUPTED = 130  # an exit code
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNBOUNDED = 10_000
 

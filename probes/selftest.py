@@ -45,7 +45,7 @@ class Check(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.outcome in ("wrong result", *FAILURES)
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class SelftestReport(msgspec.Struct, frozen=True, kw_only=True):
     """It holds no host name or UUID, so it can be attached to a public bug report."""
 
     passed: bool
@@ -56,7 +56,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     checks: list[Check]
 
 
-def selftest(worker: Worker) -> Generator[Progress, None, Report]:
+def selftest(worker: Worker) -> Generator[Progress, None, SelftestReport]:
     cache = load_cache(worker.device)
     settings = cache.tuning.settings if cache else {}
     steps = [partial(_check_kernel, case) for case in suite.one_per_reason(awkward.cases(worker.bench))]
@@ -67,7 +67,7 @@ def selftest(worker: Worker) -> Generator[Progress, None, Report]:
         yield Progress("checking", done / len(steps))
         checks.append(step(worker, settings))
     installed = {package.name.casefold().replace("_", "-"): package.version for package in distributions()}
-    return Report(
+    return SelftestReport(
         passed=not any(check.is_fault for check in checks),
         created=datetime.now(UTC),
         device=msgspec.structs.replace(worker.device, host=None, uuid=None),

@@ -4,41 +4,41 @@ from collections.abc import Sequence
 
 from ..catalog.errors import InfeasibleError, InputError, RoofcastError
 from ..catalog.models import load_model
+from ..catalog.models.sizes import size_model
 from .calibration import Calibration, calibrate
+from .calibration.resolve import own_profile, reference_profile
+from .cards.health import check
+from .cards.outliers import check_many
+from .cards.summary import matmul_efficiency, summarize_card
+from .engines.setup import Setup
+from .planning.across_cards import compare_cards
 from .planning.answer import Plan
-from .planning.goals import Prices, Sizing, Targets
-from .planning.planner import Planner
-from .planning.setup import Setup
+from .planning.job import Job, Prices, Sizing
+from .planning.one_step import time_step
+from .planning.planner import Cards, solve
+from .profiles.building import build_profile
+from .profiles.store import load_profile, save_profile
 from .step.stepper import Batch, Chunk, Stepper
+from .validation.benchmark import benchmark_of
+from .validation.fit import fit_and_store
+from .validation.results import read_runs
 from .workload.scenarios import read_scenarios
+from .workload.targets import Targets
 from .workload.trace_file import read_trace
 from .workload.workload import Workload
 
 __all__ = [
-    "Batch",
-    "Calibration",
-    "Chunk",
-    "InfeasibleError",
-    "InputError",
-    "Plan",
-    "Prices",
-    "RoofcastError",
-    "Setup",
-    "Sizing",
-    "Stepper",
-    "Targets",
-    "Workload",
-    "calibrate",
-    "load_model",
-    "plan",
-    "read_scenarios",
-    "read_trace",
-]
+    "Batch", "Calibration", "Chunk", "InfeasibleError", "InputError", "Job", "Plan", "Prices", "RoofcastError", "Setup",
+    "Sizing", "Stepper", "Targets", "Workload", "benchmark_of", "build_profile", "calibrate", "check", "check_many",
+    "compare_cards", "fit_and_store", "load_model", "load_profile", "matmul_efficiency", "own_profile", "plan",
+    "read_runs", "read_scenarios", "read_trace", "reference_profile", "save_profile", "size_model", "solve",
+    "summarize_card", "time_step",
+]  # fmt: skip
 
 
 def plan(
     model: str,
-    gpu: str | Calibration | Sequence[str | Calibration],
+    gpu: Cards,
     workload: Workload | Sequence[Workload] | None = None,
     *,
     setup: Setup | None = None,
@@ -54,10 +54,6 @@ def plan(
     forecasts one replica on the fewest GPUs that fit. `spec` uses datasheet peaks; `sweep` adds latency against
     throughput. Raises InputError for bad input, and InfeasibleError if nothing fits or no fleet meets the targets.
     """
-    named = [gpu] if isinstance(gpu, str | Calibration) else gpu
-    if not named:
-        raise InputError("Name at least one GPU.")
-    cards = [calibrate(card) if isinstance(card, str) else card for card in named]
     scenarios = [workload] if isinstance(workload, Workload) else workload or [Workload()]
-    planner = Planner(model, scenarios, setup or Setup(), targets or Targets(), sizing or Sizing(), prices or Prices())
-    return planner.plan([card.datasheet() for card in cards] if spec else cards, sweep)
+    parts = setup or Setup(), targets or Targets(), sizing or Sizing(), prices or Prices()
+    return solve(Job(model, scenarios, *parts, spec=spec, sweep=sweep), gpu).plan

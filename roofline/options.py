@@ -1,26 +1,166 @@
-"""Range checks for the planner's inputs, so that files and the Python API refuse what the command line refuses."""
+"""Kinds of option. Each option is declared once, on the field that it fills:
+
+    spare: Annotated[int, Count("--spare", help="Replicas to add as spares.", least=0, most=1000)] = 0
+
+The command line and tables of cases take their flags, help and parsing from there, and a struct checks itself by it.
+"""
+
+import math
+import string
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from ..catalog.errors import InputError
 
-Bounds = dict[str, tuple[float, float]]
-
-MAX_TOKENS = 20_000_000
-MAX_CLIENTS = 100_000
-MAX_BURST = 10_000
-MAX_REQUESTS = 200_000
-MAX_REQUESTS_IN_A_SEARCH = 10_000
-MAX_CONVERSATIONS = 10_000_000
-MAX_RATE = 1_000_000
-MAX_REPLICAS = 100_000
-MAX_PRICE = 1_000_000
-MAX_MILLISECONDS = 86_400_000
+_MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
+_MILLISECONDS = {"": 1, "us": 0.001, "ms": 1, "s": 1000, "sec": 1000, "m": 60_000, "min": 60_000}
+_DAY_MILLISECONDS = 86_400_000
 
 
-def check_bounds(struct: msgspec.Struct, bounds: Bounds) -> None:
-    """Each named field is None, or within its bounds, ends included. NaN is within none."""
-    for name, (least, most) in bounds.items():
-        value = getattr(struct, name)
-        if value is not None and not least <= value <= most:
-            raise InputError(f"{name} must be between {least:,} and {most:,}, not {value:,}.")
+class Option:
+    metavar = ""
+
+    def __init__(self, *flags: str, help: str, metavar: str | None = None) -> None:
+        self.flags, self.help, self.metavar = flags, help, metavar or self.metavar
+
+    def parse(self, text: str) -> Any:
+        """Raises ValueError, with a sentence that says what would do."""
+        return text
+
+    def check(self, name: str, value: Any) -> None:
+        """Raises InputError for a value that `parse` would never give."""
+
+
+class Flag(Option):
+    pass
+
+
+class Text(Option):
+    def __init__(self, *flags: str, help: str, metavar: str, parse: Callable[[str], Any] = str) -> None:
+        super().__init__(*flags, help=help, metavar=metavar)
+        self._parse = parse
+
+    def parse(self, text: str) -> Any:
+        return self._parse(text)
+
+
+class File(Option):
+    metavar = "FILE"
+
+    def parse(self, text: str) -> Path:
+        return Path(text)
+
+
+class Choice(Option):
+    """One of `among`, in any letter case or by another of its `spellings`."""
+
+    def __init__(
+        self,
+        *flags: str,
+        among: Sequence[str],
+        help: str,
+        spellings: Mapping[str, str | None] | None = None,
+        metavar: str | None = None,
+    ) -> None:
+        super().__init__(*flags, help=help, metavar=metavar or "|".join(among))
+        self.among = among
+        self._accepted = {name: name for name in among} | {
+            spelling: name for spelling, name in (spellings or {}).items() if name is None or name in among
+        }
+
+    def parse(self, text: str) -> str | None:
+        if (name := text.strip().casefold()) not in self._accepted:
+            raise ValueError(f"{text!r} is not one of {', '.join(self.among)}.")
+        return self._accepted[name]
+
+    def check(self, name: str, value: str) -> None:
+        if value not in self.among:
+            raise InputError(f"{name}: {value!r} is not one of {', '.join(self.among)}.")
+
+
+class Amount(Option):
+    """A number within bounds, ends included. NaN is within none."""
+
+    metavar = "X"
+
+    def __init__(self, *flags: str, help: str, most: float, least: float = 0) -> None:
+        super().__init__(*flags, help=help)
+        self.least, self.most = least, most
+
+    def parse(self, text: str) -> float:
+        if not self.least <= (value := self._read(text)) <= self.most:
+            raise ValueError(f"{text!r} is not {self._wanted()}.")
+        return value
+
+    def check(self, name: str, value: float) -> None:
+        if not self.least <= value <= self.most:
+            raise InputError(f"{name} must be between {self.least:,} and {self.most:,}, not {value:,}.")
+
+    def _read(self, text: str) -> float:
+        return number(text)
+
+    def _wanted(self) -> str:
+        return f"a number from {self.least:,.10g} to {self.most:,.10g}"
+
+
+class Count(Amount):
+    """A whole number, which may be written as 32k."""
+
+    metavar = "N"
+
+    def __init__(self, *flags: str, help: str, most: int, least: int = 1) -> None:
+        super().__init__(*flags, help=help, least=least, most=most)
+
+    def _read(self, text: str) -> float:
+        value = number(text[:-1]) * _MULTIPLES[text[-1]] if text[-1:] in _MULTIPLES else number(text)
+        return int(value) if value.is_integer() else math.nan
+
+    def _wanted(self) -> str:
+        return f"a whole number from {self.least:,} to {self.most:,}"
+
+
+class Milliseconds(Amount):
+    metavar = "TIME"
+
+    def __init__(self, *flags: str, help: str) -> None:
+        super().__init__(*flags, help=help, least=0.001, most=_DAY_MILLISECONDS)
+
+    def _read(self, text: str) -> float:
+        return with_unit(text, _MILLISECONDS)
+
+    def _wanted(self) -> str:
+        return "a time above 0 and within a day, such as 500, 500ms or 2s"
+
+
+class Options(msgspec.Struct, frozen=True):
+    """A struct whose fields may be annotated with options."""
+
+    def __post_init__(self) -> None:
+        for name, option in options_of(type(self)).items():
+            if (value := getattr(self, name)) is not None:
+                option.check(name, value)
+
+
+@cache
+def options_of(holder: Any) -> dict[str, Option]:
+    """Those among the annotations of a struct or a function."""
+    notes = ((name, getattr(hint, "__metadata__", ())) for name, hint in holder.__annotations__.items())
+    return {name: note for name, metadata in notes for note in metadata if isinstance(note, Option)}
+
+
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def with_unit(text: str, units: Mapping[str, float]) -> float:
+    """`2s` as so many of the unit that counts 1. NaN if it is no such thing."""
+    text = text.strip().casefold()
+    digits = text.rstrip(string.ascii_lowercase)
+    return number(digits) * units.get(text[len(digits) :], math.nan)

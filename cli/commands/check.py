@@ -1,46 +1,45 @@
 """`roofcast check`: is this card as fast as it should be?"""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
-import typer
 
 from ...catalog.errors import InfeasibleError, InputError
-from ...catalog.gpus import lookup_gpu
-from ...roofline.calibration import Calibration, find_profile
+from ...roofline.calibration import Calibration
+from ...roofline.calibration.resolve import own_profile, reference_profile
+from ...roofline.cards import health
+from ...roofline.cards.health import Finding, Health
+from ...roofline.cards.outliers import Verdict, check_many
+from ...roofline.options import Amount, Text
 from ...roofline.profiles.datasheet import datasheet_of
 from ...roofline.profiles.profile import Profile
-from ...roofline.profiles.store import shipped_profile
 from ..device.extras import require_probe_extra
-from ..options.common import DeviceName, Json, amount, period
+from ..options.command import Positional, command
+from ..options.common import DeviceName, Json, Seconds
 from ..terminal import Cell, plain, print_json, print_table, say
 from .show import library, rate
 
-if TYPE_CHECKING:
-    from ...roofline.cards.health import Finding, Health
-    from ...roofline.cards.outliers import Verdict
 
-ProfileNames = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="PROFILE...", help="Profile files or names, or a card's id for your newest of it."),
-]
-Against = Annotated[
-    str | None, typer.Option("--against", metavar="PROFILE", help="An earlier run, instead of the shipped reference.")
-]
-Tolerance = Annotated[
-    float | None, amount("--tolerance", help="The shortfall to allow on every figure: 0.03 is 3%.", most=0.9)
-]
-SoakTime = Annotated[float | None, period("--soak", help="Instead, keep the local card under load for so long: 10m.")]
-
-
+@command()
 def check(
-    profiles: ProfileNames = None,
-    against: Against = None,
-    tolerance: Tolerance = None,
+    profiles: Annotated[
+        Sequence[str],
+        Positional(metavar="PROFILE...", help="Files or names, or a card's id for your newest profile of it."),
+    ] = (),
+    against: Annotated[
+        str | None, Text("--against", metavar="PROFILE", help="An earlier run, not the shipped one.")
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        Amount("--tolerance", help="The shortfall to allow on every figure: 0.03 is 3%.", least=1e-6, most=0.9),
+    ] = None,
     as_json: Json = False,
-    soak: SoakTime = None,
+    soak: Annotated[
+        float | None, Seconds("--soak", help="Instead, keep the local card under load so long: 10m.")
+    ] = None,
     device: DeviceName = None,
-) -> None:
+) -> int:
     """Hold cards against their reference and each other, name the likely cause of a shortfall, and exit 1 on one."""
     if soak and (profiles or against):
         raise InputError("--soak tests the local card, not a profile. Run the two checks one after the other.")
@@ -51,9 +50,9 @@ def check(
     elif not profiles:
         raise InputError("Name one or more profiles to check, or test the local card with --soak 10m.")
     else:
-        own = {name: _own_profile(name) for name in profiles}
+        own = {name: own_profile(name) for name in profiles}
         healthy = (_check_one if len(own) == 1 else _check_many)(own, against, tolerance, as_json)
-    raise typer.Exit(0 if healthy else InfeasibleError.exit_code)
+    return 0 if healthy else InfeasibleError.exit_code
 
 
 def _check_soak(device: str | None, seconds: float, tolerance: float | None, as_json: bool) -> bool:
@@ -66,10 +65,8 @@ def _check_soak(device: str | None, seconds: float, tolerance: float | None, as_
 
 
 def _check_one(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
-    from ...roofline.cards import health
-
     (own,) = profiles.values()
-    result = health.check(own, _reference(against) if against else None, tolerance)
+    result = health.check(own, reference_profile(against) if against else None, tolerance)
     sheet = datasheet_of(own.device)
     standard = against or (Calibration(sheet).description if sheet else "no reference")
     if as_json:
@@ -80,9 +77,7 @@ def _check_one(profiles: dict[str, Profile], against: str | None, tolerance: flo
 
 
 def _check_many(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
-    from ...roofline.cards.outliers import check_many
-
-    verdicts = check_many(profiles, _reference(against) if against else None, tolerance)
+    verdicts = check_many(profiles, reference_profile(against) if against else None, tolerance)
     healthy = all(verdict.healthy for verdict in verdicts)
     if as_json:
         outliers = [verdict.name for verdict in verdicts if verdict.outlier]
@@ -97,22 +92,7 @@ def _subject(profile: Profile) -> str:
     return f"{sheet.name if sheet else device.name}{f' in {device.host}' if device.host else ''}"
 
 
-def _own_profile(name: str) -> Profile:
-    profile, card = find_profile(name), lookup_gpu(name)
-    if profile is None or (card and profile is shipped_profile(card.id)):
-        raise InputError(f"You have no finished profile of {name} to check. Make one with `roofcast probe`.")
-    return profile
-
-
-def _reference(name: str) -> Profile:
-    """A card's id means what ships for it: the newest profile of that card may be the very one being checked."""
-    card = lookup_gpu(name)
-    if profile := shipped_profile(card.id) if card else find_profile(name):
-        return profile
-    raise InputError(f"No profile ships for {name}. Give --against a profile file, or leave it out.")
-
-
-def _show(health: "Health", subject: str, basis: str) -> None:
+def _show(health: Health, subject: str, basis: str) -> None:
     telling = {finding.key: finding for finding in sorted(health.findings, key=_interest)}
     shown = [telling[key] for key in dict.fromkeys(finding.key for finding in health.findings)]
     short = sum(finding.short for finding in shown)
@@ -140,7 +120,7 @@ def _show(health: "Health", subject: str, basis: str) -> None:
         say(f"Note: {remark}")
 
 
-def _show_many(verdicts: list["Verdict"], profiles: dict[str, Profile]) -> None:
+def _show_many(verdicts: list[Verdict], profiles: dict[str, Profile]) -> None:
     failed = [verdict for verdict in verdicts if not verdict.healthy]
     if failed:
         say(f"FAIL: {len(failed)} of {len(verdicts)} cards.", "bold red")
@@ -173,14 +153,14 @@ def _show_many(verdicts: list["Verdict"], profiles: dict[str, Profile]) -> None:
     say("Peers are the median of the cards of a kind. `roofcast check PROFILE` shows one card's figures.", "dim")
 
 
-def _worst(health: "Health | None") -> str:
+def _worst(health: Health | None) -> str:
     if not (health and health.findings):
         return ""
     worst = min(health.findings, key=lambda finding: finding.change + finding.allowed)
     return f"{worst.label} {worst.change:+.1%} ({worst.source})"
 
 
-def _interest(finding: "Finding") -> tuple[bool, float, bool, float]:
+def _interest(finding: Finding) -> tuple[bool, float, bool, float]:
     """Of the kernels behind a figure, show the one furthest short, or else the one that a server would run."""
     return (
         finding.short,
@@ -194,7 +174,7 @@ def _figures(count: int) -> str:
     return f"{count} figure{'' if count == 1 else 's'}"
 
 
-def _row(finding: "Finding") -> list[Cell]:
+def _row(finding: Finding) -> list[Cell]:
     is_burst = finding.unit == "FLOP/s" and finding.timing == "burst"
     return [
         finding.label + " (burst)" * is_burst,

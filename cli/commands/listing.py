@@ -1,25 +1,29 @@
 """`roofcast list`: the cards, models and profiles that are known."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
-import typer
 
 from ...catalog.files import GIB
 from ...catalog.gpus import load_gpus
 from ...catalog.models import catalog_models
 from ...roofline.calibration.evidence import source_of_rows
+from ...roofline.options import Choice
 from ...roofline.profiles.profile import Profile
 from ...roofline.profiles.store import shipped_ids, shipped_profile, store_folder, stored_profiles
+from ..options.command import Positional, command
 from ..options.common import Json
 from ..terminal import figure, print_json, print_table, say, warn
 
 Entry = dict[str, Any]
 
+_KINDS = Choice(among=("gpus", "models", "profiles"), help="")
 
-def list_known(
-    what: Annotated[Literal["gpus", "models", "profiles"], typer.Argument(metavar="WHAT", case_sensitive=False)],
+
+@command()
+def listing(
+    what: Annotated[str, Positional(metavar="WHAT", parse=_KINDS.parse, help="gpus, models or profiles.")],
     as_json: Json = False,
 ) -> None:
     """List the GPUs, models or profiles that are known."""

@@ -2,39 +2,31 @@
 
 from typing import Annotated
 
-import typer
-
 from ...catalog.errors import InputError
+from ...roofline.options import Flag, Text
 from ..device.extras import require_probe_extra
+from ..options.command import command
 from ..options.common import Deadline, DeviceName, Json, Output
 
+_PROBES = "bandwidth, launch, matmul, decode, prefill, elementwise, mla, moe, transfer, all-reduce and the other links"
 
+
+@command()
 def probe(
-    quick: Annotated[bool, typer.Option("--quick", help="Measure fewer shapes.")] = False,
-    only: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME,...",
-            help="Of bandwidth, launch, matmul, decode, prefill, elementwise, mla, moe and transfer; under torchrun, "
-            "all-reduce, all-gather, all-to-all and peer.",
-        ),
-    ] = None,
+    quick: Annotated[bool, Flag("--quick", help="Measure fewer shapes.")] = False,
+    only: Annotated[str | None, Text("--only", metavar="NAME,...", help=f"Of {_PROBES}.")] = None,
     device: DeviceName = None,
-    every_card: Annotated[bool, typer.Option("--all", help="Measure each GPU of this host in turn.")] = False,
+    every_card: Annotated[bool, Flag("--all", help="Measure each GPU of this host in turn.")] = False,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Finish the profile at -o, or this device's latest unfinished one.")
+        bool, Flag("--resume", help="Finish the profile at -o, or this device's latest unfinished one.")
     ] = False,
     output: Output = None,
     as_json: Json = False,
     deadline: Deadline = None,
-    no_tune: Annotated[
-        bool, typer.Option("--no-tune", help="Do not tune first on a card with no tuned settings.")
-    ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what a probe of --gpu would do. Needs no GPU.")
-    ] = False,
-    gpu: Annotated[str | None, typer.Option("--gpu", metavar="ID", help="The catalog's card for --dry-run.")] = None,
-) -> None:
+    no_tune: Annotated[bool, Flag("--no-tune", help="Do not tune first on a card with no tuned settings.")] = False,
+    dry_run: Annotated[bool, Flag("--dry-run", help="List what a probe of --gpu would do. Needs no GPU.")] = False,
+    gpu: Annotated[str | None, Text("--gpu", metavar="ID", help="The catalog's card for --dry-run.")] = None,
+) -> int:
     """Measure the local card and store a profile. Under torchrun, each rank measures its card, then the links."""
     if every_card and device:
         raise InputError("--all and --device name different cards. Give one of them.")
@@ -46,8 +38,7 @@ def probe(
     if gpu:
         from ..device.dry_run import show_dry_run
 
-        show_dry_run(gpu, only, quick, not no_tune, as_json)
-    else:
-        from ..device.probing import Request, probe_devices
+        return show_dry_run(gpu, only, quick, not no_tune, as_json)
+    from ..device.probing import ProbeRequest, probe_devices
 
-        probe_devices(Request(quick, only, resume, output, as_json, deadline, not no_tune), device, every_card)
+    return probe_devices(ProbeRequest(quick, only, resume, output, as_json, deadline, not no_tune), device, every_card)

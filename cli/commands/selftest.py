@@ -4,28 +4,28 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from ...catalog.errors import InfeasibleError
 from ...catalog.files import check_writable, write_atomic
+from ...roofline.options import File
 from ..device.extras import require_probe_extra
+from ..options.command import command
 from ..options.common import Deadline, DeviceName, Json
 from ..terminal import note, print_json, print_table, say, to_json
 
 if TYPE_CHECKING:
-    from ...probes.selftest import Report
+    from ...probes.selftest import SelftestReport
 
+_REPORT = Path("roofcast-selftest.json")
 _STAGES = {"kernel": "Kernels at awkward shapes", "probe": "A tiny probe", "replay": "A tiny replay"}
 
 
+@command()
 def selftest(
     device: DeviceName = None,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where the report goes.")] = Path(
-        "roofcast-selftest.json"
-    ),
+    output: Annotated[Path, File("--output", "-o", help=f"Where the report goes; {_REPORT} by default.")] = _REPORT,
     deadline: Deadline = None,
     as_json: Json = False,
-) -> None:
+) -> int:
     """Check every kernel against its reference, write a file for a bug report, and exit 1 if any is wrong."""
     require_probe_extra()
     from ...probes import selftest as checks
@@ -44,10 +44,10 @@ def selftest(
     else:
         _show(report)
     note(f"Saved {output}" + ("" if report.passed else ". Attach it to a bug report: it names no host."))
-    raise typer.Exit(0 if report.passed else InfeasibleError.exit_code)
+    return 0 if report.passed else InfeasibleError.exit_code
 
 
-def _show(report: "Report") -> None:
+def _show(report: "SelftestReport") -> None:
     faults = [check for check in report.checks if check.is_fault]
     if report.passed:
         say(f"PASS: everything that can run on {report.device.name} gave the right answer.\n", "bold green")

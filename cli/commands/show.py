@@ -7,32 +7,36 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
-import typer
 
-from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError
 from ...catalog.gpus import Gpu
 from ...roofline.calibration import Calibration, calibrate, can_plan, find_profile
 from ...roofline.calibration.evidence import source_of_rows
 from ...roofline.cards.card import Card
 from ...roofline.cards.peers import links
-from ...roofline.cards.summary import Figure, Unit, summarize, summarize_card
-from ...roofline.operations import Gemm
-from ...roofline.profiles.datasheet import hardware_of, ideal_seconds
+from ...roofline.cards.summary import (
+    CURVE_ROWS,
+    CURVE_WIDTH,
+    Figure,
+    Unit,
+    matmul_efficiency,
+    summarize,
+    summarize_card,
+)
+from ...roofline.options import Flag
+from ...roofline.profiles.datasheet import hardware_of
 from ...roofline.profiles.profile import Device, Profile, Skip
 from ...roofline.profiles.timings import timings_csv
+from ..options.command import Positional, command
 from ..options.common import GPU_HELP, Json
 from ..report.output import ChartName, ReportFile, check_output, write_report
 from ..terminal import duration, figure, gib, percent, print_json, print_table, say, warn
 
-_ROWS = (1, 16, 64, 256, 257, 1024, 8192)
-_WIDTH = 8192
-_DTYPES: tuple[Dtype, ...] = ("bf16", "fp8", "int4", "nvfp4")
 
-
+@command()
 def show(
-    gpu: Annotated[str, typer.Argument(metavar="GPU", help=GPU_HELP)],
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print the timings, as `calibrate` reads them.")] = False,
+    gpu: Annotated[str, Positional(metavar="GPU", help=GPU_HELP)],
+    as_csv: Annotated[bool, Flag("--csv", help="Print the timings, as `calibrate` reads them.")] = False,
     as_json: Json = False,
     report: ReportFile = None,
     chart: ChartName = None,
@@ -101,10 +105,10 @@ def _print_card(calibration: Calibration) -> None:
     _print_figures(summarize_card(calibration))
     rows = [
         [curve["dtype"], curve["source"], *map(percent, curve["efficiency"].values())]
-        for curve in _matmul_efficiency(calibration)
+        for curve in matmul_efficiency(calibration)
     ]
-    title = f"Efficiency that plans use for {_WIDTH:,} × {_WIDTH:,} weights, by rows (M)"
-    print_table(title, ["Weights", "Source", *(f"{m:,}" for m in _ROWS)], rows, left=2)
+    title = f"Efficiency that plans use for {CURVE_WIDTH:,} × {CURVE_WIDTH:,} weights, by rows (M)"
+    print_table(title, ["Weights", "Source", *(f"{m:,}" for m in CURVE_ROWS)], rows, left=2)
     _print_remarks(profile, calibration.warnings)
 
 
@@ -181,20 +185,11 @@ def _remarks(profile: Profile) -> Iterator[str]:
         yield f"Held back by {reason} in {timings:,} of {len(profile.measurements):,} timings."
 
 
-def _matmul_efficiency(calibration: Calibration) -> list[dict[str, Any]]:
-    curves = []
-    for dtype in filter(calibration.gpu.is_native, _DTYPES):
-        ops = [Gemm(dtype, m, _WIDTH, _WIDTH) for m in _ROWS]
-        efficiency = {op.m: ideal_seconds(op, calibration.gpu) / calibration.seconds(op) for op in ops}
-        curves.append({"dtype": dtype, "source": calibration.source_of(ops[0]), "efficiency": efficiency})
-    return curves
-
-
 def _card_data(calibration: Calibration) -> dict[str, Any]:
     return {
         **_data(calibration.gpu, calibration.profile, summarize_card(calibration)),
         "calibration": {"source": calibration.source, "description": calibration.description},
-        "matmul_efficiency": _matmul_efficiency(calibration),
+        "matmul_efficiency": matmul_efficiency(calibration),
         "warnings": calibration.warnings,
     }
 

@@ -1,92 +1,43 @@
 """`roofcast step`: one forward pass, operation by operation."""
 
 from collections import defaultdict
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-import msgspec
-
-from ...catalog.models import load_model
 from ...roofline.calibration import Calibration, calibrate
-from ...roofline.profiles.datasheet import ideal_seconds, ideal_times
-from ...roofline.step.stepper import Batch, Chunk, Cost, Stepper
-from ..options.cases import Answer
-from ..options.common import ExpertParallel, GpuName, KvDtype, ModelName, Pp, Spec, Tp, Weights, choice, count
-from ..terminal import duration, figure, gib, percent, print_table, say, warn
+from ...roofline.engines.setup import Setup
+from ...roofline.options import Choice, Count, Text
+from ...roofline.planning.job import OPTIONS
+from ...roofline.planning.one_step import Phase, time_step
+from ..options.cases import Answer, question
+from ..options.command import among
+from ..options.common import GPU_HELP, ModelName
+from ..terminal import duration, figure, percent, print_table, say, warn
 
 MOST_SEQUENCES = 65_536
 MOST_TOKENS = 2**24
 
 
+@question(among(OPTIONS, "spec", "tp", "pp", "expert_parallel", "weights", "kv_dtype"))
 def step(
     model: ModelName,
-    gpu: GpuName,
-    phase: Annotated[str, choice("--phase", among=("decode", "prefill"), help="Which kind of pass.")] = "decode",
-    batch: Annotated[int, count("--batch", help="Sequences in the pass.", most=MOST_SEQUENCES)] = 1,
-    context: Annotated[int, count("--context", help="Tokens cached, or in each prompt.", most=MOST_TOKENS)] = 1024,
-    spec: Spec = False,
-    tp: Tp = None,
-    pp: Pp = None,
-    expert_parallel: ExpertParallel = False,
-    weights: Weights = None,
-    kv_dtype: KvDtype = None,
+    gpu: Annotated[str, Text("--gpu", metavar="GPU", help=GPU_HELP)],
+    phase: Annotated[Phase, Choice("--phase", among=get_args(Phase), help="Decode by default.")] = "decode",
+    batch: Annotated[int, Count("--batch", help="Sequences in the pass; 1 by default.", most=MOST_SEQUENCES)] = 1,
+    context: Annotated[
+        int, Count("--context", help="Tokens cached, or in each prompt; 1,024 by default.", most=MOST_TOKENS)
+    ] = 1024,
+    spec: bool = False,
+    **options: Any,
 ) -> Answer:
     """Time one forward pass, operation by operation, with no engine overhead."""
     calibration = calibrate(gpu, spec)
-    stepper = Stepper(load_model(model, weights), calibration, tp or 1, pp or 1, expert_parallel, kv_dtype)
-    work = Batch(batch, context) if phase == "decode" else Batch(chunks=(Chunk(context, count=batch),))
-    costs = stepper.breakdown(work)
-    seconds = sum(cost.seconds for cost in costs)
-    data = {
-        "model": stepper.model.name,
-        "gpu": calibration.gpu.id,
-        "phase": phase,
-        "batch": batch,
-        "context": context,
-        "tp": stepper.tp,
-        "pp": len(stepper.stages),
-        "weights": stepper.model.weights,
-        "kv_dtype": stepper.kv_dtype,
-        "step_ms": seconds * 1e3,
-        "spec_ms": sum(cost.count * ideal_seconds(cost.op, calibration.gpu) for cost in costs) * 1e3,
-        "tokens_per_s": work.tokens / seconds,
-        "joules": stepper.joules(work),
-        "estimated": stepper.model.estimated is not None,
-        "calibration": {"source": calibration.source, "description": calibration.description},
-        "ops": [_describe(cost, stepper) for cost in costs],
-        "warnings": [*calibration.warnings, *stepper.caveats(work), *_doubts(stepper, batch, context)],
+    data = time_step(model, calibration, phase, batch, context, Setup(**options))
+    headline = {
+        "Step": duration(data["step_ms"] / 1e3),
+        "Tokens/s": figure(data["tokens_per_s"]),
+        "Source": calibration.source,
     }
-    headline = {"Step": duration(seconds), "Tokens/s": figure(work.tokens / seconds), "Source": calibration.source}
     return Answer(data, lambda: _show(data, calibration), headline)
-
-
-def _describe(cost: Cost, stepper: Stepper) -> dict[str, Any]:
-    memory, compute = ideal_times(cost.op, stepper.calibration.gpu)
-    return {
-        "name": cost.name,
-        **msgspec.to_builtins(cost.op),
-        "count": cost.count,
-        "ms": cost.seconds * 1e3,
-        "spec_ms": cost.count * max(memory, compute) * 1e3,
-        "flops": cost.count * cost.op.flops,
-        "traffic_bytes": cost.count * cost.op.traffic,
-        "bound": "link" if cost.op.name == "all_reduce" else "memory" if memory >= compute else "compute",
-        "source": cost.source,
-    }
-
-
-def _doubts(stepper: Stepper, batch: int, context: int) -> list[str]:
-    model = stepper.model
-    doubts = [f"The architecture is estimated: {model.estimated}"] if model.estimated else []
-    if model.max_context and context > model.max_context:
-        doubts.append(f"{context:,} tokens is beyond the trained length, {model.max_context:,}.")
-    needed = max(
-        stage.weight_bytes
-        + batch * sum(n * (layer.kv_bytes(context, stepper.kv_dtype) + layer.state_bytes) for layer, n in stage.kinds)
-        for stage in stepper.stages
-    )
-    if needed > (memory := stepper.calibration.gpu.memory_bytes):
-        doubts.append(f"This does not fit: weights and cache need {gib(needed)} on a GPU that has {gib(memory)}.")
-    return doubts
 
 
 def _show(data: dict[str, Any], calibration: Calibration) -> None:

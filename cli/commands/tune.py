@@ -2,27 +2,26 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from ...catalog.errors import InputError
 from ...catalog.files import check_writable
+from ...roofline.options import Flag, Text
 from ..device.extras import require_probe_extra
-from ..options.common import Deadline, DeviceName, Json, period
+from ..options.command import command
+from ..options.common import Deadline, DeviceName, Json, Seconds
 from ..terminal import note, print_json, print_table, say
 
 if TYPE_CHECKING:
     from ...probes.tuning.search import Search
     from ...probes.tuning.targets import Target
 
-_BUDGET_SECONDS = 180
 
-
+@command()
 def tune(
-    budget: Annotated[float | None, period("--budget", help="How long to search. By default, 3m.")] = None,
+    budget: Annotated[float, Seconds("--budget", help="How long to search. By default, 3m.")] = 180,
     only: Annotated[
-        str | None, typer.Option(metavar="NAME,...", help="Of bandwidth, matmul, decode, mla and moe.")
+        str | None, Text("--only", metavar="NAME,...", help="Of bandwidth, matmul, decode, mla and moe.")
     ] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Start from the tables, not from earlier winners.")] = False,
+    fresh: Annotated[bool, Flag("--fresh", help="Start from the tables, not from earlier winners.")] = False,
     device: DeviceName = None,
     deadline: Deadline = None,
     as_json: Json = False,
@@ -35,7 +34,7 @@ def tune(
     from ...probes.tuning import run
     from ...probes.tuning.cache import Cache, cache_path, load_cache
     from ...probes.tuning.search import Search
-    from ..device.following import INTERRUPTED, follow, stopping_on_sigterm
+    from ..device.following import follow, stopping_on_sigterm
 
     probes, target = suite.select(only), find_device(device)
     if target.type == "cpu":
@@ -46,12 +45,12 @@ def tune(
             raise InputError(f"--only {only} has nothing to tune. Choose from bandwidth, matmul, decode, mla and moe.")
         cache = (None if fresh else load_cache(worker.device)) or Cache()
         cache.brief = False
-        search = Search(worker, cache, budget or _BUDGET_SECONDS)
+        search = Search(worker, cache, budget)
         try:
             follow(run.tune(worker, search, targets), f"Tuning {worker.device.name}")
         except KeyboardInterrupt:
             note(f"Stopped. The winners so far are in {path}.", "yellow")
-            raise typer.Exit(INTERRUPTED) from None
+            raise
     if as_json:
         print_json({"device": worker.device, "cache": path, "regimes": cache.regimes, "candidates": search.outcomes})
     else:

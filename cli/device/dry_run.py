@@ -1,7 +1,5 @@
 """`roofcast probe --dry-run`: what a probe of a card would do."""
 
-import typer
-
 from ...catalog.errors import InfeasibleError
 from ...catalog.gpus import find_gpu
 from ...probes import suite
@@ -10,7 +8,7 @@ from ..commands.show import skip_remarks
 from ..terminal import gib, note, print_json, print_table, say
 
 
-def show_dry_run(gpu: str, only: str | None, quick: bool, may_tune: bool, as_json: bool) -> None:
+def show_dry_run(gpu: str, only: str | None, quick: bool, may_tune: bool, as_json: bool) -> int:
     card = find_gpu(gpu)
     plan = dry_run(card, suite.select(only), quick, may_tune)
     if as_json:
@@ -20,7 +18,7 @@ def show_dry_run(gpu: str, only: str | None, quick: bool, may_tune: bool, as_jso
     if plan.warm:
         first = plan.warm[0]
         note(f"{len(plan.warm)} cases would find operands in the L2 cache, such as {first.op} by {first.impl}.", "red")
-        raise typer.Exit(InfeasibleError.exit_code)
+    return InfeasibleError.exit_code if plan.warm else 0
 
 
 def _show(plan: DryRun, name: str) -> None:

@@ -12,8 +12,6 @@ from ..terminal import err, note
 
 Result = TypeVar("Result")
 
-INTERRUPTED = 130  # an exit code
-
 _PIPED_UPDATES = 5
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import typer
 
 from ...catalog.errors import InputError
 from ...catalog.files import check_writable
@@ -19,11 +18,11 @@ from ...roofline.profiles.profile import Device, Profile
 from ...roofline.profiles.store import load_profile, new_profile_path, stored_profiles
 from ..commands.show import print_profile
 from ..terminal import note, print_json, say, warn
-from .following import INTERRUPTED, follow, stopping_on_sigterm
+from .following import follow, stopping_on_sigterm
 
 
 @dataclass(frozen=True)
-class Request:
+class ProbeRequest:
     quick: bool
     only: str | None
     resume: bool
@@ -33,7 +32,7 @@ class Request:
     may_tune: bool = True
 
 
-def probe_devices(request: Request, device: str | None, every_card: bool) -> None:
+def probe_devices(request: ProbeRequest, device: str | None, every_card: bool) -> int:
     rank, probes = Rank.from_environment(), suite.select(request.only)
     if set(probes) <= suite.JOINT_PROBES.keys() and not (rank and rank.world > 1):
         raise InputError(f"--only {probes[0]} needs several ranks: torchrun --nproc-per-node gpu -m roofcast.cli probe")
@@ -53,8 +52,7 @@ def probe_devices(request: Request, device: str | None, every_card: bool) -> Non
                 note(str(error), "red")  # one dead card must not cost the rest their probes
     if request.as_json:
         print_json(profiles if every_card else profiles[0])
-    if len(profiles) < len(targets):
-        raise typer.Exit(InputError.exit_code)
+    return InputError.exit_code if len(profiles) < len(targets) else 0
 
 
 def _targets(
@@ -75,7 +73,7 @@ def _targets(
     return [(find_device(device), output)]
 
 
-def _probe(worker: Worker, output: Path | None, probes: list[str], request: Request, rank: Rank | None) -> Profile:
+def _probe(worker: Worker, output: Path | None, probes: list[str], request: ProbeRequest, rank: Rank | None) -> Profile:
     device = worker.device
     begun = _begun(device, output) if request.resume else None
     if request.resume and not begun:
@@ -88,7 +86,7 @@ def _probe(worker: Worker, output: Path | None, probes: list[str], request: Requ
         follow(run.run_probes(worker, profile, path, rank, request.may_tune), f"Probing {device.name}", speaks)
     except KeyboardInterrupt:
         note(f"Stopped. {_how_to_resume(profile, path)}", "yellow")
-        raise typer.Exit(INTERRUPTED) from None
+        raise
     except NoWorkerError as error:
         raise NoWorkerError(f"{error} {_how_to_resume(profile, path)}") from error
     if speaks and not request.as_json:

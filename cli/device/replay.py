@@ -9,7 +9,7 @@ from ..terminal import figure, note, print_json, print_table, say
 from .extras import require_probe_extra
 
 if TYPE_CHECKING:
-    from ...probes.replay.run import Row
+    from ...probes.replay.run import ReplayedStep
 
 
 def replay(model: str, *, weights: Dtype | None, device: str | None, gpu: str | None, as_json: bool) -> None:
@@ -61,8 +61,8 @@ def _extent(asked: Model, replayed: Model) -> str:
     )
 
 
-def _print_rows(rows: list["Row"]) -> None:
-    def cells(row: "Row") -> list[str]:
+def _print_rows(rows: list["ReplayedStep"]) -> None:
+    def cells(row: "ReplayedStep") -> list[str]:
         times = map(figure, (row.measured_ms, row.datasheet_ms, row.calibrated_ms))
         return [row.phase, str(row.batch), f"{row.context:,}", *times, f"{row.error:+.1%}"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from ...roofline.cards.compare import Comparison, Entry, Row, Value, least_sure
+from ...roofline.cards.compare import Comparison, Entry, FigureRow, Value, least_sure
 from ..terminal import figure, gib, percent
 from .document import Cell, Section, Table, Tile, labelled
 
@@ -40,7 +40,7 @@ def other_figures(comparison: Comparison) -> Section:
     return Section("Further measurements", [_table("", comparison, rows, "measured")] if rows else [])
 
 
-def _main_rows(comparison: Comparison) -> list[Row]:
+def _main_rows(comparison: Comparison) -> list[FigureRow]:
     return [row for row in comparison.rows if row.key.partition(".")[0] in _MAIN_KINDS] or comparison.rows
 
 
@@ -118,13 +118,13 @@ def verdict(comparison: Comparison) -> tuple[str, list[str]]:
     return answer, [*map(_margin, rows), *_best_value(rows, "per_dollar"), *_best_value(rows, "per_watt")]
 
 
-def _leaders(row: Row, measure: Measure) -> list[str]:
+def _leaders(row: FigureRow, measure: Measure) -> list[str]:
     """The best card, and any that are level with it."""
     amounts = {name: amount for name, value in row.values.items() if (amount := getattr(value, measure))}
     return [name for name, amount in amounts.items() if _LEVEL * amount >= max(amounts.values())]
 
 
-def _margin(row: Row) -> str:
+def _margin(row: FigureRow) -> str:
     (name, best), (rival, second), *_ = sorted(row.values.items(), key=lambda item: -item[1].measured)
     borrowed = " That rests on a borrowed figure." * ("borrowed" in (best.source, second.source))
     pace = (
@@ -137,7 +137,7 @@ def _margin(row: Row) -> str:
     return f"{pace}: {name} has {best.measured / second.measured:,.2f}× that of {rival}.{borrowed}"
 
 
-def _best_value(rows: Sequence[Row], measure: Measure) -> Iterator[str]:
+def _best_value(rows: Sequence[FigureRow], measure: Measure) -> Iterator[str]:
     ranked = [row for row in rows if sum(bool(getattr(value, measure)) for value in row.values.values()) > 1]
     bests = {_LEADING[row.key]: listed(_leaders(row, measure)) for row in ranked}
     each = (
@@ -155,14 +155,14 @@ def _columns(comparison: Comparison) -> list[str]:
     return ["", *(card.name for card in comparison.cards)]
 
 
-def _cells(comparison: Comparison, row: Row, cell: Callable[[str, Value], Cell]) -> list[Cell]:
+def _cells(comparison: Comparison, row: FigureRow, cell: Callable[[str, Value], Cell]) -> list[Cell]:
     return [cell(c.name, row.values[c.name]) if c.name in row.values else Cell("–") for c in comparison.cards]
 
 
 def _table(
-    title: str, comparison: Comparison, rows: Sequence[Row], measure: Measure, note: str = "", scale: float = 1
+    title: str, comparison: Comparison, rows: Sequence[FigureRow], measure: Measure, note: str = "", scale: float = 1
 ) -> Table:
-    def cells(row: Row) -> list[Cell]:
+    def cells(row: FigureRow) -> list[Cell]:
         leaders = _leaders(row, measure) if row.unit in ("B/s", "FLOP/s") else []
 
         def cell(name: str, value: Value) -> Cell:
@@ -178,8 +178,8 @@ def _table(
     return Table(title, _columns(comparison), list(map(cells, filled)), note)
 
 
-def _ratios(comparison: Comparison, rows: Sequence[Row]) -> Table:
-    def cells(row: Row) -> list[Cell]:
+def _ratios(comparison: Comparison, rows: Sequence[FigureRow]) -> Table:
+    def cells(row: FigureRow) -> list[Cell]:
         def cell(_: str, value: Value) -> Cell:
             source = least_sure(value.source, row.values[comparison.baseline].source)
             return Cell(f"{value.ratio:.2f}×" if (value.ratio or 0) >= 0.1 else f"{value.ratio:.2g}×", source=source)
@@ -189,15 +189,15 @@ def _ratios(comparison: Comparison, rows: Sequence[Row]) -> Table:
     return Table(f"Against {comparison.baseline}", _columns(comparison), [cells(r) for r in rows if len(r.values) > 1])
 
 
-def _rate(row: Row, value: Value) -> str:
+def _rate(row: FigureRow, value: Value) -> str:
     return f"{_amount(row, value, value.measured)} {_SCALES[row.unit][0]}"
 
 
-def _amount(row: Row, value: Value, amount: float) -> str:
+def _amount(row: FigureRow, value: Value, amount: float) -> str:
     return "~" * (value.derated or value.source == "borrowed") + figure(amount / _SCALES[row.unit][1])
 
 
-def _against_datasheet(row: Row, value: Value) -> str:
+def _against_datasheet(row: FigureRow, value: Value) -> str:
     if value.datasheet is None:
         return ""
     datasheet = figure(value.datasheet / _SCALES[row.unit][1])

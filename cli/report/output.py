@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from ...catalog.errors import InputError
 from ...catalog.files import check_writable, write_atomic
-from ..options.common import choice
+from ...roofline.options import Choice, File
 from ..terminal import note
 
 if TYPE_CHECKING:
@@ -18,17 +16,14 @@ PAGES = (".html", ".htm")
 PICTURES = (".png", ".svg")
 CHARTS = ("roofline", "bandwidth", "matmul", "attention", "burst", "latency", "step", "memory")
 
-ReportFile = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", metavar="FILE", help="Also write a page (.html) or a chart (.png, .svg)."),
-]
+ReportFile = Annotated[Path | None, File("--output", "-o", help="Also write a page (.html) or a chart (.png, .svg).")]
 ChartName = Annotated[
     str | None,
-    choice(
+    Choice(
         "--chart",
         among=(*CHARTS, "all"),
         metavar="NAME",
-        help=f"Which chart a .png or .svg holds: {', '.join(CHARTS)}, or all, each in its own file.",
+        help=f"For a picture: {', '.join(CHARTS)}, or all, each in its own file.",
     ),
 ]
 

@@ -6,11 +6,10 @@ from typing import Literal
 
 from ...catalog.dtypes import MATH_UNIT, Dtype
 from ...catalog.files import GIB
-from ...roofline.api import Plan
 from ...roofline.cards.card import Card
 from ...roofline.operations import AllReduce, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
-from ...roofline.planning.across_cards import decode_batch
-from ...roofline.step.stepper import Cost
+from ...roofline.planning.answer import Plan
+from ...roofline.step.stepper import OperationTime
 from ..terminal import duration, figure
 from .card_charts import datasheet_key, roofline_plot, roofs, stroke_of
 from .document import Bar, BarPlot, Chart, Line, LinePlot, Plot
@@ -28,7 +27,7 @@ class Shown:
     card: Card
     colour: int
     plan: Plan
-    steps: dict[str, list[Cost]]  # by phase
+    steps: dict[str, list[OperationTime]]  # by phase
 
     @property
     def replica(self) -> str:
@@ -71,7 +70,7 @@ def _operations(shown: Shown) -> Iterator[Line]:
                 yield Line(f"{phase} {kind}", [point], stroke="none", marker=marker, hollow=phase == "prefill")
 
 
-def _kind(cost: Cost) -> str:
+def _kind(cost: OperationTime) -> str:
     match cost.op:
         case Gemm():
             return "linear layers"
@@ -90,7 +89,7 @@ def _steps(plans: Sequence[Shown]) -> Chart:
         parts = {kind: 1e3 * sum(cost.seconds for cost in costs if _kind(cost) == kind) for kind in _KINDS}
         return Bar(shown.replica, parts, duration(sum(parts.values()) / 1e3) + size)
 
-    decodes = [bar(shown, "decode", f" for {counted(decode_batch(shown.plan), 'token')}") for shown in plans]
+    decodes = [bar(shown, "decode", f" for {counted(shown.plan.decode_batch, 'token')}") for shown in plans]
     prefills = [bar(shown, "prefill") for shown in plans]
     plots = [
         BarPlot("A decode step, at the usual batch", "ms", _KINDS, decodes),

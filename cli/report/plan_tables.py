@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ...roofline.api import Plan
-from ...roofline.planning.across_cards import Job, Outcome
-from ...roofline.planning.forecast import METRIC_NAMES, Metric, Statistic
+from ...roofline.planning.across_cards import Outcome, bill
+from ...roofline.planning.answer import Plan
+from ...roofline.planning.job import Job
+from ...roofline.workload.metrics import METRIC_NAMES, Metric, Statistic
 from ..terminal import figure, gib, percent
 from .document import Cell, Section, Table, Tile, labelled
 from .plan_view import counted, describe_layout, describe_load, describe_range
@@ -74,7 +75,7 @@ def serving_section(outcomes: Sequence[Outcome]) -> Section:
 
 def serving_tiles(outcomes: Sequence[Outcome], ranked: Sequence[Outcome], job: Job) -> Iterator[Tile]:
     for outcome in (*ranked, *(outcome for outcome in outcomes if outcome.problems)):
-        source, plan = outcome.contender.card.source, outcome.plan
+        source, plan = outcome.offer.card.source, outcome.plan
         if plan is None or outcome.problems:
             yield Tile(outcome.name, _failure(outcome), [], source, "fails")
             continue
@@ -93,7 +94,7 @@ def serving_tiles(outcomes: Sequence[Outcome], ranked: Sequence[Outcome], job: J
 
 
 def _failure(outcome: Outcome) -> str:
-    if outcome.contender.card.calibration is None:
+    if outcome.offer.card.calibration is None:
         return "Too few timings"
     if not outcome.fits:
         return "Does not fit"
@@ -134,7 +135,7 @@ def _against(best: Plan, name: str, rival: Plan, job: Job) -> str:
         is_close = rival.fleet.gpus == best.fleet.gpus and rival.latency_ms.mean < best.latency_ms.high
         return f"The runner-up is {name}.{_TOO_CLOSE * is_close} Give --price to rank them by cost."
     unit = "an hour" if job.has_goal else "for a million output tokens"
-    ours, theirs = job.bill(best.cost), job.bill(rival.cost)
+    ours, theirs = bill(job, best.cost), bill(job, rival.cost)
     if money(ours) == money(theirs):
         return f"It costs {money(ours)} {unit} at your prices, as does the runner-up, {name}."
     # The cost of a token is only as sure as the throughput.

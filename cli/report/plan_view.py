@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ...roofline.planning.answer import Fleet, Layout, Load, Option, Plan
+from ...roofline.planning.answer import Fleet, FleetOption, Layout, Load, Plan
 from ...roofline.planning.cost import Cost
-from ...roofline.planning.forecast import METRIC_NAMES, Latency, Throughput
+from ...roofline.workload.metrics import METRIC_NAMES, Latency, Throughput
 from ..terminal import figure, gib, percent, say, warn
 from .document import Section, text_table
 from .text import print_section
@@ -139,7 +139,7 @@ def _scenarios(plan: Plan) -> Section:
     return Section("Scenarios", [text_table("", columns, rows, left=2)])
 
 
-def _option_row(option: Option) -> list[str]:
+def _option_row(option: FleetOption) -> list[str]:
     layout = option.layout
     return [
         f"{layout.gpu} {layout.weights} ({option.source})",

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict
 
 from ...catalog.tables import to_csv
-from ...roofline.api import Plan
 from ...roofline.cards.compare import Comparison, Value
 from ...roofline.planning.across_cards import Outcome
+from ...roofline.planning.answer import Plan
 from ..terminal import to_json
 
 _COLUMNS = ("card", "figure", "unit", *Value.__struct_fields__, "note")
@@ -17,7 +17,7 @@ def as_json(answer: str, comparison: Comparison, outcomes: Sequence[Outcome], ra
     serving = [
         {
             "name": each.name,
-            "card": each.contender.card.name,
+            "card": each.offer.card.name,
             "fits": each.fits,
             "problems": each.problems,
             "plan": each.plan,
@@ -34,7 +34,7 @@ def as_csv(comparison: Comparison, outcomes: Sequence[Outcome]) -> str:
         for card, value in row.values.items()
     ]
     for outcome in outcomes:
-        about = {"card": outcome.name, "source": outcome.contender.card.source}
+        about = {"card": outcome.name, "source": outcome.offer.card.source}
         note = " ".join(outcome.problems)
         rows.append({**about, "figure": "serving.fits", "measured": int(outcome.fits)})
         rows.append({**about, "figure": "serving.holds", "measured": int(not outcome.problems), "note": note})

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...roofline.api import Calibration, Plan
 from ...roofline.cards.card import Card
 from ...roofline.cards.compare import Comparison, compare
-from ...roofline.planning.across_cards import Job, Outcome
+from ...roofline.planning.across_cards import Outcome, SideBySide
+from ...roofline.planning.answer import Plan
+from ...roofline.planning.planner import Solution
 from ..terminal import figure
 from . import card_tables, plan_tables, plan_view
 from .card_charts import card_charts, roofline_chart, rooflines
@@ -15,7 +16,8 @@ from .document import Chart, Report, Section, Tile
 from .plan_charts import Shown, operations_on_roofline, plan_charts, roof_dtypes
 
 
-def comparison_report(comparison: Comparison, job: Job | None = None, outcomes: Sequence[Outcome] = ()) -> Report:
+def comparison_report(result: SideBySide) -> Report:
+    comparison, job, outcomes, ranked = result.figures, result.job, result.outcomes, result.ranked
     answer, reasons = card_tables.verdict(comparison)
     alone = len(comparison.cards) == 1
     report = Report(
@@ -35,7 +37,6 @@ def comparison_report(comparison: Comparison, job: Job | None = None, outcomes: 
     )
     if job is None:
         return report
-    ranked = job.ranked(outcomes)
     answer, reasons = plan_tables.serving_verdict(outcomes, ranked, job)
     tiles = list(plan_tables.serving_tiles(outcomes, ranked, job))
     sections = [plan_tables.serving_section(outcomes), *report.sections]
@@ -47,16 +48,16 @@ def _warnings(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[str]:
     names: dict[str, list[str]] = defaultdict(list)
     for outcome in outcomes:
         for warning in outcome.plan.warnings if outcome.plan else ():
-            if warning not in outcome.contender.card.warnings:
+            if warning not in outcome.offer.card.warnings:
                 names[warning].append(outcome.name)
     return [*comparison.warnings, *(f"{card_tables.listed(each)}: {warning}" for warning, each in names.items())]
 
 
-def comparison_charts(cards: Sequence[Card], job: Job | None = None, outcomes: Sequence[Outcome] = ()) -> list[Chart]:
+def comparison_charts(cards: Sequence[Card], outcomes: Sequence[Outcome] = ()) -> list[Chart]:
     plans = [
-        Shown(card, cards.index(card), outcome.plan, job.steps(outcome.plan, card.calibration))
-        for outcome in outcomes
-        if job and outcome.plan and (card := outcome.contender.card).calibration
+        Shown(each.offer.card, cards.index(each.offer.card), each.solution.plan, each.solution.steps())
+        for each in outcomes
+        if each.solution
     ]
     # The charts are of one replica, so of two fleets that differ only in size, the one that holds is enough.
     holding = {each.replica: each for each in sorted(plans, key=lambda each: not each.plan.problems)}
@@ -68,19 +69,14 @@ def comparison_charts(cards: Sequence[Card], job: Job | None = None, outcomes: S
 
 
 def card_report(card: Card, remarks: Sequence[str]) -> tuple[Report, list[Chart]]:
-    report = comparison_report(compare([card]))
+    report = comparison_report(SideBySide([card], compare([card])))
     sections = [*report.sections, Section("During the probe", notes=remarks)]
     return replace(report, reasons=[f"Timings: {card.description}."], sections=sections), comparison_charts([card])
 
 
-def plan_report(plan: Plan, job: Job, searched: Sequence[Calibration]) -> tuple[Report, list[Chart]]:
-    def timings(calibration: Calibration) -> Calibration:
-        return calibration.datasheet() if plan.calibration.source == "spec" else calibration
-
-    chosen = plan.layout.gpu, plan.calibration.description
-    calibration = next(each for each in searched if (each.gpu.id, timings(each).description) == chosen)
-    card = Card.calibrated(calibration)
-    shown = Shown(card, 0, plan, job.steps(plan, timings(calibration)))
+def plan_report(solution: Solution) -> tuple[Report, list[Chart]]:
+    plan, card = solution.plan, Card.calibrated(solution.chosen.card)
+    shown = Shown(card, 0, plan, solution.steps())
     hardware = compare([card])
     *sections, table_of_sweep, launch, benchmarks = plan_view.sections(plan)
     report = Report(

@@ -18,7 +18,7 @@ from ...kernels.providers import TRITON
 from ...roofline.calibration import Calibration
 from ...roofline.operations import Gemm
 from ...roofline.profiles.profile import Measurement
-from ...roofline.step.stepper import Batch, Chunk, Stepper
+from ...roofline.step.stepper import Batch, Chunk, StepTimer
 from ..decode import PAGE
 from ..harness.answers import relative_error
 from ..harness.bench import Bench
@@ -47,7 +47,7 @@ _CHECKED_LAYERS, _CHECKED_TOKENS = 2, 33
 _TOLERANCE, _FP8_TOLERANCE = 0.03, 0.15
 
 
-class Row(msgspec.Struct, frozen=True):
+class ReplayedStep(msgspec.Struct, frozen=True):
     phase: Phase
     batch: int
     context: int
@@ -60,7 +60,7 @@ class Row(msgspec.Struct, frozen=True):
         return self.calibrated_ms / self.measured_ms - 1
 
 
-def mean_error(rows: list[Row], phase: Phase) -> float | None:
+def mean_error(rows: list[ReplayedStep], phase: Phase) -> float | None:
     errors = [abs(row.error) for row in rows if row.phase == phase]
     return statistics.fmean(errors) if errors else None
 
@@ -87,9 +87,9 @@ class Replay:
             )
         self._decoder = Decoder(weights, kernels, tokens // PAGE, bench)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[ReplayedStep]:
         steppers = [
-            Stepper(self.model, basis, kv_dtype="bf16") for basis in (self.calibration, self.calibration.datasheet())
+            StepTimer(self.model, basis, kv_dtype="bf16") for basis in (self.calibration, self.calibration.datasheet())
         ]
         for phase, batch, length in self._loads:
             work = Batch(batch, length) if phase == "decode" else Batch(chunks=(Chunk(length, count=batch),))
@@ -97,7 +97,7 @@ class Replay:
                 _step_seconds(self._decoder, (phase, batch, length), self._rig, _SECONDS_A_LOAD),
                 *(stepper.seconds(work) for stepper in steppers),
             )
-            yield Row(phase, batch, length, *(1e3 * value for value in seconds))
+            yield ReplayedStep(phase, batch, length, *(1e3 * value for value in seconds))
 
 
 def tiny_replay(model: Model, rig: Rig) -> tuple[float, float | None]:

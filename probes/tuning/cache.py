@@ -10,7 +10,7 @@ from ...catalog.gpus import slug
 from ...roofline.profiles.profile import Device, Tuning
 
 
-class Finding(msgspec.Struct, kw_only=True):
+class BestSoFar(msgspec.Struct, kw_only=True):
     """How far the search of one regime has come."""
 
     setting: dict[str, int]
@@ -21,7 +21,7 @@ class Finding(msgspec.Struct, kw_only=True):
 
 class Cache(msgspec.Struct, kw_only=True):
     brief: bool = False  # only a probe has searched
-    regimes: dict[str, Finding] = msgspec.field(default_factory=dict)
+    regimes: dict[str, BestSoFar] = msgspec.field(default_factory=dict)
 
     @property
     def tuning(self) -> Tuning:

@@ -13,7 +13,7 @@ from ..harness.case import Case, Trial
 from ..harness.measure import Rig
 from ..harness.precompile import compile_threads, footprints
 from ..harness.worker import Worker, WorkerLostError
-from .cache import Cache, Finding
+from .cache import BestSoFar, Cache
 from .targets import Target
 
 Times = list[float]  # on each of a target's cases
@@ -41,11 +41,13 @@ class Search:
             yield target
             self.cache.regimes[target.regime.name] = self._round(target, self._finding(target))
 
-    def _finding(self, target: Target) -> Finding:
+    def _finding(self, target: Target) -> BestSoFar:
         found = self.cache.regimes.get(target.regime.name)
-        return found if found and target.regime.allows(found.setting) else Finding(setting=dict(target.regime.default))
+        return (
+            found if found and target.regime.allows(found.setting) else BestSoFar(setting=dict(target.regime.default))
+        )
 
-    def _round(self, target: Target, found: Finding) -> Finding:
+    def _round(self, target: Target, found: BestSoFar) -> BestSoFar:
         candidates = self._that_fit(target, found.setting)
         before, *others = self._time(target, [found.setting, *candidates])
         timed = [(setting, times) for setting, times in zip(candidates, others, strict=True) if times]
@@ -57,13 +59,13 @@ class Search:
                 before, again = self._time(target, [found.setting, best], punctual=False)
                 after = again or []
             if after and not before:
-                return Finding(setting=dict(best), speedup=None, rounds=rounds)
+                return BestSoFar(setting=dict(best), speedup=None, rounds=rounds)
             if after and before and (gain := _gain(before, after)):
-                return Finding(
+                return BestSoFar(
                     setting=dict(best), speedup=found.speedup and round(found.speedup * gain, 3), rounds=rounds
                 )
         # If time is up, some neighbours were not tried.
-        return Finding(setting=found.setting, speedup=found.speedup, rounds=rounds, settled=self.share_spent < 1)
+        return BestSoFar(setting=found.setting, speedup=found.speedup, rounds=rounds, settled=self.share_spent < 1)
 
     def _that_fit(self, target: Target, setting: Setting) -> list[Setting]:
         """The neighbours that fit shared memory and spill no more than `setting`, or that do with one more change."""

@@ -13,7 +13,7 @@ from ..profiles.datasheet import datasheet_of, hardware_of, ideal_seconds, ideal
 from ..profiles.profile import Profile
 from ..profiles.store import shipped_ids
 from .borrowing import comparable_peaks, equivalents, shipped_evidence, stand_ins
-from .evidence import Evidence, Fit, source_of_rows
+from .evidence import Evidence, FittedSurface, source_of_rows
 
 Provenance = Literal["probed", "published", "borrowed", "spec"]
 
@@ -24,7 +24,7 @@ _REMEMBERED_OPERATIONS = 2**16
 class _Basis:
     """What prices one operation and dtype."""
 
-    fit: Fit
+    fit: FittedSurface
     peaks: Gpu  # to evaluate the surface with
     source: Provenance
     origin: str

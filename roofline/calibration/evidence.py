@@ -19,7 +19,7 @@ _HEAD_START = 2.5e-6  # the constant lead over Humming, on an H100, of a W4A16 t
 
 
 @dataclass(frozen=True)
-class Fit:
+class FittedSurface:
     surface: Surface
     source: Source
     includes_cast: bool  # an engine's linear layer was timed whole, with the quantising of its input
@@ -32,9 +32,9 @@ class Evidence:
         self.profile = profile
         self.gpu = hardware_of(profile)
         self._rows = grouped(filter(engine_could_use, profile.measurements), lambda row: (row.op.name, row.op.dtype))
-        self._fits: dict[tuple[str, Dtype], Fit | None] = {}
+        self._fits: dict[tuple[str, Dtype], FittedSurface | None] = {}
 
-    def fit(self, name: str, dtype: Dtype) -> Fit | None:
+    def fit(self, name: str, dtype: Dtype) -> FittedSurface | None:
         if (name, dtype) not in self._fits:
             rows = self.counted(name, dtype)
             self._fits[name, dtype] = self._fitted(rows) if rows else None
@@ -66,19 +66,19 @@ class Evidence:
         sampled = {row.op: row.telemetry.power_w for row in held if row.telemetry and row.telemetry.power_w}
         return {row.op: row.joules / row.seconds for row in rows if row.joules} or sampled
 
-    def _fitted(self, rows: Rows) -> Fit:
+    def _fitted(self, rows: Rows) -> FittedSurface:
         by_engines = sum(provider(row).startswith(_ENGINES) for row in rows)
-        return Fit(Surface(rows, self.gpu), source_of_rows(rows), includes_cast=2 * by_engines > len(rows))
+        return FittedSurface(Surface(rows, self.gpu), source_of_rows(rows), includes_cast=2 * by_engines > len(rows))
 
     def _without_cache_hits(self, rows: Rows) -> list[Measurement]:
         """A provider that once beat the pins left its operands in L2, so its other small timings are suspect too."""
         pins = pin_bandwidth(self.profile.device) or float("inf")
-        sound = [row for row in rows if not is_cache_hit(row.op, row.seconds, pins)]
+        cold = [row for row in rows if not is_cache_hit(row.op, row.seconds, pins)]
         hits = [row.op.traffic for row in rows if is_cache_hit(row.op, row.seconds, pins) and not row.timing]
         cached = max((traffic for traffic in hits if traffic <= (self.gpu.l2_bytes or 0)), default=0)
         if not cached:
-            return sound
-        return [row for row in sound if row.op.traffic > cached or not self._bound_by_bytes(row)]
+            return cold
+        return [row for row in cold if row.op.traffic > cached or not self._bound_by_bytes(row)]
 
     def _without_head_start(self, row: Measurement) -> Measurement:
         """From Hopper on, the first method let our W4A16 start before the last call had ended. An engine's does not."""

@@ -9,7 +9,7 @@ from ...catalog.files import is_file
 from ...catalog.gpus import Gpu, lookup_gpu, slug, suggest_gpus
 from ..profiles.datasheet import hardware_of
 from ..profiles.profile import Device, Profile
-from ..profiles.store import load_profile, search_store, shipped_profile, store_folder
+from ..profiles.store import load_profile, search_store, shipped_profile, store_folder, stored_profiles
 from .calibration import Calibration
 
 _MOST_PROFILES = 4  # earlier probes of the card fill in what the newest left out
@@ -24,7 +24,7 @@ class _Found:
 def calibrate(gpu: str, spec: bool = False) -> Calibration:
     """Calibrate a catalog id, an NVML name, a stored profile's name or a profile file.
 
-    For a card the order is: the user's newest sound profile of it, the shipped one, the nearest measured card's.
+    For a card the order is: the user's newest complete profile of it, the shipped one, the nearest measured card's.
     """
     return _calibrate(gpu, spec, _state_of_files(gpu))
 
@@ -33,6 +33,28 @@ def find_profile(gpu: str) -> Profile | None:
     """The profile that `calibrate` asks first, however few its rows. None for a card that has to borrow."""
     card, found = _find(gpu)
     return next(iter(found.profiles.values()), None) or shipped_profile(card.id)
+
+
+def own_profile(name: str) -> Profile:
+    profile, card = find_profile(name), lookup_gpu(name)
+    if profile is None or (card and profile is shipped_profile(card.id)):
+        raise InputError(f"You have no finished profile of {name} to check. Make one with `roofcast probe`.")
+    return profile
+
+
+def reference_profile(name: str) -> Profile:
+    """A card's id means what ships for it: the newest profile of that card may be the very one being checked."""
+    card = lookup_gpu(name)
+    if profile := shipped_profile(card.id) if card else find_profile(name):
+        return profile
+    raise InputError(f"No profile ships for {name}. Give --against a profile file, or leave it out.")
+
+
+def newest_profile_name() -> str:
+    for stored in stored_profiles():
+        if stored.profile and stored.profile.measurements:
+            return stored.name
+    raise InputError("Name a card with --gpu (`roofcast list gpus`), or measure this one with `roofcast probe`.")
 
 
 @lru_cache(maxsize=64)

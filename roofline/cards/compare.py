@@ -29,7 +29,7 @@ class Value(msgspec.Struct, frozen=True, kw_only=True):
     per_dollar: float | None = None  # of the price of an hour
 
 
-class Row(msgspec.Struct, frozen=True, kw_only=True):
+class FigureRow(msgspec.Struct, frozen=True, kw_only=True):
     key: str
     label: str
     unit: Unit | Literal["FLOP/B"]
@@ -50,7 +50,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     cards: list[Entry]
     baseline: str
-    rows: list[Row]
+    rows: list[FigureRow]
     unlike: list[str]  # conditions that make the comparison less than fair
     warnings: list[str]
     credits: list[str]
@@ -97,11 +97,11 @@ def _keys(cards: Sequence[Card]) -> list[str]:
     return sorted(keys, key=lambda key: kinds.index(key.partition(".")[0]))
 
 
-def _figure_row(key: str, cards: Sequence[Card], entries: Sequence[Entry]) -> Row:
+def _figure_row(key: str, cards: Sequence[Card], entries: Sequence[Entry]) -> FigureRow:
     found = [(card.figures[key], entry) for card, entry in zip(cards, entries, strict=True) if key in card.figures]
     first = found[0][0]
     values = {entry.name: _value(figure, entry) for figure, entry in found}
-    return Row(key=key, label=first.label, unit=first.unit, values=values)
+    return FigureRow(key=key, label=first.label, unit=first.unit, values=values)
 
 
 def _value(figure: Figure, entry: Entry) -> Value:
@@ -120,7 +120,7 @@ def _value(figure: Figure, entry: Entry) -> Value:
     )
 
 
-def _ridge_row(dtype: str, cards: Sequence[Card]) -> Row:
+def _ridge_row(dtype: str, cards: Sequence[Card]) -> FigureRow:
     """The FLOPs for each byte at which an operation stops waiting for memory."""
     values = {}
     for card in cards:
@@ -131,10 +131,10 @@ def _ridge_row(dtype: str, cards: Sequence[Card]) -> Row:
                 source=least_sure(compute.source, memory.source),
                 derated=compute.derated,
             )
-    return Row(key=f"ridge.{dtype}", label=f"Ridge point {dtype}", unit="FLOP/B", values=values)
+    return FigureRow(key=f"ridge.{dtype}", label=f"Ridge point {dtype}", unit="FLOP/B", values=values)
 
 
-def _with_ratios(row: Row, baseline: str) -> Row:
+def _with_ratios(row: FigureRow, baseline: str) -> FigureRow:
     if baseline not in row.values:
         return row
     replace, base = msgspec.structs.replace, row.values[baseline].measured

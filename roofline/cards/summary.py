@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from statistics import linear_regression
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -36,11 +36,16 @@ from ..operations import (
     Triad,
     Write,
 )
-from ..profiles.datasheet import datasheet_of, ideal_times
+from ..profiles.datasheet import datasheet_of, ideal_seconds, ideal_times
 from ..profiles.profile import Measurement, Profile
 
 Unit = Literal["B/s", "FLOP/s", "s"]
 
+CURVE_ROWS = (1, 16, 64, 256, 257, 1024, 8192)
+CURVE_WIDTH = 8192
+
+_CURVE_DTYPES: tuple[Dtype, ...] = ("bf16", "fp8", "int4", "nvfp4")
+_FEW_TOKENS = 64
 _FEW_ROWS = 16  # a matmul this thin only streams its weights
 
 
@@ -102,6 +107,16 @@ def summarize_card(calibration: Calibration) -> list[Figure]:
     return figures
 
 
+def matmul_efficiency(calibration: Calibration) -> list[dict[str, Any]]:
+    """What plans use for square weights, for each dtype, by rows."""
+    curves = []
+    for dtype in filter(calibration.gpu.is_native, _CURVE_DTYPES):
+        ops = [Gemm(dtype, m, CURVE_WIDTH, CURVE_WIDTH) for m in CURVE_ROWS]
+        efficiency = {op.m: ideal_seconds(op, calibration.gpu) / calibration.seconds(op) for op in ops}
+        curves.append({"dtype": dtype, "source": calibration.source_of(ops[0]), "efficiency": efficiency})
+    return curves
+
+
 def _headlines() -> Iterator[_Headline]:
     for kind, label in ((Read, "read"), (Write, "write"), (Copy, "copy (in + out)"), (Triad, "triad")):
         stream = kind("fp32", 4 * GIB)
@@ -144,7 +159,7 @@ def _has_few_rows(op: Operation) -> bool:
 
 
 def _has_few_tokens(op: Operation) -> bool:
-    return isinstance(op, Moe) and op.tokens <= 64
+    return isinstance(op, Moe) and op.tokens <= _FEW_TOKENS
 
 
 def _same(field: str, typical: Operation) -> Callable[[Operation], bool]:

@@ -1,1 +1,17 @@
-"""One module for each serving engine, behind `Engine`."""
+"""One module for each serving engine, behind `Engine`. Its name is that of its entry in the catalog's engines.toml."""
+
+from functools import cache
+from importlib import import_module
+
+from ...catalog.engines import find_sheet
+from .engine import Engine
+
+__all__ = ["Engine", "find_engine"]
+
+
+@cache
+def find_engine(name: str = "vllm", version: str | None = None) -> Engine:
+    """With no version, the newest that the catalog describes."""
+    sheet = find_sheet(name, version)
+    engine: Engine = import_module(f".{sheet.name}", __package__).ENGINE(sheet)
+    return engine

@@ -6,33 +6,14 @@ from math import ceil, inf
 import msgspec
 
 from ...catalog.dtypes import Dtype
-from ...catalog.engines import Engine
 from ...catalog.errors import InputError
-from ...catalog.files import GIB, MIB
-from ...catalog.gpus import Gpu
-from ...catalog.models import Model
-from ...catalog.schedulers import find_policy
-from ..memory.claims import CUDA_CONTEXT_BYTES, activation_bytes, copied_expert_bytes, graph_bytes, rotary_bytes
+from ...catalog.files import GIB
+from ..memory.claims import claims_on
 from ..memory.paging import Paging, paging
 from ..parallel.sharding import Stage, cut_group, shard
+from .setup import Deployment
 
 _COMFORTABLE_CARD_OVER_WEIGHTS = 1.3
-
-
-class Deployment(msgspec.Struct, frozen=True):
-    """One replica as it would be launched. None leaves a setting to the engine."""
-
-    model: Model
-    gpu: Gpu
-    engine: Engine
-    max_model_len: int
-    tp: int = 1
-    pp: int = 1
-    expert_parallel: bool = False
-    kv_dtype: Dtype | None = None
-    memory_fraction: float | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
 
 
 class Memory(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,41 +55,22 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
         return room // self.sequence_bytes(tokens, shared_prefix)
 
 
-class _Claims(msgspec.Struct, frozen=True):
-    """Everything on a GPU but the pool."""
-
-    weights: int
-    activations: int
-    context: int
-    buffers: int
-    graphs: int
-
-    @property
-    def runtime(self) -> int:
-        return self.context + self.buffers + self.graphs
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.activations + self.runtime
-
-
 def budget(deployment: Deployment) -> Memory:
     """A model that does not fit is no error here: see `Memory.fits`."""
     _check(deployment)
-    stages = shard(deployment.model, deployment.tp, deployment.pp, deployment.expert_parallel)
+    stages = shard(deployment.model, deployment.parallelism)
     budgets = [_stage_budget(deployment, stage) for stage in dict.fromkeys(stages)]
     caching = [memory for memory in budgets if memory.sequence_bytes(1) or not memory.fits]
     tightest = min(caching, key=lambda memory: (-memory.shortfall_bytes, memory.kv_pool_tokens))
     return msgspec.structs.replace(tightest, warnings=tuple(_warnings(deployment, tightest)))
 
 
+def fits(deployment: Deployment) -> bool:
+    return budget(deployment).fits
+
+
 def _check(deployment: Deployment) -> None:
-    model, length, fraction = deployment.model, deployment.max_model_len, deployment.memory_fraction
-    if fraction is not None and not 0 < fraction <= 1:
-        raise InputError(f"--memory-fraction must be above 0 and at most 1, not {fraction}.")
-    for setting in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
-        if (value := getattr(deployment, setting)) is not None and value < 1:
-            raise InputError(f"--{setting.replace('_', '-')} must be at least 1, not {value}.")
+    model, length = deployment.model, deployment.max_model_len
     if model.max_context and length > model.max_context:
         raise InputError(
             f"{length:,} tokens is beyond the {model.max_context:,} that {model.name} was trained for. "
@@ -118,16 +80,16 @@ def _check(deployment: Deployment) -> None:
 
 def _step_limits(deployment: Deployment) -> tuple[int, int]:
     """The most tokens and sequences in a step. A default gives way to what was asked for, so that the engine starts."""
-    engine, sequences = deployment.engine, deployment.max_num_seqs
-    tier, policy = engine.tier(deployment.gpu), find_policy(engine)
-    tokens = deployment.max_num_batched_tokens or tier.max_num_batched_tokens
+    engine, sequences = deployment.engine, deployment.setup.max_num_seqs
+    tier, policy = engine.sheet.tier(deployment.gpu), engine.sheet.policy
+    tokens = deployment.setup.max_num_batched_tokens or tier.max_num_batched_tokens
     if not policy.chunks:
         tokens = max(tokens, deployment.max_model_len)
     if not policy.mixes:
         return tokens, sequences or tier.max_num_seqs
     if not sequences:
         return tokens, min(tier.max_num_seqs, tokens)
-    if deployment.max_num_batched_tokens and tokens < sequences:
+    if deployment.setup.max_num_batched_tokens and tokens < sequences:
         raise InputError(
             f"Each running request takes a token of every step, so {engine.title} needs --max-num-batched-tokens"
             f" ({tokens:,}) to be at least --max-num-seqs ({sequences:,})."
@@ -136,13 +98,13 @@ def _step_limits(deployment: Deployment) -> tuple[int, int]:
 
 
 def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
-    gpu, engine, length = deployment.gpu, deployment.engine, deployment.max_model_len
+    model, gpu, engine, length = deployment.model, deployment.gpu, deployment.engine, deployment.max_model_len
     tokens, sequences = _step_limits(deployment)
-    fraction = deployment.memory_fraction or engine.memory.memory_fraction or _reserve_fraction(deployment, tokens)
-    kv_dtype = deployment.model.cache_dtype(deployment.kv_dtype)
-    claims = _claims(deployment, stage, tokens, sequences)
-    room = round(_pool(engine, fraction, gpu.memory_bytes, claims))
-    pool, pages = max(0, room), paging(stage, kv_dtype, engine.memory.block_size)
+    fraction = deployment.setup.memory_fraction or engine.default_fraction(deployment, tokens)
+    kv_dtype = model.cache_dtype(deployment.setup.kv_dtype)
+    claims = claims_on(gpu, model, stage, deployment.parallelism, engine.sheet, tokens=tokens, sequences=sequences)
+    room = round(engine.pool_bytes(fraction, gpu.memory_bytes, claims))
+    pool, pages = max(0, room), paging(stage, kv_dtype, engine.sheet.block_size)
     longest = pages.sequence_bytes(length)
     return Memory(
         total_bytes=gpu.memory_bytes,
@@ -161,42 +123,6 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     )
 
 
-def _claims(deployment: Deployment, stage: Stage, tokens: int, sequences: int) -> _Claims:
-    model, engine = deployment.model, deployment.engine
-    weights = stage.weight_bytes + rotary_bytes(model) + copied_expert_bytes(model, stage, engine, deployment.tp)
-    activations = activation_bytes(model, stage, engine, tokens=tokens, sequences=sequences, pp=deployment.pp)
-    if deployment.gpu.compute_capability is None:
-        return _Claims(weights, activations, context=0, buffers=0, graphs=0)
-    buffers = engine.memory.buffers_gib + (deployment.tp > 1) * engine.memory.collectives_gib
-    return _Claims(weights, activations, CUDA_CONTEXT_BYTES, round(buffers * GIB), graph_bytes(stage))
-
-
-def _pool(engine: Engine, fraction: float, card: int, claims: _Claims) -> float:
-    """Each engine's own meaning of its memory fraction. Negative where the other claims already exceed it."""
-    within_fraction = fraction * card - claims.weights - claims.activations - claims.buffers
-    match engine.memory.fraction_of:
-        case "card":
-            return within_fraction
-        case "card_with_graphs":
-            return within_fraction - claims.graphs
-        case "card_with_margin":
-            margin = max(GIB, 0.75 * claims.activations)
-            return min(within_fraction - claims.graphs, card - claims.total - margin)
-        case "free_before_weights":
-            return fraction * (card - claims.context - claims.buffers) - claims.weights
-        case "free_after_warm_up":
-            return min(fraction * (card - claims.total), card - claims.total)
-
-
-def _reserve_fraction(deployment: Deployment, tokens: int) -> float:
-    """SGLang's default: all of the card but a reserve for activations and graphs."""
-    tier = deployment.engine.tier(deployment.gpu)
-    prefill_graphs = 1536 if deployment.model.has_latent_attention else 8 * tier.prefill_graphs
-    graphs = 2 * tier.graph_batches[deployment.tp >= 4] + prefill_graphs
-    reserve = max(512 + 1.5 * tokens + 128 * deployment.tp * deployment.pp + graphs, tier.least_reserve_mib)
-    return max(0.001, round(1 - reserve * MIB / deployment.gpu.memory_bytes, 3))
-
-
 def _warnings(deployment: Deployment, memory: Memory) -> Iterator[str]:
     if not memory.fits:
         return
@@ -206,15 +132,15 @@ def _warnings(deployment: Deployment, memory: Memory) -> Iterator[str]:
             f"A memory fraction of {memory.memory_fraction:g} leaves {excess / GIB:.1f} GiB too little for activations "
             f"and the runtime, so {deployment.engine.title} may run out of memory. Lower --memory-fraction."
         )
-    if memory.max_num_batched_tokens > (deployment.max_num_batched_tokens or inf):
+    if memory.max_num_batched_tokens > (deployment.setup.max_num_batched_tokens or inf):
         yield (
             f"{deployment.engine.title} runs each prompt whole, so its token budget is raised to --max-model-len,"
             f" {memory.max_num_batched_tokens:,}."
         )
-    if group := cut_group(deployment.model, deployment.tp, deployment.expert_parallel):
+    if group := cut_group(deployment.model, deployment.parallelism):
         instead = "--expert-parallel" if deployment.model.is_moe else "--pp"
         yield (
-            f"TP {deployment.tp} cuts through the checkpoint's quantisation groups of {group}, "
+            f"TP {deployment.parallelism.tp} cuts through the checkpoint's quantisation groups of {group}, "
             f"which {deployment.engine.title} may refuse to load. Lower --tp, or use {instead}."
         )
     if memory.weight_bytes * _COMFORTABLE_CARD_OVER_WEIGHTS > memory.total_bytes:

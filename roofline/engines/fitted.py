@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...catalog.engines import Engine
 from ...catalog.errors import InputError
 from ...catalog.files import home, read_json, write_atomic
-from ...catalog.schedulers import Overheads, find_overheads
+from ...catalog.overheads import Overheads
+from .engine import Engine
 
 FORMAT_VERSION = 1
 
@@ -46,7 +46,7 @@ def save_fitted(engine: Engine, overheads: Overheads, runs: int, generalises: bo
 
 def engine_constants(engine: Engine) -> Constants:
     path = fitted_path(engine)
-    shipped = Constants(find_overheads(engine), "fitted to published benchmarks")
+    shipped = Constants(engine.sheet.overheads, "fitted to published benchmarks")
     if not path.exists():
         return shipped
     try:

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from functools import cache
 
-from ...catalog.schedulers import Overheads
-from ..simulation import replica as scheduler
+from ...catalog.overheads import Overheads
 from ..step.interpolation import curve, surface
-from ..step.stepper import Batch, Chunk, Stepper
+from ..step.stepper import Batch, Chunk, StepTimer
+
+PromptChunk = tuple[int, int]  # the tokens to compute, and those already cached before them
 
 _SMALL_ALL_REDUCE_TOKENS = 128
 
 
 class StepTimes:
-    def __init__(self, stepper: Stepper, overheads: Overheads) -> None:
+    def __init__(self, stepper: StepTimer, overheads: Overheads) -> None:
         self.stepper = stepper
         self.overheads = overheads
         self._tokens = curve(stepper.token_seconds)
@@ -29,7 +30,7 @@ class StepTimes:
         self._prefill_factor = self._decode_factor * overheads.prefill_factor
         self._prefill_factor *= overheads.moe_prefill_factor if model.is_moe else 1
 
-    def seconds(self, decodes: int, context: float, chunks: Sequence[scheduler.Chunk]) -> float:
+    def seconds(self, decodes: int, context: float, chunks: Sequence[PromptChunk]) -> float:
         """Under PP a step is dealt into one microbatch a stage, and they go round at the pace of the slowest."""
         if self._stages == 1:
             return self._pass(decodes, context, chunks)
@@ -40,7 +41,7 @@ class StepTimes:
         chunks = [(chunk.tokens, chunk.context) for chunk in batch.chunks for _ in range(chunk.count)]
         return self._pass(batch.decodes, batch.context, chunks)
 
-    def _pass(self, decodes: int, context: float, chunks: Sequence[scheduler.Chunk]) -> float:
+    def _pass(self, decodes: int, context: float, chunks: Sequence[PromptChunk]) -> float:
         tokens, sequences = decodes, decodes + len(chunks)
         attention = self._decode(decodes, context) if decodes else 0.0
         for length, cached in chunks:
@@ -55,10 +56,10 @@ class StepTimes:
         peers = min(sequences, _SMALL_ALL_REDUCE_TOKENS) * self._each_peer
         return peers + self.overheads.step_ms / 1e3 + sequences * self.overheads.sequence_us / 1e6
 
-    def _heaviest_microbatch(self, chunks: Sequence[scheduler.Chunk]) -> list[scheduler.Chunk]:
+    def _heaviest_microbatch(self, chunks: Sequence[PromptChunk]) -> list[PromptChunk]:
         if len(chunks) < 2:
             return list(chunks)
-        lanes: list[list[scheduler.Chunk]] = [[] for _ in range(self._stages)]
+        lanes: list[list[PromptChunk]] = [[] for _ in range(self._stages)]
         loads = [0] * self._stages
         for chunk in sorted(chunks, reverse=True):
             lightest = loads.index(min(loads))

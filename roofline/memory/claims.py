@@ -1,9 +1,13 @@
-"""What an engine keeps on a GPU besides weights and cache."""
+"""Everything on a GPU but the KV pool."""
+
+import msgspec
 
 from ...catalog.dtypes import BYTES_PER_ELEMENT
-from ...catalog.engines import Engine
+from ...catalog.engines import EngineSheet
 from ...catalog.files import GIB
+from ...catalog.gpus import Gpu
 from ...catalog.models import Attention, DenseMlp, LatentAttention, Layer, Model
+from ..parallel.parallelism import Parallelism
 from ..parallel.sharding import Stage
 
 CUDA_CONTEXT_BYTES = GIB // 2
@@ -14,11 +18,36 @@ _LIVE_HIDDEN_STATES = 4  # the input, the residual, the normed input and the out
 _STAGE_HIDDEN_STATES = 2  # the hidden state and the residual that pass between pipeline stages
 
 
-def graph_bytes(stage: Stage) -> int:
-    return round((_GRAPH_POOL_GIB + _GRAPH_GIB_PER_LAYER * len(stage.layers)) * GIB)
+class Claims(msgspec.Struct, frozen=True):
+    weights: int
+    activations: int
+    context: int = 0
+    buffers: int = 0
+    graphs: int = 0
+
+    @property
+    def runtime(self) -> int:
+        return self.context + self.buffers + self.graphs
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.activations + self.runtime
 
 
-def rotary_bytes(model: Model) -> int:
+def claims_on(
+    gpu: Gpu, model: Model, stage: Stage, parallelism: Parallelism, engine: EngineSheet, *, tokens: int, sequences: int
+) -> Claims:
+    """`tokens` and `sequences` are the most in one step."""
+    weights = stage.weight_bytes + _rotary_bytes(model) + _copied_expert_bytes(model, stage, engine, parallelism.tp)
+    activations = _activation_bytes(model, stage, engine, tokens=tokens, sequences=sequences, pp=parallelism.pp)
+    if gpu.compute_capability is None:
+        return Claims(weights, activations)
+    buffers = engine.buffers_gib + (parallelism.tp > 1) * engine.collectives_gib
+    graphs = _GRAPH_POOL_GIB + _GRAPH_GIB_PER_LAYER * len(stage.layers)
+    return Claims(weights, activations, CUDA_CONTEXT_BYTES, round(buffers * GIB), round(graphs * GIB))
+
+
+def _rotary_bytes(model: Model) -> int:
     """The table of sines and cosines, which covers the whole trained length. Engines count it among the weights."""
     mixers = [mixer for layer, _ in model.kinds for mixer in layer.mixers]
     widths = [mixer.head_dim for mixer in mixers if isinstance(mixer, Attention)]
@@ -26,19 +55,19 @@ def rotary_bytes(model: Model) -> int:
     return int((model.max_context or 0) * max(widths, default=0) * BYTES_PER_ELEMENT[model.dtype])
 
 
-def copied_expert_bytes(model: Model, stage: Stage, engine: Engine, tp: int) -> int:
+def _copied_expert_bytes(model: Model, stage: Stage, engine: EngineSheet, tp: int) -> int:
     """An engine that runs the shared expert among the routed ones may keep a copy of it for each GPU."""
-    if model.family not in engine.memory.copies_shared_expert_of:
+    if model.family not in engine.copies_shared_expert_of:
         return 0
     return (tp - 1) * sum(count * linear.bytes for layer, count in stage.kinds for linear in layer.expert_linears)
 
 
-def activation_bytes(model: Model, stage: Stage, engine: Engine, *, tokens: int, sequences: int, pp: int) -> int:
+def _activation_bytes(model: Model, stage: Stage, engine: EngineSheet, *, tokens: int, sequences: int, pp: int) -> int:
     """The peak of the largest step: in an MLP, or in sampling. The experts' workspace is held through both."""
     per_element = tokens * BYTES_PER_ELEMENT[model.dtype]
     layers = [layer for layer, _ in stage.kinds]
     forward = per_element * (_LIVE_HIDDEN_STATES * model.hidden + max(map(_mlp_width, layers)))
-    logits = min(sequences, tokens) * model.vocab * engine.memory.logit_bytes
+    logits = min(sequences, tokens) * model.vocab * engine.logit_bytes
     sampling = per_element * model.hidden + logits if stage.head else 0
     held = per_element * (max(map(_expert_width, layers)) + (pp > 1) * _STAGE_HIDDEN_STATES * model.hidden)
     return round(max(forward, sampling) + held)

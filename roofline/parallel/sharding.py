@@ -9,11 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from ...catalog.dtypes import BYTES_PER_ELEMENT
-from ...catalog.errors import InputError
 from ...catalog.models import Attention, Experts, LatentAttention, Layer, Linear, Mixer, Mlp, Model, Recurrent
-
-MAX_TP = 64
-GPUS_PER_HOST = 8
+from .parallelism import ONE_GPU, Parallelism
 
 
 class Stage(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
@@ -30,10 +27,11 @@ class Stage(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
 
 
 @lru_cache(maxsize=256)
-def shard(model: Model, tp: int = 1, pp: int = 1, expert_parallel: bool = False) -> tuple[Stage, ...]:
-    """The `pp` stages of a model. Experts are sliced like any MLP, or under `expert_parallel` dealt out whole."""
-    _check(model, tp, pp, expert_parallel)
-    split = {layer: _split_layer(layer, tp, expert_parallel) for layer, _ in model.kinds}
+def shard(model: Model, parallelism: Parallelism = ONE_GPU) -> tuple[Stage, ...]:
+    """A model's pipeline stages."""
+    parallelism.check(model)
+    tp, pp = parallelism.tp, parallelism.pp
+    split = {layer: _split_layer(layer, parallelism) for layer, _ in model.kinds}
     head = replace(model.head, n=ceil(model.vocab / tp))
     real_over_computed = model.weight_bytes / model.computed_bytes
     stages = []
@@ -45,48 +43,14 @@ def shard(model: Model, tp: int = 1, pp: int = 1, expert_parallel: bool = False)
     return tuple(stages)
 
 
-def valid_tps(model: Model, expert_parallel: bool = False) -> list[int]:
-    """Every degree of tensor parallelism that the model's shapes allow, smallest first."""
-    return [tp for tp in range(1, MAX_TP + 1) if _obstacle(model, tp, expert_parallel) is None]
-
-
-def cut_group(model: Model, tp: int, expert_parallel: bool = False) -> int | None:
+def cut_group(model: Model, parallelism: Parallelism) -> int | None:
     """The size of a checkpoint's quantisation group that this split cuts through. Engines pad FP4, but not these."""
     for layer, _ in () if model.converted_from else model.kinds:
-        part = _split_layer(layer, tp, expert_parallel)
+        part = _split_layer(layer, parallelism)
         for whole, piece in zip(layer.linears + layer.expert_linears, part.linears + part.expert_linears, strict=True):
             group = whole.format.group
             if group and whole.dtype in ("int4", "int8", "fp8-block") and piece.k % group and not whole.k % group:
                 return group
-    return None
-
-
-def _check(model: Model, tp: int, pp: int, expert_parallel: bool) -> None:
-    if not 1 <= tp <= MAX_TP:
-        raise InputError(f"--tp must be from 1 to {MAX_TP}, not {tp}.")
-    if not 1 <= pp <= len(model.layers):
-        raise InputError(f"--pp must be from 1 to the model's {len(model.layers)} layers, not {pp}.")
-    if expert_parallel and not model.is_moe:
-        raise InputError(f"{model.name} has no experts to spread. Leave out expert parallelism.")
-    if obstacle := _obstacle(model, tp, expert_parallel):
-        choices = ", ".join(map(str, valid_tps(model, expert_parallel)))
-        raise InputError(f"TP {tp} {obstacle} of {model.name}. Use --tp {choices}, or --pp for other GPU counts.")
-
-
-def _obstacle(model: Model, tp: int, expert_parallel: bool) -> str | None:
-    for layer, _ in model.kinds:
-        for mixer in layer.mixers:
-            if mixer.heads % tp:
-                kind = "recurrent" if isinstance(mixer, Recurrent) else "query"
-                return f"does not divide the {mixer.heads} {kind} heads"
-            if isinstance(mixer, Attention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
-                return f"can neither split nor replicate the {mixer.kv_heads} KV heads"
-        for mlp in layer.mlps:
-            if isinstance(mlp, Experts) and expert_parallel:
-                if mlp.experts % tp:
-                    return f"does not divide the {mlp.experts} experts"
-            elif mlp.ffn % tp:
-                return f"does not divide the MLP width, {mlp.ffn},"
     return None
 
 
@@ -96,9 +60,9 @@ def _stage_depths(layers: int, pp: int) -> list[int]:
     return [even + (pp - 1 - spare <= stage < pp - 1) for stage in range(pp)]
 
 
-def _split_layer(layer: Layer, tp: int, expert_parallel: bool) -> Layer:
-    mixers = tuple(_split_mixer(mixer, tp) for mixer in layer.mixers)
-    return replace(layer, mixers=mixers, mlps=tuple(_split_mlp(mlp, tp, expert_parallel) for mlp in layer.mlps))
+def _split_layer(layer: Layer, parallelism: Parallelism) -> Layer:
+    mixers = tuple(_split_mixer(mixer, parallelism.tp) for mixer in layer.mixers)
+    return replace(layer, mixers=mixers, mlps=tuple(_split_mlp(mlp, parallelism) for mlp in layer.mlps))
 
 
 def _split_mixer(mixer: Mixer, tp: int) -> Mixer:
@@ -112,10 +76,10 @@ def _split_mixer(mixer: Mixer, tp: int) -> Mixer:
             return replace(mixer, **{field: ceil(getattr(mixer, field) / tp) for field in divided})
 
 
-def _split_mlp(mlp: Mlp, tp: int, expert_parallel: bool) -> Mlp:
-    if isinstance(mlp, Experts) and expert_parallel:
-        return replace(mlp, ranks=tp)
-    return replace(mlp, ffn=mlp.ffn // tp)
+def _split_mlp(mlp: Mlp, parallelism: Parallelism) -> Mlp:
+    if isinstance(mlp, Experts) and parallelism.expert_parallel:
+        return replace(mlp, ranks=parallelism.tp)
+    return replace(mlp, ffn=mlp.ffn // parallelism.tp)
 
 
 def _outer_bytes(model: Model, head: Linear, tp: int, first: bool, last: bool) -> float:

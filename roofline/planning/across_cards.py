@@ -1,28 +1,40 @@
-"""One model and workload on each of several cards, and which of them serves it best."""
+"""Cards side by side and, given a job, which of them serves it best."""
 
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from dataclasses import replace as changed
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...catalog.errors import InfeasibleError, InputError
-from ...catalog.gpus import Gpu
+from ...catalog.errors import InfeasibleError, InputError, did_you_mean
+from ...catalog.files import is_file
+from ...catalog.gpus import lookup_gpu, slug
 from ...catalog.models import load_model
-from ..api import Batch, Calibration, Chunk, Plan, Prices, Setup, Sizing, Stepper, Targets, Workload
+from ..calibration import Calibration
 from ..cards.card import Card
-from ..engines.budget import Deployment
-from ..step.stepper import Cost
-from .cost import Cost as FleetCost
-from .layouts import layouts_to_search
-from .planner import Planner
+from ..cards.compare import Comparison, compare
+from ..engines.setup import Deployment
+from .answer import Plan
+from .cost import Cost
+from .job import Job, Prices
+from .layouts import layouts_to_search, ways_to_use_all
+from .planner import Solution, solve
+from .ranking import Standing, best_first
 
-_MOST_STAGES = 8
+MOST_CARDS = 16
+MOST_OF_A_CARD = 1024
+
+_SO_MANY = re.compile(r"(\d{1,9})\s*[x×]\s*(.+)", re.IGNORECASE)
+_BILL_DIGITS = 9  # so that rounding does not break a tie
 
 
 @dataclass(frozen=True)
-class Contender:
+class Offer:
     card: Card
     count: int | None = None  # exactly so many; otherwise as many as the work needs
     price: float | None = None  # of an hour on one
@@ -30,114 +42,141 @@ class Contender:
 
 @dataclass(frozen=True)
 class Outcome:
-    contender: Contender
-    plan: Plan | None
+    offer: Offer
+    solution: Solution | None
     problems: Sequence[str]  # why there is no plan, or why it does not hold
     fits_on: int | None = None  # the fewest GPUs that hold the model and its longest request
 
     @property
+    def plan(self) -> Plan | None:
+        return self.solution and self.solution.plan
+
+    @property
     def fits(self) -> bool:
-        return bool(self.plan or (self.fits_on and self.fits_on <= (self.contender.count or math.inf)))
+        return bool(self.plan or (self.fits_on and self.fits_on <= (self.offer.count or math.inf)))
 
     @property
     def name(self) -> str:
-        gpus = self.plan.fleet.gpus if self.plan else self.contender.count
-        return f"{gpus:,} × {self.contender.card.name}" if gpus else self.contender.card.name
+        gpus = self.plan.fleet.gpus if self.plan else self.offer.count
+        return f"{gpus:,} × {self.offer.card.name}" if gpus else self.offer.card.name
 
 
 @dataclass(frozen=True)
-class Job:
-    model: str
-    scenarios: Sequence[Workload] = (Workload(),)
-    setup: Setup = field(default_factory=Setup)
-    targets: Targets = field(default_factory=Targets)
-    sizing: Sizing = field(default_factory=Sizing)
+class SideBySide:
+    cards: list[Card]
+    figures: Comparison
+    job: Job | None = None
+    outcomes: Sequence[Outcome] = ()  # in the order of the cards as they were named
+    ranked: Sequence[Outcome] = ()  # those that hold, the best first
 
-    def run_on(self, contender: Contender, sweep: bool = False) -> Outcome:
-        calibration = contender.card.calibration
-        if calibration is None:
-            return Outcome(contender, None, ["Its profile is too thin to plan from. Probe it without --only."])
-        fits_on = self._fewest_gpus(calibration.gpu)
-        try:
-            setup, sizing = self._best_split(calibration, contender) if contender.count else (self.setup, self.sizing)
-            plan = self._plan(calibration, contender.price, setup, sizing, sweep)
-        except InfeasibleError as refusal:
-            return Outcome(contender, None, [str(refusal)], fits_on)
-        return Outcome(contender, plan, plan.problems, fits_on)
 
-    def ranked(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        """Those that hold, the best first: the cheapest where there are prices, or else the one with fewest GPUs."""
+def compare_cards(
+    gpus: Sequence[str], job: Job | None = None, *, prices: Prices | None = None, baseline: str | None = None
+) -> SideBySide:
+    """With a job, `2xl40s` means exactly two. `prices` are the job's unless given. Ratios are to `baseline`."""
+    if not 0 < len(gpus) <= MOST_CARDS:
+        raise InputError(f"That is {len(gpus):,} cards, and a comparison holds from 1 to at most {MOST_CARDS}.")
+    counts, names = zip(*map(count_and_name, gpus), strict=True)
+    by_name = _told_apart({name: Card.named(name) for name in names})
+    hourly = (prices or (job.prices if job else Prices())).for_cards(len(gpus))
+    offers = [Offer(by_name[name], count, price) for name, count, price in zip(names, counts, hourly, strict=True)]
+    if job is None and any(counts):
+        raise InputError("A count such as 2xl40s needs a model: add --model.")
+    distinct = {offer.card.name: offer for offer in offers}.values()
+    cards = [offer.card for offer in distinct]
+    figures = compare(cards, [offer.price for offer in distinct], _baseline(baseline, gpus, offers))
+    if job is None:
+        return SideBySide(cards, figures)
+    outcomes = [outcome_of(job, offer) for offer in offers]
+    return SideBySide(cards, figures, job, outcomes, ranked(job, outcomes))
 
-        def merit(outcome: Outcome) -> tuple[float, ...]:
-            assert outcome.plan
-            cost, gpus, wait = outcome.plan.cost, outcome.plan.fleet.gpus, outcome.plan.latency_ms.mean
-            bill = round(self.bill(cost), 9) if cost else 0
-            return (gpus, bill, wait) if self.sizing.objective == "gpus" else (bill, gpus, wait)
 
-        return sorted((outcome for outcome in outcomes if not outcome.problems), key=merit)
+def outcome_of(job: Job, offer: Offer) -> Outcome:
+    if (calibration := offer.card.calibration) is None:
+        return Outcome(offer, None, ["Its profile is too thin to plan from. Probe it without --only."])
+    job, longest = replace(job, prices=Prices(gpu_hour=offer.price)), max(each.longest for each in job.scenarios)
+    deployments = [
+        job.setup.deploy(load_model(job.model, weights), calibration.gpu, longest) for weights in job.precisions
+    ]
+    fits_on = _fewest_gpus(deployments, job.sizing.gpus_per_node)
+    try:
+        solution = solve(_on_exactly(job, offer, deployments[0], calibration) if offer.count else job, calibration)
+    except InfeasibleError as refusal:
+        return Outcome(offer, None, [str(refusal)], fits_on)
+    return Outcome(offer, solution, solution.plan.problems, fits_on)
 
-    def bill(self, cost: FleetCost) -> float:
-        return cost.per_hour if self.has_goal else cost.per_million_output_tokens
 
-    @property
-    def has_goal(self) -> bool:
-        """With a rate or a target, every fleet that holds does the same job. Without, a faster one does more."""
-        return bool(self.targets.limits) or any(workload.design_rate for workload in self.scenarios)
+def ranked(job: Job, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Those that hold, the best first: the cheapest where there are prices, or else the one with fewest GPUs."""
 
-    def steps(self, plan: Plan, calibration: Calibration) -> dict[str, list[Cost]]:
-        """The plan's usual decode step and the prefill of its mean prompt, operation by operation."""
-        layout = plan.layout
-        searched = next((dtype for dtype in self.sizing.precisions if dtype == layout.weights), None)
-        model = load_model(self.model, searched or self.setup.weights)
-        stepper = Stepper(model, calibration, layout.tp, layout.pp, layout.expert_parallel, plan.memory.kv_dtype)
-        decode = Batch(decode_batch(plan), round(plan.mean_context) or plan.load.input_len)
-        prefill = Batch(chunks=(Chunk(plan.load.input_len),))
-        return {"decode": stepper.breakdown(decode), "prefill": stepper.breakdown(prefill)}
+    def standing(outcome: Outcome) -> Standing:
+        plan = outcome.plan
+        assert plan
+        amount = round(bill(job, plan.cost), _BILL_DIGITS) if plan.cost else 0
+        return Standing(0, amount, plan.fleet.gpus, (), plan.latency_ms.mean)
 
-    def _fewest_gpus(self, gpu: Gpu) -> int | None:
-        longest = max(workload.longest for workload in self.scenarios)
-        models = [load_model(self.model, weights) for weights in self.sizing.precisions or (self.setup.weights,)]
-        layouts: list[Deployment] = []
-        for model in models:
-            with suppress(InfeasibleError):
-                layouts += layouts_to_search(
-                    self.setup.deploy(model, gpu, longest), self.setup, self.sizing.gpus_per_node
-                )
-        return min((layout.tp * layout.pp for layout in layouts), default=None)
+    return best_first((outcome for outcome in outcomes if not outcome.problems), standing, job.sizing.objective)
 
-    def _plan(self, card: Calibration, price: float | None, setup: Setup, sizing: Sizing, sweep: bool = False) -> Plan:
-        planner = Planner(self.model, self.scenarios, setup, self.targets, sizing, Prices(gpu_hour=price))
-        return planner.plan([card], sweep)
 
-    def _best_split(self, card: Calibration, contender: Contender) -> tuple[Setup, Sizing]:
-        """Of the ways to use all the cards, the one that holds and replies soonest."""
-        merits, refusals, mistakes = {}, [], []
-        for split in self._splits(card, contender.count or 1):
+def bill(job: Job, cost: Cost) -> float:
+    return cost.per_hour if job.has_goal else cost.per_million_output_tokens
+
+
+def count_and_name(gpu: str) -> tuple[int | None, str]:
+    if not (parts := _SO_MANY.fullmatch(gpu)) or is_file(Path(gpu)):
+        return None, gpu
+    if not 0 < int(parts[1]) <= MOST_OF_A_CARD:
+        raise InputError(f"{gpu!r} must ask for 1 to {MOST_OF_A_CARD:,} cards.")
+    return int(parts[1]), parts[2]
+
+
+def _fewest_gpus(deployments: Sequence[Deployment], gpus_per_node: int) -> int | None:
+    layouts: list[Deployment] = []
+    for deployment in deployments:
+        with suppress(InfeasibleError):
+            layouts += layouts_to_search(deployment, gpus_per_node)
+    return min((layout.parallelism.gpus for layout in layouts), default=None)
+
+
+def _on_exactly(job: Job, offer: Offer, deployment: Deployment, card: Calibration) -> Job:
+    """The job, with the way of using all the cards that holds and replies soonest."""
+    count, tried = offer.count or 1, []
+    refusal: Exception = InputError(f"{count} × {offer.card.name} cannot be split as --tp, --pp and --spare ask.")
+    for way in ways_to_use_all(deployment, count, job.sizing.gpus_per_node):
+        if (replicas := count // way.gpus - job.sizing.spare) > 0:
+            split = replace(
+                job, setup=replace(job.setup, tp=way.tp, pp=way.pp), sizing=replace(job.sizing, replicas=replicas)
+            )
             try:
-                plan = self._plan(card, contender.price, *split)
-                merits[split] = len(plan.problems), plan.latency_ms.mean
-            except InfeasibleError as refusal:
-                refusals.append(refusal)
-            except InputError as mistake:  # a TP that the model does not allow, unless every split says the same
-                mistakes.append(mistake)
-        if merits:
-            return min(merits, key=merits.__getitem__)
-        unusable = InputError(
-            f"{contender.count} × {contender.card.name} cannot be split as --tp, --pp and --spare ask."
-        )
-        raise (refusals[-1:] or mistakes or [unusable])[0]
-
-    def _splits(self, card: Calibration, count: int) -> Iterator[tuple[Setup, Sizing]]:
-        """The smallest replicas first."""
-        sizes = [size for size in range(1, count + 1) if count % size == 0] if card.gpu.compute_capability else [1]
-        for size in sizes:
-            for tp in (tp for tp in sizes if size % tp == 0):
-                pp, replicas = size // tp, count // size - self.sizing.spare
-                allowed = tp == self.setup.tp if self.setup.tp else tp <= self.sizing.gpus_per_node
-                if allowed and replicas > 0 and (pp == self.setup.pp if self.setup.pp else pp <= _MOST_STAGES):
-                    yield replace(self.setup, tp=tp, pp=pp), replace(self.sizing, replicas=replicas)
+                plan = solve(replace(split, sweep=False), card).plan
+                tried.append((Standing(len(plan.problems), 0, count, (), plan.latency_ms.mean), split))
+            except InfeasibleError as error:
+                refusal = error
+    if not tried:
+        raise refusal
+    return best_first(tried, lambda pair: pair[0], None)[0][1]
 
 
-def decode_batch(plan: Plan) -> int:
-    """The sequences in one pass. Under PP each stage has its own share of those running."""
-    return math.ceil(max(1, round(plan.mean_batch)) / plan.layout.pp)
+def _told_apart(cards: dict[str, Card]) -> dict[str, Card]:
+    """Two profiles of one kind of card are known by their files' names, or failing that by their paths."""
+    kinds, stems = Counter(card.name for card in cards.values()), Counter(Path(given).stem for given in cards)
+    for given, card in cards.items():
+        if kinds[card.name] > 1:
+            stem = Path(given).stem
+            cards[given] = changed(card, name=f"{card.name} [{stem if stems[stem] == 1 else given}]")
+    return cards
+
+
+def _baseline(name: str | None, gpus: Sequence[str], offers: Sequence[Offer]) -> Card | None:
+    if name is None:
+        return None
+    given, known = [count_and_name(gpu)[1] for gpu in gpus], lookup_gpu(name)
+    for spellings, wanted in (
+        (given, name),
+        (gpus, name),
+        ([Path(each).stem for each in given], name),
+        ([offer.card.gpu.id for offer in offers], known.id if known else slug(name)),
+    ):
+        if wanted in spellings:
+            return offers[spellings.index(wanted)].card
+    raise InputError(f"--baseline {name!r} is not among the cards compared.{did_you_mean(name, given)}")

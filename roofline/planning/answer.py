@@ -1,13 +1,48 @@
 """The planner's answer. `plan --json` prints it as it stands."""
 
+import math
+from typing import Literal
+
 import msgspec
 
 from ..engines.budget import Memory
+from ..workload.metrics import Latency, Throughput
+from ..workload.targets import Targets
 from .cost import Cost
-from .fleet import Outage
-from .forecast import Forecast, Latency, Throughput
-from .goals import Targets
-from .launch import Launch
+from .launch import Instructions
+
+Limit = Literal["memory bandwidth", "compute", "interconnect", "host", "KV pool", "sequence limit"]
+
+
+class Forecast(msgspec.Struct, frozen=True, kw_only=True):
+    """One workload on one fleet. Throughput is the whole fleet's; batch and pool are one replica's, while busy."""
+
+    ttft_ms: Latency
+    tpot_ms: Latency
+    queue_ms: Latency
+    latency_ms: Latency
+    output_tok_s: Throughput
+    requests_per_s: float
+    decode_step_ms: float  # with no prompt sharing the step, at the usual batch and context
+    decode_tok_s: float  # what the fleet would give if it ran only such steps
+    mean_batch: float
+    mean_context: float
+    pool_use: float
+    peak_pool_use: float
+    preemptions_per_request: float
+    overloaded: bool  # requests come faster than they are served, so latency grows without end
+    limit: Limit
+    joules_per_token: float | None  # the GPUs' while busy, for each output token
+
+
+class Outage(msgspec.Struct, frozen=True, kw_only=True):
+    """The design load on what is left, in the scenario that suffers most."""
+
+    lost: str
+    replicas_left: int
+    holds: bool
+    utilisation: float | None = None
+    problems: tuple[str, ...] = ()
 
 
 class Basis(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,7 +82,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     problems: list[str]
 
 
-class Option(msgspec.Struct, frozen=True, kw_only=True):
+class FleetOption(msgspec.Struct, frozen=True, kw_only=True):
     """A fleet that would do. `replicas` and `gpus` include the spares."""
 
     layout: Layout
@@ -61,12 +96,12 @@ class Option(msgspec.Struct, frozen=True, kw_only=True):
     tpot_ms: Latency
 
 
-class Fleet(Option, frozen=True, kw_only=True):
+class Fleet(FleetOption, frozen=True, kw_only=True):
     spare: int
     nodes: int
     sized_for_rate: float | None  # the design rate over the planned utilisation, at which the targets still hold
     outages: list[Outage]
-    runners_up: list[Option]
+    runners_up: list[FleetOption]
 
 
 class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -99,7 +134,12 @@ class Plan(Forecast, frozen=True, kw_only=True):
     fleet: Fleet
     cost: Cost | None
     sweep: list[SweepPoint]
-    launch: Launch
+    launch: Instructions
     problems: list[str]  # only a fleet of a given size can have any
     notes: list[str]  # what was assumed
     warnings: list[str]
+
+    @property
+    def decode_batch(self) -> int:
+        """The sequences in one pass. Under PP each stage has its own share of those running."""
+        return math.ceil(max(1, round(self.mean_batch)) / self.layout.pp)

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..workload.targets import Targets
 from ..workload.workload import Workload
-from .answer import Fleet
-from .forecast import Forecast
-from .goals import Targets
-from .replica_model import Replica
+from .answer import Fleet, Forecast
+from .replica_model import ReplicaModel
 
 _FREQUENT_PREEMPTION = 0.05  # a request
 _NEARLY_IDLE = 0.15
+_FEW_REPLICAS = 2
 _FAR_FASTER = 3
 
 
 def caveats(
-    replica: Replica, scenarios: Sequence[Workload], targets: Targets, fleet: Fleet, forecast: Forecast
+    replica: ReplicaModel, scenarios: Sequence[Workload], targets: Targets, fleet: Fleet, forecast: Forecast
 ) -> Iterator[str]:
     yield from _about_the_replica(replica)
     for workload in scenarios:
@@ -27,12 +27,12 @@ def caveats(
     yield from _about_the_fleet(fleet, targets)
 
 
-def _about_the_replica(replica: Replica) -> Iterator[str]:
+def _about_the_replica(replica: ReplicaModel) -> Iterator[str]:
     deployment = replica.deployment
     yield from (*replica.calibration.warnings, *replica.caveats, *replica.memory.warnings)
     if deployment.model.estimated:
         yield f"The architecture is estimated: {deployment.model.estimated}"
-    if unknown_version := deployment.engine.version_warning:
+    if unknown_version := deployment.engine.sheet.version_warning:
         yield unknown_version
     if deployment.gpu.compute_capability is None:
         yield "This is a CPU, but the engine overheads and the ranges come from GPU servers."
@@ -40,7 +40,7 @@ def _about_the_replica(replica: Replica) -> Iterator[str]:
         yield "Pipeline and expert parallelism have not been checked against real servers: benchmark this plan."
 
 
-def _about_traffic(replica: Replica, workload: Workload, replicas: int) -> Iterator[str]:
+def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> Iterator[str]:
     yield from workload.trace.notes if workload.trace else ()
     if workload.longest > (limit := replica.deployment.max_model_len):
         yield f"Requests reach {workload.longest:,} tokens. Those above {limit:,} are cut to that length here."
@@ -52,7 +52,7 @@ def _about_traffic(replica: Replica, workload: Workload, replicas: int) -> Itera
 
 
 def _about_the_fleet(fleet: Fleet, targets: Targets) -> Iterator[str]:
-    if fleet.replicas - fleet.spare > 2 and (fleet.utilisation or 1) < _NEARLY_IDLE:
+    if fleet.replicas - fleet.spare > _FEW_REPLICAS and (fleet.utilisation or 1) < _NEARLY_IDLE:
         yield "This fleet is nearly idle: something other than the rate, such as a tight target, sets its size."
     faster = [option for option in fleet.runners_up if _FAR_FASTER * option.tpot_ms.mean < fleet.tpot_ms.mean]
     if faster and fleet.sized_for_rate and not targets.limits:

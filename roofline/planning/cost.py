@@ -2,7 +2,7 @@
 
 import msgspec
 
-from .goals import Prices
+from .job import Prices
 
 
 class Cost(msgspec.Struct, frozen=True, kw_only=True):

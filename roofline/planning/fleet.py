@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from ...catalog.errors import InfeasibleError
 from ..calibration import Calibration
-from ..options import MAX_REPLICAS
+from ..workload.metrics import METRIC_NAMES
+from ..workload.targets import Miss
 from ..workload.workload import Workload
-from .forecast import METRIC_NAMES
-from .goals import Miss, Sizing, Targets, nearest_workable
-from .replica_model import Replica
+from .answer import Outage
+from .job import MAX_REPLICAS, Job
+from .ranking import Standing, best_first
+from .replica_model import ReplicaModel
 
 # An option that needs both so many times the GPUs of the best so far, and so many more, is no runner-up.
 _FAR_BEHIND = 1.3, 4
@@ -23,7 +23,8 @@ _QUICK_CROWD = 500  # requests at once on one replica, which is still quick to s
 class Candidate:
     """A layout, and what one of its GPUs costs an hour."""
 
-    replica: Replica
+    replica: ReplicaModel
+    card: Calibration  # as it was given, even if the replica runs at its datasheet's peaks
     price: float | None
 
     @property
@@ -39,21 +40,9 @@ class Sized:
     binding: Workload  # the scenario that needs the most
 
 
-class Outage(msgspec.Struct, frozen=True, kw_only=True):
-    """The design load on what is left, in the scenario that suffers most."""
-
-    lost: str
-    replicas_left: int
-    holds: bool
-    utilisation: float | None = None
-    problems: tuple[str, ...] = ()
-
-
-class Search:
-    def __init__(self, scenarios: Sequence[Workload], targets: Targets, sizing: Sizing) -> None:
-        self.scenarios = scenarios
-        self.targets = targets
-        self.sizing = sizing
+class FleetSearch:
+    def __init__(self, job: Job) -> None:
+        self.scenarios, self.targets, self.sizing = job.scenarios, job.targets, job.sizing
 
     def rank(self, candidates: Sequence[Candidate]) -> list[Sized]:
         """The best first. Each card's and precision's best is always among them."""
@@ -68,9 +57,9 @@ class Search:
                 found.append(sized)
         if not found:
             raise InfeasibleError(self._why_not(candidates))
-        return sorted(found, key=self._merit)
+        return best_first(found, self._standing, self.sizing.objective)
 
-    def problems(self, replica: Replica, workload: Workload, replicas: int) -> list[str]:
+    def problems(self, replica: ReplicaModel, workload: Workload, replicas: int) -> list[str]:
         """Why so many replicas fail the scenario, if they do."""
         problems = []
         if (load := replica.utilisation(workload, replicas)) and load >= 1:
@@ -84,12 +73,12 @@ class Search:
             problems.append(f"the pools hold only {replicas * replica.requests_that_fit(workload):,} conversations")
         return problems
 
-    def outages(self, replica: Replica, replicas: int) -> list[Outage]:
+    def outages(self, replica: ReplicaModel, replicas: int) -> list[Outage]:
         per_node = max(1, self.sizing.gpus_per_node // replica.gpus)
         losses = {"one replica": 1, "one node": min(per_node, replicas)}
         return [self._outage(replica, lost, replicas - count) for lost, count in losses.items()]
 
-    def _outage(self, replica: Replica, lost: str, left: int) -> Outage:
+    def _outage(self, replica: ReplicaModel, lost: str, left: int) -> Outage:
         if not left:
             return Outage(lost=lost, replicas_left=0, holds=False, problems=("nothing is left to serve",))
         problems = max((self.problems(replica, workload, left) for workload in self.scenarios), key=len)
@@ -115,7 +104,7 @@ class Search:
                 count, binding = enough, workload
         return Sized(candidate, count, binding)
 
-    def _for_load(self, replica: Replica, workload: Workload) -> float:
+    def _for_load(self, replica: ReplicaModel, workload: Workload) -> float:
         """The replicas that the load and the open conversations need, whatever the latency."""
         share = (replica.utilisation(workload, 1) or 0) / self.sizing.utilisation
         # TPOT leaves out the wait, so one replica would meet it with every other client in the queue.
@@ -123,14 +112,11 @@ class Search:
             share = workload.clients / replica.most_running(workload)
         return max(share, _replicas_for_conversations(replica, workload))
 
-    def _for_targets(self, replica: Replica, workload: Workload, least: int, most: int) -> int | None:
-        misses = self.targets.misses
-
+    def _for_targets(self, replica: ReplicaModel, workload: Workload, least: int, most: int) -> int | None:
         def holds(replicas: int) -> bool:
             # Headroom does not enlarge a burst, so by chance the lighter run can be the worse one.
-            if workload.design_rate and misses(replica.serve(workload, replicas, 1 / self.sizing.utilisation)):
-                return False
-            return not misses(replica.serve(workload, replicas))
+            headrooms = (1 / self.sizing.utilisation, 1.0) if workload.design_rate else (1.0,)
+            return all(replica.meets(self.targets, workload, replicas, headroom) for headroom in headrooms)
 
         if most < MAX_REPLICAS and not holds(most):  # one light run rules out a layout that cannot match its rivals
             return None
@@ -138,29 +124,26 @@ class Search:
         first = min(most, max(least, crowd // _QUICK_CROWD))
         if holds(first):
             return _bisect(holds, least - 1, first)
-        if misses(replica.serve_alone(workload)):
+        if self.targets.misses(replica.serve_alone(workload)):
             return None
         return _gallop(holds, first, most)
 
     def _gpus(self, sized: Sized) -> int:
         return (sized.serving + self.sizing.spare) * sized.candidate.replica.gpus
 
-    def _merit(self, sized: Sized) -> tuple[float, ...]:
-        """Among equals in price and count, the simplest: no pipeline, then small replicas, then the fastest."""
+    def _standing(self, sized: Sized) -> Standing:
+        """The simplest has no pipeline, and then small replicas."""
         replica, gpus = sized.candidate.replica, self._gpus(sized)
-        cost = gpus * (sized.candidate.price or 1)
-        fails = bool(self.sizing.replicas and self.problems(replica, sized.binding, sized.serving))
-        order = (gpus, cost) if self.sizing.objective == "gpus" else (cost, gpus)
-        return (
-            fails,
-            *order,
-            replica.deployment.pp > 1,
-            replica.gpus,
-            replica.serve(sized.binding, sized.serving).statistic("latency_ms", "mean"),
+        return Standing(
+            problems=bool(self.sizing.replicas and self.problems(replica, sized.binding, sized.serving)),
+            bill=gpus * (sized.candidate.price or 1),
+            gpus=gpus,
+            complexity=(replica.parallelism.pp > 1, replica.gpus),
+            wait_ms=replica.serve(sized.binding, sized.serving).statistic("latency_ms", "mean"),
         )
 
     def _why_not(self, candidates: Sequence[Candidate]) -> str:
-        def idle_misses(replica: Replica) -> list[Miss]:
+        def idle_misses(replica: ReplicaModel) -> list[Miss]:
             misses = [miss for w in self.scenarios for miss in self.targets.misses(replica.serve_alone(w))]
             return list({miss.metric: miss for miss in sorted(misses, key=lambda miss: miss.forecast_ms)}.values())
 
@@ -168,7 +151,7 @@ class Search:
         closest = min(outcomes, key=lambda r: max((m.forecast_ms / m.target_ms for m in outcomes[r]), default=0))
         if not (misses := outcomes[closest]):
             return f"Even {MAX_REPLICAS:,} replicas would not do. Check the rate, the bursts and the targets."
-        nearest = " and ".join(f"{METRIC_NAMES[m.metric]} {nearest_workable(m):,.10g} ms" for m in misses)
+        nearest = " and ".join(f"{METRIC_NAMES[m.metric]} {m.nearest_workable_ms:,.10g} ms" for m in misses)
         return (
             f"The target cannot be met by any number of GPUs, because even with no other request to serve, on the"
             f" layout that comes closest ({closest}), {' and '.join(map(str, misses))}. The nearest workable"
@@ -176,7 +159,7 @@ class Search:
         )
 
 
-def _replicas_for_conversations(replica: Replica, workload: Workload) -> float:
+def _replicas_for_conversations(replica: ReplicaModel, workload: Workload) -> float:
     return (workload.conversations or 0) * (1 + workload.growth) / replica.requests_that_fit(workload)
 
 

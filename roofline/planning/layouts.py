@@ -1,50 +1,50 @@
-"""The ways of spreading one replica over GPUs that are worth trying."""
+"""Which of a model's parallelisms are worth trying for a question."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
 
-from msgspec.structs import replace
+from ..engines.budget import fits
+from ..engines.setup import Deployment
+from ..parallel.parallelism import GPUS_PER_HOST, Parallelism
+from .remedies import require_fit
 
-from ...catalog.errors import InputError
-from ..engines.budget import Deployment, budget
-from ..parallel.sharding import valid_tps
-from .fitting import MOST_STAGES, host_tps, require_fit, smallest_tp
-from .setup import Setup
-
-
-def smallest_layout(deployment: Deployment, setup: Setup) -> Deployment:
-    """Raises InfeasibleError, with the remedies, if nothing fits."""
-    if not setup.tp:
-        deployment = replace(deployment, tp=smallest_tp(deployment) or host_tps(deployment)[-1])
-    require_fit(deployment)
-    return deployment
+# How many pipeline depths to try for each TP. Over PCIe, stages are often a better use of cards than TP.
+_NVLINK_DEPTHS, _PCIE_DEPTHS = 2, 4
+_MOST_STAGES_OF_A_COUNT = 8
 
 
-def smallest_layout_for_nodes(deployment: Deployment, setup: Setup, gpus_per_node: int) -> Deployment:
+def smallest_layout(deployment: Deployment) -> Deployment:
+    """The smallest TP within one host that holds a request of `max_model_len`. Or else InfeasibleError."""
+    allowed = deployment.setup.parallelisms(deployment.model, GPUS_PER_HOST)
+    layouts = [deployment.under(way) for way in allowed if way.pp == deployment.parallelism.pp]
+    require_fit(layout := next(filter(fits, layouts), layouts[-1]))
+    return layout
+
+
+def smallest_layout_for_nodes(deployment: Deployment, gpus_per_node: int) -> Deployment:
     """Where the smallest TP would outgrow a node, pipeline stages join the nodes instead."""
-    layout = smallest_layout(deployment, setup)
-    return layout if layout.tp <= gpus_per_node else layouts_to_search(deployment, setup, gpus_per_node)[0]
+    layout = smallest_layout(deployment)
+    return layout if layout.parallelism.tp <= gpus_per_node else layouts_to_search(deployment, gpus_per_node)[0]
 
 
-def layouts_to_search(deployment: Deployment, setup: Setup, gpus_per_node: int) -> list[Deployment]:
+def layouts_to_search(deployment: Deployment, gpus_per_node: int) -> list[Deployment]:
     """Each TP with the fewest pipeline stages that fit, and a few more. Only the widest TP may outgrow a node."""
     if deployment.gpu.compute_capability is None:  # a CPU has no peers
-        return [smallest_layout(deployment, setup)]
-    legal = valid_tps(deployment.model, deployment.expert_parallel)
-    depths = 2 if deployment.gpu.has_nvlink else 4  # over PCIe, stages are often a better use of cards than TP
-    tps = [setup.tp] if setup.tp else [tp for tp in legal if tp <= gpus_per_node]
+        return [smallest_layout(deployment)]
+    allowed = deployment.setup.parallelisms(deployment.model, gpus_per_node)
+    depths = _NVLINK_DEPTHS if deployment.gpu.has_nvlink else _PCIE_DEPTHS
     layouts: list[Deployment] = []
-    for tp in tps:
-        fitting = list(islice(_pipelines_that_fit(replace(deployment, tp=tp), setup), depths))
-        in_a_node = [layout for layout in fitting if tp * layout.pp <= gpus_per_node]
-        layouts += in_a_node or (fitting[:1] if tp == tps[-1] or setup.pp else [])
-    return layouts or [smallest_layout(deployment, setup)]
+    for tp, pipelines in groupby(allowed, lambda way: way.tp):
+        may_outgrow = tp == allowed[-1].tp or deployment.setup.pp
+        tried = (deployment.under(way) for way in pipelines if may_outgrow or way.gpus <= gpus_per_node)
+        fitting = list(islice(filter(fits, tried), depths))
+        layouts += [layout for layout in fitting if layout.parallelism.gpus <= gpus_per_node] or fitting[:1]
+    return layouts or [smallest_layout(deployment)]
 
 
-def _pipelines_that_fit(deployment: Deployment, setup: Setup) -> Iterator[Deployment]:
-    for pp in [setup.pp] if setup.pp else range(1, MOST_STAGES + 1):
-        # An illegal layout is passed over here. If none is left, `smallest_layout` says what is wrong.
-        with suppress(InputError):
-            if budget(layout := replace(deployment, pp=pp)).fits:
-                yield layout
+def ways_to_use_all(deployment: Deployment, count: int, gpus_per_node: int) -> list[Parallelism]:
+    """Those whose replicas take exactly `count` cards between them, the smallest first."""
+    deepest = deployment.setup.pp or _MOST_STAGES_OF_A_COUNT
+    largest = count if deployment.gpu.compute_capability else 1
+    allowed = deployment.setup.parallelisms(deployment.model, gpus_per_node)
+    even = (way for way in allowed if count % way.gpus == 0 and way.gpus <= largest and way.pp <= deepest)
+    return sorted(even, key=lambda way: way.gpus)

@@ -2,51 +2,82 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from ...catalog.engines import find_engine
 from ...catalog.errors import InfeasibleError, InputError
 from ...catalog.models import Model, load_model
-from ..calibration import Calibration
+from ..calibration import Calibration, calibrate
+from ..calibration.resolve import newest_profile_name
+from ..engines import find_engine
 from ..engines.fitted import engine_constants
-from ..options import MAX_REQUESTS_IN_A_SEARCH
+from ..step.stepper import Batch, Chunk, OperationTime, StepTimer
 from ..workload.workload import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Workload
-from .answer import Basis, Fleet, Layout, Load, Option, Plan, Scenario, SweepPoint
+from .answer import Basis, Fleet, FleetOption, Layout, Load, Plan, Scenario, SweepPoint
 from .caveats import caveats
 from .cost import Cost, price_fleet
-from .fleet import Candidate, Search, Sized
-from .goals import Prices, Sizing, Targets
-from .launch import launch
+from .fleet import Candidate, FleetSearch, Sized
+from .job import Job
+from .launch import instructions
 from .layouts import layouts_to_search, smallest_layout_for_nodes
-from .replica_model import Replica
-from .setup import Setup
+from .replica_model import ReplicaModel
+
+Cards = str | Calibration | Sequence[str | Calibration]
+
+MAX_REQUESTS_IN_A_SEARCH = 10_000
 
 _RUNNERS_UP = 4
 _LONGEST_SWEEP = 2048
 
 
-class Planner:
-    def __init__(
-        self, model: str, scenarios: Sequence[Workload], setup: Setup, targets: Targets, sizing: Sizing, prices: Prices
-    ) -> None:
+class Solution(NamedTuple):
+    """A plan, and the card and layout that it chose."""
+
+    plan: Plan
+    chosen: Candidate
+
+    def steps(self) -> dict[str, list[OperationTime]]:
+        """The plan's usual decode step and the prefill of its mean prompt, operation by operation."""
+        plan, replica = self.plan, self.chosen.replica
+        timer = StepTimer(replica.deployment.model, replica.calibration, replica.parallelism, plan.memory.kv_dtype)
+        decode = Batch(plan.decode_batch, round(plan.mean_context) or plan.load.input_len)
+        return {
+            "decode": timer.breakdown(decode),
+            "prefill": timer.breakdown(Batch(chunks=(Chunk(plan.load.input_len),))),
+        }
+
+
+def solve(job: Job, gpu: Cards | None = None) -> Solution:
+    """On the best of the cards in `gpu`, or else on that of the newest stored profile."""
+    named = [newest_profile_name()] if gpu is None else [gpu] if isinstance(gpu, str | Calibration) else gpu
+    if not named:
+        raise InputError("Name at least one GPU.")
+    cards = [calibrate(card) if isinstance(card, str) else card for card in named]
+    notes = ["No --gpu was given, so this uses your newest profile."] if gpu is None else []
+    return _Planner(job, notes).solve(cards)
+
+
+class _Planner:
+    def __init__(self, job: Job, notes: list[str]) -> None:
+        setup, sizing, prices = job.setup, job.sizing, job.prices
         if setup.weights and sizing.precisions:
             raise InputError("Give --weights for one precision, or --precisions to search several, not both.")
         if sizing.objective == "cost" and prices.gpu_hour is None:
             raise InputError("To find the lowest cost, give the price of a GPU-hour: --price.")
-        self.setup, self.targets, self.sizing, self.prices = setup, targets, sizing, prices
-        self.notes: list[str] = []
-        self.models = [load_model(model, weights) for weights in sizing.precisions or (setup.weights,)]
-        self.scenarios = [self._with_lengths(workload) for workload in scenarios]
-        if self._searches and any((workload.requests or 0) > MAX_REQUESTS_IN_A_SEARCH for workload in scenarios):
+        self.job, self.setup, self.sizing, self.notes = job, setup, sizing, notes
+        self.models = [load_model(job.model, weights) for weights in job.precisions]
+        self.scenarios = [self._with_lengths(workload) for workload in job.scenarios]
+        self._searches = job.has_goal and not sizing.replicas
+        if self._searches and any((workload.requests or 0) > MAX_REQUESTS_IN_A_SEARCH for workload in job.scenarios):
             raise InputError(
                 f"A fleet search simulates the run many times, so --requests is at most {MAX_REQUESTS_IN_A_SEARCH:,}."
                 " Leave it out, or give --replicas."
             )
-        self.search = Search(self.scenarios, targets, sizing)
+        self.search = FleetSearch(replace(job, scenarios=self.scenarios))
         self.constants = engine_constants(find_engine(setup.engine, setup.engine_version))
 
-    def plan(self, cards: Sequence[Calibration], sweep: bool) -> Plan:
+    def solve(self, cards: Sequence[Calibration]) -> Solution:
         best, *others = self.search.rank(self._candidates(cards))
         replica, workload = best.candidate.replica, best.binding
         deployment, calibration, memory = replica.deployment, replica.calibration, replica.memory
@@ -54,8 +85,8 @@ class Planner:
         binding = scenarios[self.scenarios.index(workload)]
         fleet = self._fleet(best, others)
         overheads = "none" if calibration.source == "spec" else self.constants.origin
-        warnings = caveats(replica, self.scenarios, self.targets, fleet, binding.forecast)
-        return Plan(
+        warnings = caveats(replica, self.scenarios, self.job.targets, fleet, binding.forecast)
+        plan = Plan(
             **asdict(binding.forecast),
             model=deployment.model.name,
             estimated=bool(deployment.model.estimated),
@@ -66,7 +97,7 @@ class Planner:
                 source=calibration.source, description=calibration.description, engine_overheads=overheads
             ),
             load=binding.load,
-            targets=self.targets,
+            targets=self.job.targets,
             max_model_len=deployment.max_model_len,
             memory=memory,
             requests_that_fit=replica.requests_that_fit(workload),
@@ -75,17 +106,13 @@ class Planner:
             scenarios=scenarios,
             fleet=fleet,
             cost=self._cost(replica, fleet, scenarios[0]),
-            sweep=_sweep(replica, workload) if sweep else [],
-            launch=launch(deployment, memory, workload, best.serving, self.sizing),
+            sweep=_sweep(replica, workload) if self.job.sweep else [],
+            launch=instructions(deployment, memory, workload, best.serving, self.sizing),
             problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
             notes=list(dict.fromkeys(self.notes)),
             warnings=list(dict.fromkeys([*self.constants.warnings, *warnings])),
         )
-
-    @property
-    def _searches(self) -> bool:
-        has_goal = self.targets.limits or any(workload.design_rate for workload in self.scenarios)
-        return bool(has_goal) and not self.sizing.replicas
+        return Solution(plan, best.candidate)
 
     def _with_lengths(self, workload: Workload) -> Workload:
         """Fills in any length that was not given, within the context that the model and the set-up allow."""
@@ -109,10 +136,11 @@ class Planner:
 
     def _candidates(self, cards: Sequence[Calibration]) -> list[Candidate]:
         candidates, refusals = [], []
-        for card, price in zip(cards, self.prices.for_cards(len(cards)), strict=True):
+        for card, price in zip(cards, self.job.prices.for_cards(len(cards)), strict=True):
+            timings = card.datasheet() if self.job.spec else card
             for model in self.models:
                 try:
-                    candidates += [Candidate(replica, price) for replica in self._replicas(model, card)]
+                    candidates += [Candidate(replica, card, price) for replica in self._replicas(model, timings)]
                 except InfeasibleError as refusal:
                     refusals.append(refusal)
         if not candidates:
@@ -120,18 +148,18 @@ class Planner:
         self.notes += map(str, refusals)
         return candidates
 
-    def _replicas(self, model: Model, card: Calibration) -> list[Replica]:
+    def _replicas(self, model: Model, card: Calibration) -> list[ReplicaModel]:
         deployment = self.setup.deploy(model, card.gpu, max(workload.longest for workload in self.scenarios))
         if (mean := max(workload.mean_length for workload in self.scenarios)) > deployment.max_model_len:
             limit = "--max-model-len" if self.setup.max_model_len else "the model's trained length"
             raise InputError(f"Prompt plus reply is {mean:,} tokens, but {limit} is {deployment.max_model_len:,}.")
         if self._searches:
-            layouts = layouts_to_search(deployment, self.setup, self.sizing.gpus_per_node)
+            layouts = layouts_to_search(deployment, self.sizing.gpus_per_node)
         else:
-            layouts = [smallest_layout_for_nodes(deployment, self.setup, self.sizing.gpus_per_node)]
-        return [Replica(layout, card, self.constants.overheads) for layout in layouts]
+            layouts = [smallest_layout_for_nodes(deployment, self.sizing.gpus_per_node)]
+        return [ReplicaModel(layout, card, self.constants.overheads) for layout in layouts]
 
-    def _scenario(self, replica: Replica, workload: Workload, replicas: int) -> Scenario:
+    def _scenario(self, replica: ReplicaModel, workload: Workload, replicas: int) -> Scenario:
         load = Load(
             name=workload.name,
             input_len=round(workload.mean_input),
@@ -164,19 +192,17 @@ class Planner:
             runners_up=[self._option(sized) for sized in shown],
         )
 
-    def _option(self, sized: Sized) -> Option:
+    def _option(self, sized: Sized) -> FleetOption:
         replica, price, workload = sized.candidate.replica, sized.candidate.price, sized.binding
         deployment, replicas = replica.deployment, sized.serving + self.sizing.spare
         served = replica.serve(workload, sized.serving)
         layout = Layout(
             gpu=deployment.gpu.id,
             gpu_name=deployment.gpu.name,
-            tp=deployment.tp,
-            pp=deployment.pp,
-            expert_parallel=deployment.expert_parallel,
+            **asdict(deployment.parallelism),
             weights=deployment.model.weights,
         )
-        return Option(
+        return FleetOption(
             layout=layout,
             source=replica.calibration.source,
             replicas=replicas,
@@ -188,14 +214,14 @@ class Planner:
             tpot_ms=served.latency("tpot_ms", replica.error.tpot),
         )
 
-    def _cost(self, replica: Replica, fleet: Fleet, first: Scenario) -> Cost | None:
+    def _cost(self, replica: ReplicaModel, fleet: Fleet, first: Scenario) -> Cost | None:
         """The first scenario is taken to be the usual one. Retries and cancelled tokens are paid for either way."""
         if fleet.cost_per_hour is None:
             return None
         usual, forecast = self.scenarios[0], first.forecast
         return price_fleet(
             fleet.cost_per_hour,
-            self.prices,
+            self.job.prices,
             rate=min(usual.usual_rate or math.inf, forecast.requests_per_s),
             capacity=fleet.replicas * replica.capacity(usual),
             input_len=usual.mean_input,
@@ -203,7 +229,7 @@ class Planner:
         )
 
 
-def _sweep(replica: Replica, workload: Workload) -> list[SweepPoint]:
+def _sweep(replica: ReplicaModel, workload: Workload) -> list[SweepPoint]:
     """Doubles the clients until one point past the most that can run at once."""
     no_arrivals = {"rate": None, "peak_rate": None, "burst": 0, "burstiness": 1.0, "retries": 0.0, "growth": 0.0}
     points = []

@@ -3,22 +3,33 @@
 import math
 from functools import cache, cached_property
 
-from ...catalog.schedulers import ErrorRange, Overheads, find_error_range, find_policy
+from ...catalog.overheads import ErrorRange, Overheads, find_error_range
 from ..calibration import Calibration
-from ..engines.budget import Deployment, budget
+from ..engines.budget import budget
+from ..engines.setup import Deployment
 from ..engines.steptimes import StepTimes
-from ..simulation.replica import Server, Simulation
-from ..step.stepper import Batch, Chunk, Stepper
+from ..simulation import clock
+from ..simulation.replica import Server, Totals
+from ..step.stepper import Batch, Chunk, StepTimer
+from ..workload.metrics import Metrics, Throughput
+from ..workload.targets import Targets
 from ..workload.traffic import Source, Traffic
 from ..workload.workload import Workload
-from .forecast import Forecast, Served, Throughput
+from .answer import Forecast
 from .resources import joules_per_token, limiting_resource, typical_steps
 
 _USUAL_STEP = Batch(16, 1024, (Chunk(1024),))
 _MUCH_BORROWED = 0.25  # of a step's time
+_LEAST_IDLE_SHARE = 0.05
 
 
-class Replica:
+class Served(Metrics):
+    def __init__(self, traffic: Traffic, totals: Totals) -> None:
+        super().__init__(traffic)
+        self.totals = totals
+
+
+class ReplicaModel:
     """Each simulation is remembered, since a fleet search asks for the same one many times."""
 
     def __init__(self, deployment: Deployment, calibration: Calibration, overheads: Overheads) -> None:
@@ -26,21 +37,23 @@ class Replica:
         self.calibration = calibration
         self.overheads = Overheads() if calibration.spec else overheads
         self.memory = budget(deployment)
-        self.gpus = deployment.tp * deployment.pp
-        layout = deployment.tp, deployment.pp, deployment.expert_parallel
-        self.stepper = Stepper(deployment.model, calibration, *layout, deployment.kv_dtype, self.overheads.routing_skew)
+        self.gpus = deployment.parallelism.gpus
+        self.parallelism, skew = deployment.parallelism, self.overheads.routing_skew
+        self.stepper = StepTimer(deployment.model, calibration, self.parallelism, deployment.setup.kv_dtype, skew)
         self.times = StepTimes(self.stepper, self.overheads)
-        self.serve = cache(self._serve)
+        self._served: dict[tuple[Workload, int, float], Served] = {}
         self.serve_alone = cache(self._serve_alone)
         self.capacity = cache(self._capacity)
         self._server = cache(self._server_for)
 
     def __str__(self) -> str:
         deployment = self.deployment
-        return f"{deployment.gpu.id}, {deployment.model.weights}, TP {deployment.tp}, PP {deployment.pp}"
+        return f"{deployment.gpu.id}, {deployment.model.weights}, TP {self.parallelism.tp}, PP {self.parallelism.pp}"
 
-    def at_datasheet_peaks(self) -> "Replica":
-        return self if self.calibration.spec else Replica(self.deployment, self.calibration.datasheet(), Overheads())
+    def at_datasheet_peaks(self) -> "ReplicaModel":
+        return (
+            self if self.calibration.spec else ReplicaModel(self.deployment, self.calibration.datasheet(), Overheads())
+        )
 
     @cached_property
     def error(self) -> ErrorRange:
@@ -56,7 +69,7 @@ class Replica:
     @property
     def is_unchecked_layout(self) -> bool:
         """The benchmarks behind the error ranges all used plain tensor parallelism."""
-        return self.deployment.pp > 1 or self.deployment.expert_parallel
+        return self.parallelism.pp > 1 or self.parallelism.expert_parallel
 
     @property
     def caveats(self) -> list[str]:
@@ -84,7 +97,7 @@ class Replica:
         tokens = rate * served.mean_reply
         # Short of saturation, an open loop delivers what is asked of it, whatever the error in step times.
         low, high = (min(1, ratio / load) * max(load, 1) if load else ratio for ratio in error.throughput)
-        steps = typical_steps(totals, workload, self.deployment.pp)
+        steps = typical_steps(totals, workload, self.parallelism.pp)
         decodes = min(served.traffic.clients or steps.batch, self.most_running(workload))
         decode_seconds = self.times.seconds(decodes, steps.context, ())
         pool = self.memory.kv_pool_bytes
@@ -108,16 +121,30 @@ class Replica:
             joules_per_token=joules_per_token(totals, steps, self.times),
         )
 
-    def _serve(self, workload: Workload, replicas: int, headroom: float = 1.0) -> Served:
-        """`headroom` multiplies the rate of an open loop."""
+    def serve(self, workload: Workload, replicas: int) -> Served:
+        if (key := (workload, replicas, 1.0)) not in self._served:
+            self._served[key] = self._run(workload, self._traffic(*key))
+        return self._served[key]
+
+    def meets(self, targets: Targets, workload: Workload, replicas: int, headroom: float = 1.0) -> bool:
+        """`headroom` multiplies the rate of an open loop. A run ends as soon as a target is lost."""
+        if (key := (workload, replicas, headroom)) not in self._served:
+            traffic = self._traffic(*key)
+            is_lost = targets.watch(traffic.requests[traffic.scored])
+            if (totals := clock.serve(self._server(workload.shared_prefix), traffic, is_lost)) is None:
+                return False
+            self._served[key] = Served(traffic, totals)
+        return not targets.misses(self._served[key])
+
+    def _traffic(self, workload: Workload, replicas: int, headroom: float) -> Traffic:
         source = self._source(workload, replicas)
         if not workload.design_rate:
-            return self._run(workload, source.closed_loop(math.ceil(workload.clients / replicas)))
+            return source.closed_loop(math.ceil(workload.clients / replicas))
         rate = headroom * workload.design_rate / replicas
         alone = workload.mean_output * self.times.seconds(1, workload.mean_length, ())
-        idle_share = max(0.05, 1 - rate / self.capacity(workload))
+        idle_share = max(_LEAST_IDLE_SHARE, 1 - rate / self.capacity(workload))
         in_flight = min(self.most_running(workload), math.ceil(rate * alone / idle_share))
-        return self._run(workload, source.open_loop(rate, in_flight))
+        return source.open_loop(rate, in_flight)
 
     def _serve_alone(self, workload: Workload) -> Served:
         """One request at a time: what no number of replicas can improve on."""
@@ -131,8 +158,9 @@ class Replica:
         return Source(workload, replicas, self.deployment.max_model_len, self.memory.kv_pool_tokens)
 
     def _run(self, workload: Workload, traffic: Traffic) -> Served:
-        simulation = Simulation(self._server(workload.shared_prefix), traffic.requests, traffic.clients)
-        return Served(traffic, simulation.run(until=traffic.scored.stop))
+        totals = clock.serve(self._server(workload.shared_prefix), traffic)
+        assert totals
+        return Served(traffic, totals)
 
     def _server_for(self, shared_prefix: int) -> Server:
         memory = self.memory
@@ -146,7 +174,7 @@ class Replica:
             ),
             max_sequences=memory.max_num_seqs,
             max_tokens=memory.max_num_batched_tokens,
-            policy=find_policy(self.deployment.engine),
-            microbatches=self.deployment.pp,
+            policy=self.deployment.engine.sheet.policy,
+            microbatches=self.parallelism.pp,
             intake_seconds=self.overheads.request_ms / 1e3,
         )

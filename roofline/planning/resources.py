@@ -10,7 +10,7 @@ from ..profiles.datasheet import ideal_times
 from ..simulation.replica import Totals
 from ..step.stepper import Batch, Chunk
 from ..workload.workload import Workload
-from .forecast import Limit
+from .answer import Limit
 
 _OFTEN_BLOCKED = 0.1  # of the time, a request waited for room
 

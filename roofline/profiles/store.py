@@ -1,6 +1,6 @@
 """Profiles on disk: the user's store, and those that ship with roofcast."""
 
-import secrets
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -76,7 +76,7 @@ def store_folder() -> Path:
 def new_profile_path(device: Device) -> Path:
     """A name in the store that no other probe will pick, even one started in the same second on another host."""
     card = device.gpu_id or ("cpu" if device.kind == "cpu" else slug(device.name)[:60] or "gpu")
-    return store_folder() / f"{card}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}.json"
+    return store_folder() / f"{card}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}.json"
 
 
 def stored_profiles() -> list[Stored]:

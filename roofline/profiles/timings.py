@@ -1,7 +1,6 @@
-"""Timings as a CSV table, which `show --csv` writes and `calibrate` reads, and profiles built from such tables."""
+"""Timings as a CSV table, which `show --csv` writes and `calibrate` reads."""
 
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,9 +9,9 @@ import msgspec
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import MIB
-from ...catalog.tables import Row, column_key, open_table, to_csv
+from ...catalog.tables import CsvRow, column_key, open_table, to_csv
 from ..operations import Operation, SmallKernel
-from .profile import Device, Measurement, Profile, Source, Timing
+from .profile import Measurement, Source, Timing
 from .validity import measurement_problem
 
 MOST_TIMINGS = 50_000
@@ -66,26 +65,7 @@ def timings_csv(measurements: Iterable[Measurement]) -> str:
     return to_csv([*COLUMNS, *used, "source"], rows)
 
 
-def merged(device: Device, profiles: Sequence[Profile], timings: Sequence[Measurement]) -> Profile:
-    """One profile from several, and from timings made elsewhere.
-
-    For an operation and dtype that was probed, published rows stay as further providers only if they say how they
-    were timed.
-    """
-    rows = [*(row for profile in profiles for row in profile.measurements), *timings]
-    probed = {(row.op.name, row.op.dtype) for row in rows if row.source == "probed"}
-    kept = (row for row in rows if row.source == "probed" or row.timing or (row.op.name, row.op.dtype) not in probed)
-    return Profile(
-        created=datetime.now(UTC).replace(microsecond=0),
-        device=device,
-        measurements=list(dict.fromkeys(kept)),
-        skips=list(dict.fromkeys(skip for profile in profiles for skip in profile.skips)),
-        warnings=list(dict.fromkeys(warning for profile in profiles for warning in profile.warnings)),
-        credits=list(dict.fromkeys(credit for profile in profiles for credit in profile.credits)),
-    )
-
-
-def _measurement(row: Row) -> Measurement:
+def _measurement(row: CsvRow) -> Measurement:
     microseconds = row.number("us")
     if microseconds is None:
         raise row.error("us is empty. If the file is not truncated, fill it in or delete the row.")
@@ -105,7 +85,7 @@ def _measurement(row: Row) -> Measurement:
     return measurement
 
 
-def _operation(row: Row) -> Operation:
+def _operation(row: CsvRow) -> Operation:
     name, dtype = _word(row, "op"), _word(row, "dtype")
     if not (name and dtype):
         raise row.error(f"{'dtype' if name else 'op'} is empty.")
@@ -119,7 +99,7 @@ def _operation(row: Row) -> Operation:
     return operation
 
 
-def _shape_cell(row: Row, column: str) -> object:
+def _shape_cell(row: CsvRow, column: str) -> object:
     if column == "gated":
         return {"true": True, "false": False}.get(_word(row, column))
     if column in _WORDS:
@@ -127,7 +107,7 @@ def _shape_cell(row: Row, column: str) -> object:
     return row.number(column) if column == "skew" else row.integer(column)
 
 
-def _word(row: Row, column: str) -> Any:
+def _word(row: CsvRow, column: str) -> Any:
     """The cell as one of its column's words, whatever its case and hyphens, or None."""
     if not (cell := row.text(column)):
         return None

@@ -12,7 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ...catalog.schedulers import Policy
+from ...catalog.engines import Policy
+from ..workload.request import Request
+from .pool import KvPool
 
 Chunk = tuple[int, int]  # the prompt tokens to compute, and the tokens already in the cache before them
 StepTime = Callable[[int, float, Sequence[Chunk]], float]  # of decoding sequences, their mean context, and chunks
@@ -33,24 +35,6 @@ class Server:
     intake_seconds: float = 0.0  # the front end takes in one request at a time
 
 
-@dataclass(slots=True, eq=False)
-class Request:
-    prompt: int
-    reply: int
-    sent: float = 0.0
-    cached: int = 0  # leading prompt tokens that the prefix cache supplies
-    # The simulation fills in the rest.
-    queued: float = math.nan
-    started: float = math.nan
-    first_token: float = math.nan
-    finished: float = math.nan
-    generated: int = 0  # like `held`, as of the step at which it `joined` the decoding batch
-    computed: int = 0
-    held: int = 0
-    growth: int = 0  # bytes a step: the blocks that its reply will take, spread evenly
-    joined: int = 0
-
-
 @dataclass(slots=True)
 class Totals:
     """What the server did. The integrals are over busy time."""
@@ -69,53 +53,54 @@ class Totals:
     seconds_short_of_slots: float = 0.0
 
 
-class Simulation:
-    """Serves `requests` at their `sent` times or, given `clients`, each as soon as a client is free."""
+class Replica:
+    """Requests are submitted in order of time. Its clock moves only when it is stepped."""
 
-    def __init__(self, server: Server, requests: Sequence[Request], clients: int | None = None) -> None:
+    def __init__(self, server: Server) -> None:
         self.server = server
-        self.requests = requests
+        self.pool = KvPool(server.pool, server.footprint, reserves_replies=not server.policy.preempts)
         self.totals = Totals()
         self.now = 0.0
-        self.pool_used = 0
+        self.unfinished = 0
         self._arriving: deque[Request] = deque()
         self._waiting: deque[Request] = deque()
         self._prefilling: Request | None = None  # the one whose prompt the last step left unfinished
         self._decoding: dict[int, Request] = {}  # by ticket, oldest first
         self._finishing: list[tuple[int, int]] = []  # a heap of (step, ticket)
-        self._tickets = self._step = self._context = self._growth = 0
+        self._tickets = self._step = self._context = 0
         self._intake_free = self._last_step_began = 0.0
         self._obstacle: _Obstacle | None = None
-        self._unsent = deque(requests[clients:] if clients else ())
-        for request in requests[:clients]:
-            self._send(request, request.sent)
 
-    def run(self, until: int | None = None) -> Totals:
-        """Runs until the first `until` requests have finished; those after them only keep up the load."""
-        for request in self.requests[:until]:
-            while math.isnan(request.finished):
-                self._advance()
-        return self.totals
+    def submit(self, request: Request, time: float) -> None:
+        request.sent = time
+        request.queued = self._intake_free = max(time, self._intake_free) + self.server.intake_seconds
+        self._arriving.append(request)
+        self.unfinished += 1
 
-    def _advance(self) -> None:
+    def run_until(self, time: float) -> list[Request]:
+        """Up to the end of the step that is under way at `time`. Gives the requests that ended."""
+        finished: list[Request] = []
+        while self.unfinished and self.now < time:
+            finished += self.step(until=time)
+        return finished
+
+    def step(self, until: float = math.inf) -> Sequence[Request]:
+        """To its next event, with a request unfinished. Gives those that ended. Another may come at `until`."""
         # An engine that overlaps host and device chose this step's batch while the last one ran.
         horizon = self._last_step_began if self.server.policy.overlaps else self.now
         while self._arriving and self._arriving[0].queued <= horizon:
             self._waiting.append(self._arriving.popleft())
-        while self.pool_used + self._growth > self.server.pool:
+        pool = self.pool
+        while pool.used + pool.growth > pool.capacity:
             self._preempt()
         self._obstacle = None
         if (self._prefilling or self._waiting) and (batch := self._choose_prefills()):
             self._prefill(batch)
         elif self._decoding:
-            self._decode_stretch()
+            self._decode_stretch(self._arriving[0].queued if self._arriving else until)
         else:
             self.now = self._last_step_began = max(self.now, self._arriving[0].queued)
-
-    def _send(self, request: Request, time: float) -> None:
-        request.sent = time
-        request.queued = self._intake_free = max(time, self._intake_free) + self.server.intake_seconds
-        self._arriving.append(request)
+        return self._retire() if self._finishing and self._finishing[0][0] <= self._step else ()
 
     def _choose_prefills(self) -> list[tuple[Request, Chunk]]:
         """First come, first served, within the token budget."""
@@ -140,20 +125,15 @@ class Simulation:
         return batch
 
     def _admit(self, request: Request, running: int) -> bool:
-        server = self.server
-        if running >= server.max_sequences:
+        if running >= self.server.max_sequences:
             self._obstacle = "sequence limit"
             return False
-        final = server.footprint(request.prompt + request.reply)
-        held = server.footprint(request.prompt + request.generated) if server.policy.preempts else final
-        if self.pool_used + self._growth + held > server.pool or final > server.pool:
+        if not self.pool.admit(request):
             if not running:
                 raise ValueError(f"a request of {request.prompt + request.reply} tokens can never fit the pool")
             self._obstacle = "KV pool"
             return False
         self._waiting.popleft()
-        self.pool_used += held
-        request.held, request.growth = held, (final - held) // (request.reply - request.generated)
         request.computed = request.cached
         if math.isnan(request.started):
             request.started = self.now
@@ -173,7 +153,6 @@ class Simulation:
             self.totals.prefill_tokens += steps * tokens
             if cached + tokens == request.prompt + request.generated:
                 self._start_decoding(request)
-        self._retire()
 
     def _repeat(self, request: Request, chunks: list[Chunk], decodes: int) -> tuple[int, list[Chunk]]:
         """One prompt fills this step. Gives how many such steps run in a row, and the chunks of the middle one."""
@@ -186,19 +165,17 @@ class Simulation:
 
     def _steps_with_this_batch(self) -> int:
         """Until a reply ends or the pool fills."""
-        steps = self._finishing[0][0] - self._step
-        return min(steps, (self.server.pool - self.pool_used) // self._growth) if self._growth else steps
+        return self.pool.steps_that_fit(self._finishing[0][0] - self._step)
 
-    def _decode_stretch(self) -> None:
+    def _decode_stretch(self, next_arrival: float) -> None:
         """Jumps to the next event: a reply ends, the pool fills, or a request arrives."""
         server, decodes = self.server, len(self._decoding)
         context = self._context / decodes
         steps = self._steps_with_this_batch()
-        if steps > 1 and self._arriving and not self._waiting:
-            until_arrival = (self._arriving[0].queued - self.now) / server.step_time(decodes, context, ())
+        if steps > 1 and next_arrival < math.inf and not self._waiting:
+            until_arrival = (next_arrival - self.now) / server.step_time(decodes, context, ())
             steps = max(1, min(steps, math.ceil(until_arrival) + server.policy.overlaps))
         self._elapse(steps, server.step_time(decodes, context + (steps - 1) / 2, ()), decodes)
-        self._retire()
 
     def _elapse(self, steps: int, step_seconds: float, decodes: int) -> None:
         seconds, totals = steps * step_seconds, self.totals
@@ -206,17 +183,16 @@ class Simulation:
         self._last_step_began = self.now - step_seconds
         grown = 0
         if decodes:
-            grown = steps * self._growth
+            grown = self.pool.grow(steps)
             self._step += steps
             self._context += steps * decodes
-            self.pool_used += grown
             totals.output_tokens += steps * decodes
         totals.busy_seconds += seconds
         totals.batch_integral += seconds * len(self._decoding)
         totals.context_integral += seconds * (self._context - steps * decodes / 2)
-        totals.pool_integral += seconds * (self.pool_used - grown / 2)
-        if self.pool_used > totals.peak_pool:
-            totals.peak_pool = self.pool_used
+        totals.pool_integral += seconds * ((used := self.pool.used) - grown / 2)
+        if used > totals.peak_pool:
+            totals.peak_pool = used
         if self._obstacle == "KV pool":
             totals.seconds_short_of_pool += seconds
         elif self._obstacle:
@@ -230,25 +206,27 @@ class Simulation:
         request.joined = self._step
         self.totals.output_tokens += 1
         self._context += request.prompt + request.generated
-        self._growth += request.growth
+        self.pool.start_growing(request)
         self._tickets += 1
         self._decoding[self._tickets] = request
         heapq.heappush(self._finishing, (self._step + request.reply - request.generated, self._tickets))
 
-    def _retire(self) -> None:
+    def _retire(self) -> list[Request]:
+        finished = []
         while self._finishing and self._finishing[0][0] <= self._step:
             # A preempted request leaves its old ticket in the heap.
             if request := self._decoding.pop(heapq.heappop(self._finishing)[1], None):
                 self._release(request)
                 request.finished = self.now
-                if self._unsent:
-                    self._send(self._unsent.popleft(), self.now)
+                finished.append(request)
+        self.unfinished -= len(finished)
+        return finished
 
     def _preempt(self) -> None:
         """The newest request gives up its blocks and goes back to the head of the queue, to be recomputed."""
         if self._prefilling:
             request, self._prefilling = self._prefilling, None
-            self.pool_used -= request.held
+            self.pool.release(request, steps_grown=None)
         else:
             request = self._decoding.popitem()[1]
             self._release(request)
@@ -259,6 +237,5 @@ class Simulation:
     def _release(self, request: Request) -> None:
         steps = self._step - request.joined
         request.generated += steps
-        self.pool_used -= request.held + steps * request.growth
+        self.pool.release(request, steps)
         self._context -= request.prompt + request.generated
-        self._growth -= request.growth

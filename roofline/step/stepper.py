@@ -10,10 +10,11 @@ from ...catalog.dtypes import MATH_UNIT, Dtype
 from ...catalog.models import Layer, Model
 from ..calibration import Calibration, Provenance
 from ..operations import PROBE_ROUTING_SKEW, Gemm, Operation
-from ..parallel.sharding import GPUS_PER_HOST, Stage, shard
+from ..parallel.parallelism import GPUS_PER_HOST, ONE_GPU, Parallelism
+from ..parallel.sharding import Stage, shard
 from .forward import Chunk, Work, chunk_work, decode_work, handover_work, head_work, token_work
 
-__all__ = ["Batch", "Chunk", "Cost", "Stepper"]
+__all__ = ["Batch", "Chunk", "OperationTime", "StepTimer", "Stepper"]
 
 # Timed alone, a tiny kernel repeats with its code and parameters cached. Between others it takes about this long.
 SHORTEST_KERNEL = 2.5e-6
@@ -44,7 +45,7 @@ class Batch(msgspec.Struct, frozen=True):
         return self.decodes + sum(chunk.count for chunk in self.chunks)
 
 
-class Cost(msgspec.Struct, frozen=True):
+class OperationTime(msgspec.Struct, frozen=True):
     name: str
     op: Operation
     count: int
@@ -52,7 +53,7 @@ class Cost(msgspec.Struct, frozen=True):
     source: Provenance
 
 
-class Stepper:
+class StepTimer:
     """Times batches of one model on one group of GPUs. `routing_skew` is the Zipf exponent of experts' popularity.
 
     A pass is the sum of four remembered parts, for callers that keep tables of their own: `token_seconds`,
@@ -63,18 +64,16 @@ class Stepper:
         self,
         model: Model,
         calibration: Calibration,
-        tp: int = 1,
-        pp: int = 1,
-        expert_parallel: bool = False,
+        parallelism: Parallelism = ONE_GPU,
         kv_dtype: Dtype | None = None,
         routing_skew: float = PROBE_ROUTING_SKEW,
     ) -> None:
         self.model = model
         self.calibration = calibration
-        self.tp = tp
+        self.parallelism, self.tp = parallelism, parallelism.tp
         self.routing_skew = routing_skew
         self.kv_dtype = model.cache_dtype(kv_dtype)
-        self.stages = shard(model, tp, pp, expert_parallel)
+        self.stages = shard(model, parallelism)
         self._kinds = list(Counter(layer for stage in self.stages for layer in stage.layers).items())
         self.token_seconds = lru_cache(_REMEMBERED)(self._token_seconds)
         self.head_seconds = lru_cache(_REMEMBERED)(self._head_seconds)
@@ -86,7 +85,7 @@ class Stepper:
         attention = self.decode_seconds(batch.decodes, batch.context) + sum(map(self.chunk_seconds, batch.chunks))
         return self.token_seconds(batch.tokens) + self.head_seconds(batch.sequences) + attention
 
-    def breakdown(self, batch: Batch) -> list[Cost]:
+    def breakdown(self, batch: Batch) -> list[OperationTime]:
         """`seconds`, operation by operation."""
         counts: Counter[Work] = Counter()
         for layer, count in self._kinds:
@@ -94,7 +93,7 @@ class Stepper:
                 counts[work] += count
         counts.update(work for stage in self.stages for work in self._exit_work(stage, batch))
         seconds, source = self._in_a_step, self.calibration.source_of
-        return [Cost(name, op, count, count * seconds(op), source(op)) for (name, op), count in counts.items()]
+        return [OperationTime(name, op, count, count * seconds(op), source(op)) for (name, op), count in counts.items()]
 
     def joules(self, batch: Batch) -> float | None:
         """Over all the GPUs while they work, if the card's power was measured."""
@@ -168,6 +167,22 @@ class Stepper:
     def _in_a_step(self, op: Operation) -> float:
         seconds = self.calibration.seconds(op)
         return seconds if self.calibration.spec else max(seconds, SHORTEST_KERNEL)
+
+
+class Stepper(StepTimer):
+    """For programs, with the parallelism spelt out."""
+
+    def __init__(
+        self,
+        model: Model,
+        calibration: Calibration,
+        tp: int = 1,
+        pp: int = 1,
+        expert_parallel: bool = False,
+        kv_dtype: Dtype | None = None,
+        routing_skew: float = PROBE_ROUTING_SKEW,
+    ) -> None:
+        super().__init__(model, calibration, Parallelism(tp, pp, expert_parallel), kv_dtype, routing_skew)
 
 
 def _kind(op: Operation) -> str:

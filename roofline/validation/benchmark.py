@@ -8,20 +8,19 @@ import msgspec
 
 from ...catalog.errors import InputError, RoofcastError
 from ...catalog.models import load_model
-from ...catalog.schedulers import Overheads
+from ...catalog.overheads import Overheads
 from ..calibration import Calibration, calibrate
-from ..engines.budget import Deployment
 from ..engines.fitted import engine_constants
-from ..planning.forecast import Latency, Throughput
+from ..engines.setup import Deployment, Setup
 from ..planning.layouts import smallest_layout
-from ..planning.replica_model import Replica
-from ..planning.setup import Setup
-from .results import Means, Run
+from ..planning.replica_model import ReplicaModel
+from ..workload.metrics import Latency, Throughput
+from .results import Means, MeasuredRun
 
 _WILDLY_OFF = 2.0
 
 
-class Comparison(msgspec.Struct, frozen=True):
+class Agreement(msgspec.Struct, frozen=True):
     measured: float
     predicted: float
     low: float
@@ -38,26 +37,26 @@ class Validation(msgspec.Struct, frozen=True, kw_only=True):
     rate: float | None
     calibration: str
     engine_overheads: str
-    metrics: dict[str, Comparison]  # of those that were measured
+    metrics: dict[str, Agreement]  # of those that were measured
     warnings: list[str]
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    run: Run
+    run: MeasuredRun
     deployment: Deployment
     calibration: Calibration
     assumed: tuple[str, ...] = ()
 
     def predict(self, overheads: Overheads) -> Means:
-        served = Replica(self.deployment, self.calibration, overheads).serve(self.run.workload, 1)
+        served = ReplicaModel(self.deployment, self.calibration, overheads).serve(self.run.workload, 1)
         latencies = served.statistic("ttft_ms", "mean"), served.statistic("tpot_ms", "mean")
         return Means(*latencies, served.requests_per_s * served.mean_reply)
 
     def validate(self) -> Validation:
         deployment, workload = self.deployment, self.run.workload
         constants = engine_constants(deployment.engine)
-        replica = Replica(deployment, self.calibration, constants.overheads)
+        replica = ReplicaModel(deployment, self.calibration, constants.overheads)
         forecast = replica.forecast(workload, 1)
         measured = msgspec.structs.asdict(self.run.measured)
         metrics = {name: _compare(value, getattr(forecast, name)) for name, value in measured.items() if value}
@@ -79,7 +78,7 @@ class Benchmark:
         )
 
 
-def benchmark_of(run: Run, given: Mapping[str, Any]) -> Benchmark:
+def benchmark_of(run: MeasuredRun, given: Mapping[str, Any]) -> Benchmark:
     """`given` holds `model`, `gpu` and fields of Setup. It outranks the file; between them they must name both."""
     facts = run.server | dict(given)
     if lacking := [f"--{name}" for name in ("model", "gpu") if name not in facts]:
@@ -91,7 +90,7 @@ def benchmark_of(run: Run, given: Mapping[str, Any]) -> Benchmark:
         setup = msgspec.convert(facts, Setup, strict=False)
         calibration = calibrate(str(facts["gpu"]))
         deployment = setup.deploy(load_model(str(facts["model"]), setup.weights), calibration.gpu, run.workload.longest)
-        deployment = smallest_layout(deployment, setup)
+        deployment = smallest_layout(deployment)
     except msgspec.ValidationError as error:
         raise InputError(f"{run.workload.name} states an impossible set-up: {error}.") from error
     except RoofcastError as error:
@@ -100,10 +99,14 @@ def benchmark_of(run: Run, given: Mapping[str, Any]) -> Benchmark:
         raise InputError(
             f"{run.workload.name}: its requests exceed the context of {deployment.max_model_len:,} tokens."
         )
-    defaults = {"tp": deployment.tp, "engine": deployment.engine.name, "engine_version": deployment.engine.version}
+    defaults = {
+        "tp": deployment.parallelism.tp,
+        "engine": deployment.engine.name,
+        "engine_version": deployment.engine.version,
+    }
     assumed = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in defaults.items() if name not in facts)
     return Benchmark(run, deployment, calibration, (f"Assuming {assumed}: say if it was otherwise.",) * bool(assumed))
 
 
-def _compare(measured: float, forecast: Latency | Throughput) -> Comparison:
-    return Comparison(measured, forecast.mean, forecast.low, forecast.high, forecast.mean / measured - 1)
+def _compare(measured: float, forecast: Latency | Throughput) -> Agreement:
+    return Agreement(measured, forecast.mean, forecast.low, forecast.high, forecast.mean / measured - 1)

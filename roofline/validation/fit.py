@@ -1,13 +1,16 @@
 """Fits an engine's overheads to the user's benchmarks, and tests the fit on runs that it did not see."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ...catalog.errors import InputError
-from ...catalog.schedulers import Overheads, find_overheads
+from ...catalog.files import check_writable
+from ...catalog.overheads import Overheads
+from ..engines.fitted import fitted_path, save_fitted
 from .benchmark import Benchmark
 from .results import Means
 
@@ -25,6 +28,7 @@ _FREE = {
 _SCALE, _LEAST, _MOST = np.array(list(_FREE.values()), dtype=float).T
 _NOISE = np.array([0.1, 0.03, 0.05])  # between repeats of one benchmark, in each of Means' fields
 _ROUNDS = 4
+_SETTLED = 0.05  # a step this small, in each constant's usual movement, ends the fit
 _FOLDS = 5
 _POOR_ERROR = 0.25
 
@@ -43,6 +47,15 @@ class Fit(msgspec.Struct, frozen=True, kw_only=True):
         """Whether TPOT on runs left out is fair, and no worse than with the shipped constants, noise allowed for."""
         allowed = min(_POOR_ERROR, (self.error_shipped.tpot_ms or 0) + _NOISE[1])
         return bool((self.error_left_out.tpot_ms or 0) <= allowed)
+
+
+def fit_and_store(benchmarks: Sequence[Benchmark]) -> tuple[Fit, Path]:
+    """Later plans for that engine use the stored constants."""
+    engine = benchmarks[0].deployment.engine
+    check_writable(fitted_path(engine))
+    fit = fit_overheads(benchmarks)
+    save_fitted(engine, fit.overheads, len(benchmarks), fit.generalises)
+    return fit, fitted_path(engine)
 
 
 def fit_overheads(benchmarks: Sequence[Benchmark]) -> Fit:
@@ -72,7 +85,7 @@ class _Problem:
 
     def __init__(self, benchmarks: Sequence[Benchmark]) -> None:
         self.benchmarks = benchmarks
-        self.shipped = find_overheads(benchmarks[0].deployment.engine)
+        self.shipped = benchmarks[0].deployment.engine.sheet.overheads
         self.start = np.array([getattr(self.shipped, name) for name in _FREE])
         everything = np.arange(len(benchmarks))
         self.first_misses = self.misses(self.start, everything)
@@ -102,7 +115,7 @@ class _Problem:
             step = lsq_linear(
                 design, -residuals, bounds=((_LEAST - constants) / _SCALE, (_MOST - constants) / _SCALE)
             ).x
-            if abs(step).max() < 0.05:
+            if abs(step).max() < _SETTLED:
                 break
             constants = (constants + step * _SCALE).clip(_LEAST, _MOST)
         return min(tried, key=lambda attempt: attempt[0])[1]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_json
-from ..options import MAX_TOKENS
+from ..workload.limits import MAX_TOKENS
 from ..workload.trace import Trace
 from ..workload.trace_file import json_lines
 from ..workload.workload import Workload
@@ -45,7 +45,7 @@ class Means(msgspec.Struct, frozen=True):
     output_tok_s: float | None
 
 
-class Run(msgspec.Struct, frozen=True):
+class MeasuredRun(msgspec.Struct, frozen=True):
     """One benchmark. `server` holds whatever the file says of the set-up: `model`, `gpu` and fields of Setup."""
 
     workload: Workload
@@ -54,8 +54,8 @@ class Run(msgspec.Struct, frozen=True):
     unmodelled: tuple[str, ...] = ()  # what the server did that no forecast allows for
 
 
-def read_runs(path: Path) -> list[Run]:
-    runs: list[Run] = []
+def read_runs(path: Path) -> list[MeasuredRun]:
+    runs: list[MeasuredRun] = []
     documents = _documents(path)
     try:
         for document in documents:
@@ -79,7 +79,7 @@ def _documents(path: Path) -> list[Any]:
     return document if isinstance(document, list) else [document]
 
 
-def _runs_in(document: Any) -> list[Run]:
+def _runs_in(document: Any) -> list[MeasuredRun]:
     if _number(document, "mean_ttft_ms", "mean_tpot_ms", "output_throughput") or _find(document, "completed") == 0:
         return [_bench_serve(document)]
     if isinstance(benchmarks := _find(document, "benchmarks"), list):
@@ -91,7 +91,7 @@ def _runs_in(document: Any) -> list[Run]:
     raise InputError("this is not a result of vllm bench serve, SGLang's bench_serving, guidellm or aiperf.")
 
 
-def _bench_serve(result: dict[str, Any]) -> Run:
+def _bench_serve(result: dict[str, Any]) -> MeasuredRun:
     """SGLang's tool descends from vLLM's, and keeps its names."""
     completed = _required(result, "completed")
     rate, clients = _number(result, "request_rate"), _number(result, "max_concurrency")
@@ -109,7 +109,7 @@ def _bench_serve(result: dict[str, Any]) -> Run:
     if lengths := _lengths_of_each(result, workload.requests):
         workload = msgspec.structs.replace(workload, trace=lengths, input_len=None, output_len=None, length_spread=0.0)
     measured = Means(*(_number(result, key) for key in ("mean_ttft_ms", "mean_tpot_ms", "output_throughput")))
-    return Run(workload, measured, _server(result), _unmodelled(result))
+    return MeasuredRun(workload, measured, _server(result), _unmodelled(result))
 
 
 def _lengths_of_each(result: dict[str, Any], completed: int | None) -> Trace | None:
@@ -158,7 +158,7 @@ def _server(result: dict[str, Any]) -> dict[str, Any]:
     return {fact: value for fact, value in facts.items() if value not in (None, "auto", -1)}
 
 
-def _guidellm(benchmark: Any) -> Run:
+def _guidellm(benchmark: Any) -> MeasuredRun:
     def mean(metric: str) -> str:
         return f"metrics.{metric}.successful.mean"
 
@@ -177,10 +177,10 @@ def _guidellm(benchmark: Any) -> Run:
     # Its "time per output token" counts the first token too; everyone else's is its inter-token latency.
     metrics = ("time_to_first_token_ms", "inter_token_latency_ms", "output_tokens_per_second")
     model = _find(benchmark, "config.backend.model", "worker.backend_model")
-    return Run(workload, Means(*(_number(benchmark, mean(metric)) for metric in metrics)), _model_only(model))
+    return MeasuredRun(workload, Means(*(_number(benchmark, mean(metric)) for metric in metrics)), _model_only(model))
 
 
-def _aiperf(result: dict[str, Any]) -> Run:
+def _aiperf(result: dict[str, Any]) -> MeasuredRun:
     records = result.get("records", result)
 
     def milliseconds(*names: str) -> float | None:
@@ -206,7 +206,7 @@ def _aiperf(result: dict[str, Any]) -> Run:
         _number(records, "output_token_throughput.avg"),
     )
     models = _find(result, "input_config.endpoint.model_names")
-    return Run(workload, measured, _model_only(models[0] if models and isinstance(models, list) else None))
+    return MeasuredRun(workload, measured, _model_only(models[0] if models and isinstance(models, list) else None))
 
 
 def _workload(

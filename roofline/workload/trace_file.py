@@ -13,8 +13,8 @@ import numpy as np
 
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import GIB, open_text, read_json
-from ...catalog.tables import Row, column_key, open_table
-from ..options import MAX_TOKENS
+from ...catalog.tables import CsvRow, column_key, open_table
+from .limits import MAX_TOKENS
 from .timestamps import to_seconds
 from .trace import Trace
 
@@ -134,7 +134,7 @@ def _from_table(path: Path, roles: _Roles) -> Iterator[_Entry]:
             yield _Entry(row.line, _count(row, prompt), _count(row, reply), _count(row, cached), stamp)
 
 
-def _count(row: Row, column: str) -> int | None:
+def _count(row: CsvRow, column: str) -> int | None:
     try:
         return row.integer(column)
     except InputError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..simulation.replica import Request
+from .request import Request
 from .trace import Trace
 from .workload import Workload
 

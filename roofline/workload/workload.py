@@ -1,70 +1,80 @@
 """One scenario of traffic: how long requests are, and how they arrive."""
 
-import msgspec
+from typing import Annotated
 
 from ...catalog.errors import InputError
-from ..options import (
-    MAX_BURST,
-    MAX_CLIENTS,
-    MAX_CONVERSATIONS,
-    MAX_RATE,
-    MAX_REQUESTS,
-    MAX_TOKENS,
-    Bounds,
-    check_bounds,
-)
+from ..options import Amount, Count, File, Options
 from .lengths import Lengths
+from .limits import MAX_BURST, MAX_CLIENTS, MAX_CONVERSATIONS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS
 from .trace import Trace
 
 DEFAULT_INPUT_LEN = 1024
 DEFAULT_OUTPUT_LEN = 256
 
 _LENGTH_FIELDS = ("input_len", "input_p95", "input_p99", "output_len", "output_p95", "output_p99")
-_BOUNDS: Bounds = {
-    **dict.fromkeys(_LENGTH_FIELDS, (1, MAX_TOKENS)),
-    **dict.fromkeys(("rate", "peak_rate"), (0.000001, MAX_RATE)),
-    **dict.fromkeys(("length_spread", "cache_hit", "cancellations"), (0, 1)),
-    **dict.fromkeys(("retries", "growth"), (0, 10)),
-    "concurrency": (1, MAX_CLIENTS),
-    "requests": (1, MAX_REQUESTS),
-    "conversations": (1, MAX_CONVERSATIONS),
-    "burst": (0, MAX_BURST),
-    "burst_seconds": (0, 3600),
-    "burstiness": (0.01, 1000),
-    "shared_prefix": (0, MAX_TOKENS),
-    "seed": (0, 2**32),
-}
 
 
-class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Lengths are in tokens, rates in requests a second, and shares between 0 and 1."""
+def _tokens(*flags: str, help: str, least: int = 1) -> Count:
+    return Count(*flags, help=help, least=least, most=MAX_TOKENS)
+
+
+def _rate(*flags: str, help: str) -> Amount:
+    return Amount(*flags, help=help, least=0.000001, most=MAX_RATE)
+
+
+class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Lengths are in tokens, with any shared prefix; rates in requests a second; and shares between 0 and 1."""
 
     name: str = "default"
-    input_len: int | None = None  # the mean, shared prefix included
-    input_p95: int | None = None
-    input_p99: int | None = None
-    output_len: int | None = None
-    output_p95: int | None = None
-    output_p99: int | None = None
-    length_spread: float = 0.0
-    concurrency: int | None = None  # a closed loop: each client sends again when its reply ends
-    requests: int | None = None  # a benchmark of just so many, its start included; otherwise the steady state
-    rate: float | None = None  # an open loop
-    peak_rate: float | None = None
-    burstiness: float = 1.0  # the gamma shape of the gaps between requests: 1 is Poisson, less is burstier
-    burst: int = 0  # extra requests within `burst_seconds`
-    burst_seconds: float = 20.0
-    conversations: int | None = None  # open at once, each keeping its cache
-    shared_prefix: int = 0
-    cache_hit: float = 0.0  # the share of the rest of each prompt that is already cached
-    retries: float = 0.0  # extra requests for each one sent
-    cancellations: float = 0.0  # the share of replies that are cut off, at any point
-    growth: float = 0.0
-    trace: Trace | None = None  # supplies the lengths and, unless a rate or concurrency is given, the arrivals
-    seed: int = 0
+    input_len: Annotated[
+        int | None, _tokens("--input-len", "--random-input-len", help="Mean prompt; 1,024 by default.")
+    ] = None
+    input_p95: Annotated[int | None, _tokens("--input-p95", help="95th percentile of prompt tokens.")] = None
+    input_p99: Annotated[int | None, _tokens("--input-p99", help="99th percentile of prompt tokens.")] = None
+    output_len: Annotated[
+        int | None, _tokens("--output-len", "--random-output-len", help="Mean reply; 256 by default.")
+    ] = None
+    output_p95: Annotated[int | None, _tokens("--output-p95", help="95th percentile of reply tokens.")] = None
+    output_p99: Annotated[int | None, _tokens("--output-p99", help="99th percentile of reply tokens.")] = None
+    length_spread: Annotated[
+        float, Amount("--length-spread", help="0.1 draws lengths within 10% of the mean.", most=1)
+    ] = 0.0
+    concurrency: Annotated[
+        int | None,
+        Count("--concurrency", "--max-concurrency", help="Clients that resend when a reply ends.", most=MAX_CLIENTS),
+    ] = None
+    # A benchmark includes its start; otherwise the steady state is scored.
+    requests: Annotated[
+        int | None,
+        Count("--requests", "--num-prompts", help="Score a benchmark of so many requests.", most=MAX_REQUESTS),
+    ] = None
+    rate: Annotated[float | None, _rate("--rate", "--request-rate", help="Requests a second; finds their fleet.")] = (
+        None
+    )
+    peak_rate: Annotated[float | None, _rate("--peak-rate", help="The rate that the fleet must carry.")] = None
+    # The gamma shape of the gaps between requests.
+    burstiness: Annotated[
+        float, Amount("--burstiness", help="1 is Poisson; less is burstier.", least=0.01, most=1000)
+    ] = 1.0
+    burst: Annotated[int, Count("--burst", help="Extra requests in one burst.", least=0, most=MAX_BURST)] = 0
+    burst_seconds: Annotated[float, Amount("--burst-seconds", help="Its length; 20 by default.", most=3600)] = 20.0
+    conversations: Annotated[
+        int | None,
+        Count("--conversations", help="Open conversations whose cache must be kept.", most=MAX_CONVERSATIONS),
+    ] = None
+    shared_prefix: Annotated[int, _tokens("--shared-prefix", help="Leading tokens common to all prompts.", least=0)] = 0
+    cache_hit: Annotated[float, Amount("--cache-hit", help="Share of the rest of a prompt that is cached.", most=1)] = (
+        0.0
+    )
+    retries: Annotated[float, Amount("--retries", help="Extra requests for each one sent: 0.1 is 10%.", most=10)] = 0.0
+    cancellations: Annotated[float, Amount("--cancellations", help="Share of replies that are cut off.", most=1)] = 0.0
+    growth: Annotated[float, Amount("--growth", help="Expected growth in traffic: 0.3 is 30%.", most=10)] = 0.0
+    # It supplies the lengths and, unless a rate or concurrency is given, the arrivals.
+    trace: Annotated[Trace | None, File("--trace", help="A request log, as CSV or JSON Lines.")] = None
+    seed: Annotated[int, Count("--seed", help="Seed of the simulated traffic.", least=0, most=2**32)] = 0
 
     def __post_init__(self) -> None:
-        check_bounds(self, _BOUNDS)
+        super().__post_init__()
         self._check_arrivals()
         self._check_lengths()
 

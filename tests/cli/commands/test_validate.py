@@ -5,11 +5,10 @@ import shlex
 import pytest
 from msgspec.structs import replace
 
-from roofcast.catalog.engines import find_engine
-from roofcast.catalog.schedulers import find_overheads
 from roofcast.cli.app import main
 from roofcast.cli.commands import validate
 from roofcast.roofline import api
+from roofcast.roofline.engines import find_engine
 from roofcast.roofline.validation.benchmark import benchmark_of
 from roofcast.roofline.validation.results import Means, read_runs
 
@@ -114,7 +113,7 @@ def test_the_prediction_is_the_plan_of_the_same_run(save, capsys):
 
 def test_a_terminal_is_asked_for_what_the_file_lacks(save, capsys, monkeypatch):
     monkeypatch.setattr(validate, "_can_ask", lambda: True)
-    monkeypatch.setattr("typer.prompt", lambda question, **_: "l40s" if "GPU" in question else "2")
+    monkeypatch.setattr("click.prompt", lambda question, **_: "l40s" if "GPU" in question else "2")
     assert main(["validate", str(save(VLLM))]) == 0
     assert "l40s, bf16, TP 2" in capsys.readouterr().out
 
@@ -125,11 +124,16 @@ def test_the_benchmark_that_a_plan_prints_records_its_set_up(save):
     metadata = dict(word.split("=") for word in words[words.index("--metadata") + 1 :])
     benchmark = benchmark_of(read_runs(save(VLLM | metadata))[0], {})
     deployment = benchmark.deployment
-    assert (deployment.gpu.id, deployment.tp, deployment.model.weights, benchmark.assumed) == ("l40s", 2, "fp8", ())
+    assert (deployment.gpu.id, deployment.parallelism.tp, deployment.model.weights, benchmark.assumed) == (
+        "l40s",
+        2,
+        "fp8",
+        (),
+    )
 
 
 def test_a_fit_recovers_a_slow_host_and_later_plans_use_it(save, capsys):
-    slow_host = replace(find_overheads(find_engine("vllm")), step_ms=4.0, sequence_us=60)
+    slow_host = replace(find_engine("vllm").sheet.overheads, step_ms=4.0, sequence_us=60)
     paths = []
     for users in (1, 4, 16, 40):
         result = VLLM | {"gpu": "h100-sxm", "max_concurrency": users}

@@ -16,7 +16,8 @@ from roofcast.cli.report.reports import comparison_charts
 from roofcast.roofline.api import Workload
 from roofcast.roofline.cards.card import Card
 from roofcast.roofline.operations import Read
-from roofcast.roofline.planning.across_cards import Contender, Job
+from roofcast.roofline.planning.across_cards import Offer, outcome_of
+from roofcast.roofline.planning.job import Job
 from roofcast.roofline.profiles.profile import Device
 
 JOB = ["--weights", "fp8", "--concurrency", "8", "--input-len", "256", "--output-len", "16", "--max-num-seqs", "16"]
@@ -124,9 +125,9 @@ def test_one_page_is_refused_for_many_cases(tmp_path, capsys):
 
 def test_the_charts_plot_what_was_measured():
     card = Card.named(str(stored(profile_of([timed(Read("fp32", 2**32), 0.8), *gemms(0.5)]))))
-    job = Job("Qwen3-8B", [Workload(input_len=2048, output_len=8)])
-    outcome = job.run_on(Contender(card), sweep=True)
-    charts = {chart.name: chart.plots for chart in comparison_charts([card], job, [outcome])}
+    job = Job("Qwen3-8B", [Workload(input_len=2048, output_len=8)], sweep=True)
+    outcome = outcome_of(job, Offer(card))
+    charts = {chart.name: chart.plots for chart in comparison_charts([card], [outcome])}
     lines = {line.label: line for line in charts["roofline"][0].lines}
     roof = lines["measured"]
     assert (roof.stroke, roof.points[-1][1]) == ("solid", pytest.approx(494.5, rel=1e-3))

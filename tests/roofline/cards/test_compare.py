@@ -8,7 +8,8 @@ from roofcast.roofline.cards.card import Card
 from roofcast.roofline.cards.compare import compare
 from roofcast.roofline.cards.curves import curve
 from roofcast.roofline.operations import Gemm, Read
-from roofcast.roofline.planning.across_cards import Contender, Job
+from roofcast.roofline.planning.across_cards import Offer, outcome_of, ranked
+from roofcast.roofline.planning.job import Job
 from roofcast.roofline.profiles.profile import Device, Telemetry
 
 READ = Read("fp32", 2**32)
@@ -70,7 +71,7 @@ def test_a_thin_profile_of_an_unknown_card_is_compared_on_what_it_has():
     thin = Card.named(str(stored(profile_of([timed(READ, 0.45)], Device(name="Z9000")))))
     value = rows(compare([card("known"), thin]))["bandwidth"]["Z9000"]
     assert (value.ratio, value.datasheet, value.per_watt) == (pytest.approx(0.5), None, None)
-    assert "too thin" in Job("Qwen3-8B").run_on(Contender(thin)).problems[0]
+    assert "too thin" in outcome_of(Job("Qwen3-8B"), Offer(thin)).problems[0]
 
 
 def test_a_curve_is_the_nearest_shape_that_was_timed_or_else_borrowed():
@@ -82,31 +83,31 @@ def test_a_curve_is_the_nearest_shape_that_was_timed_or_else_borrowed():
     assert curve(Card.named("a100-sxm-80"), [replace(op, dtype="fp8") for op in wanted]) is None
 
 
-def test_a_contender_gets_the_plan_that_plan_gives():
+def test_a_card_among_several_gets_the_plan_that_plan_gives():
     job = Job("Qwen3-8B", USERS)
-    assert job.run_on(Contender(Card.named("l40s"))).plan.tpot_ms == plan("Qwen3-8B", "l40s", USERS).tpot_ms
+    assert outcome_of(job, Offer(Card.named("l40s"))).plan.tpot_ms == plan("Qwen3-8B", "l40s", USERS).tpot_ms
 
 
 def test_two_small_cards_hold_what_one_cannot():
     job, small = Job("Qwen3-32B", USERS), Card.named("l40s")  # 61 GiB of weights, on cards of 44
-    one, two = (job.run_on(Contender(small, count)) for count in (1, 2))
+    one, two = (outcome_of(job, Offer(small, count)) for count in (1, 2))
     assert (one.fits, one.fits_on, one.plan) == (False, 2, None)
     assert (two.name, two.plan.fleet.replicas, two.problems) == ("2 × L40S", 1, [])
-    assert job.ranked([one, two]) == [two]
+    assert ranked(job, [one, two]) == [two]
 
 
 def test_a_count_is_split_in_the_way_that_replies_soonest():
-    four = Job("Qwen3-8B", USERS).run_on(Contender(Card.named("l40s"), 4)).plan
+    four = outcome_of(Job("Qwen3-8B", USERS), Offer(Card.named("l40s"), 4)).plan
     splits = [plan("Qwen3-8B", "l40s", USERS, setup=Setup(tp=tp), sizing=Sizing(replicas=4 // tp)) for tp in (1, 2, 4)]
     assert four.fleet.gpus == 4
     assert four.latency_ms.mean <= min(split.latency_ms.mean for split in splits)
 
 
 def test_a_count_includes_its_spares_and_must_suit_the_given_layout():
-    three = Contender(Card.named("l40s"), 3)
-    assert Job("Qwen3-8B", USERS, sizing=Sizing(spare=1)).run_on(three).plan.fleet.gpus == 3
+    three = Offer(Card.named("l40s"), 3)
+    assert outcome_of(Job("Qwen3-8B", USERS, sizing=Sizing(spare=1)), three).plan.fleet.gpus == 3
     with pytest.raises(InputError, match="cannot be split"):
-        Job("Qwen3-8B", USERS, Setup(tp=2)).run_on(three)
+        outcome_of(Job("Qwen3-8B", USERS, Setup(tp=2)), three)
 
 
 @pytest.mark.parametrize(
@@ -122,5 +123,5 @@ def test_a_count_includes_its_spares_and_must_suit_the_given_layout():
 def test_the_winner_is_the_cheapest_that_does_the_job(targets, prices, winner):
     job = Job("Qwen3-8B", USERS, targets=targets)
     cards = map(Card.named, ("h100-sxm", "l40s"))
-    outcomes = [job.run_on(Contender(each, price=price)) for each, price in zip(cards, prices, strict=True)]
-    assert job.ranked(outcomes)[0].contender.card.name == winner
+    outcomes = [outcome_of(job, Offer(each, price=price)) for each, price in zip(cards, prices, strict=True)]
+    assert ranked(job, outcomes)[0].offer.card.name == winner

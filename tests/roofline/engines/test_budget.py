@@ -3,19 +3,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from roofcast.catalog.engines import find_engine
 from roofcast.catalog.errors import InfeasibleError, InputError
 from roofcast.catalog.files import GIB
 from roofcast.catalog.gpus import find_gpu, load_gpus
 from roofcast.catalog.models import catalog_models, load_model
-from roofcast.roofline.engines.budget import Deployment, budget
-from roofcast.roofline.planning.fitting import host_tps, require_fit, round_length, smallest_tp
+from roofcast.roofline.engines.budget import budget
+from roofcast.roofline.engines.setup import Deployment, Setup, round_length
+from roofcast.roofline.parallel.parallelism import Parallelism, parallelisms
+from roofcast.roofline.planning.layouts import smallest_layout
+from roofcast.roofline.planning.remedies import require_fit
 
 ENGINES = [("vllm", "0.16"), ("vllm", "0.30"), ("vllm", None), ("sglang", None), ("trtllm", None)]
 
 
 def deploy(model, gpu="h100-sxm", engine=("vllm",), length=8192, weights=None, **settings):
-    return Deployment(load_model(model, weights), find_gpu(gpu), find_engine(*engine), length, **settings)
+    setup = Setup(**dict(zip(("engine", "engine_version"), engine, strict=False)), max_model_len=length, **settings)
+    return setup.deploy(load_model(model, weights), find_gpu(gpu), length)
 
 
 @pytest.mark.parametrize(
@@ -84,8 +87,8 @@ def test_a_split_through_quantisation_groups_draws_a_warning():
     sliced = deploy("MiniMax-M2.5", tp=8)  # experts of 1,536 become 192 wide
     (warning,) = budget(sliced).warnings
     assert "groups of 128" in warning
-    assert not budget(replace(sliced, expert_parallel=True)).warnings
-    assert not budget(replace(sliced, tp=4, pp=2)).warnings
+    assert not budget(sliced.under(Parallelism(8, expert_parallel=True))).warnings
+    assert not budget(sliced.under(Parallelism(4, 2))).warnings
 
 
 def test_a_cpu_has_no_cuda_runtime():
@@ -115,10 +118,11 @@ def test_the_cache_has_a_precision_of_its_own():
 
 
 def test_the_smallest_tp_holds_one_request_of_the_longest_length():
-    assert smallest_tp(deploy("Llama-3.1-8B")) == 1
-    assert smallest_tp(deploy("Llama-3.1-70B")) == 2
-    assert smallest_tp(deploy("Llama-3.1-70B", length=131_072)) == 4
-    assert smallest_tp(deploy("DeepSeek-V3")) is None
+    assert smallest_layout(deploy("Llama-3.1-8B")).parallelism.tp == 1
+    assert smallest_layout(deploy("Llama-3.1-70B")).parallelism.tp == 2
+    assert smallest_layout(deploy("Llama-3.1-70B", length=131_072)).parallelism.tp == 4
+    with pytest.raises(InfeasibleError, match="does not fit on 8 ×"):
+        smallest_layout(deploy("DeepSeek-V3"))
 
 
 def test_a_near_miss_offers_every_remedy_and_the_longest_context_that_fits():
@@ -139,8 +143,8 @@ def test_a_far_miss_offers_only_what_works():
     ("settings", "message"),
     [
         ({"length": 50_000}, "beyond the 40,960"),
-        ({"memory_fraction": float("nan")}, "--memory-fraction"),
-        ({"max_num_seqs": 0}, "--max-num-seqs"),
+        ({"memory_fraction": float("nan")}, "memory_fraction must be between"),
+        ({"max_num_seqs": 0}, "max_num_seqs must be between"),
         ({"engine": ("vlm",)}, "Did you mean 'vllm'"),
         ({"engine": ("vllm", "latest-ish")}, "not a version"),
     ],
@@ -158,8 +162,9 @@ def test_the_default_length_is_round_and_within_the_trained_one():
 @st.composite
 def deployments(draw):
     model, gpu = draw(st.sampled_from(catalog_models())), draw(st.sampled_from(list(load_gpus().values())))
-    deployment = Deployment(model, gpu, find_engine(*draw(st.sampled_from(ENGINES))), draw(st.integers(1, 4096)))
-    return replace(deployment, tp=draw(st.sampled_from(host_tps(deployment))), pp=draw(st.integers(1, 16)))
+    engine, version = draw(st.sampled_from(ENGINES))
+    setup, length = Setup(engine=engine, engine_version=version), draw(st.integers(1, 4096))
+    return Deployment(model, gpu, setup, length, draw(st.sampled_from(parallelisms(model))))
 
 
 @given(deployments())

@@ -6,7 +6,7 @@ import re
 import msgspec
 import pytest
 
-from roofcast.catalog.schedulers import Overheads
+from roofcast.catalog.overheads import Overheads
 from roofcast.roofline import api
 from roofcast.roofline.api import InfeasibleError, Prices, Setup, Sizing, Targets, Workload
 from roofcast.roofline.engines.steptimes import StepTimes

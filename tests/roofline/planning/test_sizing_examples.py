@@ -5,18 +5,18 @@ import json
 import pytest
 from model_configs import write_config
 
-from roofcast.catalog.engines import find_engine
 from roofcast.catalog.gpus import find_gpu
 from roofcast.catalog.models import load_model
-from roofcast.roofline.engines.budget import Deployment, budget
+from roofcast.roofline.engines.budget import budget
+from roofcast.roofline.engines.setup import Setup
 from roofcast.roofline.operations import DecodeAttention
 
 QWEN = "Qwen/Qwen2.5-72B-Instruct"
 
 
 def memory_of(model, gpu="h100-sxm", version=None, **settings):
-    engine = find_engine("vllm", version)
-    return budget(Deployment(load_model(model), find_gpu(gpu), engine, 2048, memory_fraction=0.9, **settings))
+    setup = Setup(engine_version=version, memory_fraction=0.9, **settings)
+    return budget(setup.deploy(load_model(model), find_gpu(gpu), 2048))
 
 
 def test_the_worked_example_has_the_right_cache():

@@ -6,9 +6,9 @@ import pytest
 from made_up import DEVICE, gemms, profile_of, stored
 from msgspec.structs import replace
 
-from roofcast.catalog.engines import find_engine
 from roofcast.catalog.errors import InputError
 from roofcast.roofline.calibration import Calibration
+from roofcast.roofline.engines import find_engine
 from roofcast.roofline.engines.fitted import engine_constants
 from roofcast.roofline.operations import Gemm
 from roofcast.roofline.profiles.store import load_profile, shipped_ids, shipped_profile, stored_profiles

@@ -5,8 +5,9 @@ from made_up import DEVICE, gemms, profile_of
 
 from roofcast.catalog.errors import InputError
 from roofcast.roofline import operations as ops
+from roofcast.roofline.profiles.building import merged
 from roofcast.roofline.profiles.profile import Measurement
-from roofcast.roofline.profiles.timings import merged, read_timings, timings_csv
+from roofcast.roofline.profiles.timings import read_timings, timings_csv
 
 EVERY_OPERATION = [
     ops.Gemm("fp8-block", 16, 4096, 2048),

@@ -1,6 +1,5 @@
-"""What a simulated run says about latency and throughput."""
+"""Latency and throughput, from the times that a simulation noted on its requests."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
@@ -8,12 +7,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..simulation.replica import Totals
-from ..workload.traffic import Traffic
+from .request import Request
+from .traffic import Traffic
 
 Metric = Literal["ttft_ms", "tpot_ms", "queue_ms", "latency_ms"]
 Statistic = Literal["mean", "p50", "p95", "p99"]
-Limit = Literal["memory bandwidth", "compute", "interconnect", "host", "KV pool", "sequence limit"]
 
 METRIC_NAMES: dict[Metric, str] = {
     "ttft_ms": "TTFT",
@@ -40,33 +38,11 @@ class Throughput(msgspec.Struct, frozen=True):
     high: float
 
 
-class Forecast(msgspec.Struct, frozen=True, kw_only=True):
-    """One workload on one fleet. Throughput is the whole fleet's; batch and pool are one replica's, while busy."""
+class Metrics:
+    """Of traffic that has been served."""
 
-    ttft_ms: Latency
-    tpot_ms: Latency
-    queue_ms: Latency
-    latency_ms: Latency
-    output_tok_s: Throughput
-    requests_per_s: float
-    decode_step_ms: float  # with no prompt sharing the step, at the usual batch and context
-    decode_tok_s: float  # what the fleet would give if it ran only such steps
-    mean_batch: float
-    mean_context: float
-    pool_use: float
-    peak_pool_use: float
-    preemptions_per_request: float
-    overloaded: bool  # requests come faster than they are served, so latency grows without end
-    limit: Limit
-    joules_per_token: float | None  # the GPUs' while busy, for each output token
-
-
-@dataclass(frozen=True)
-class Served:
-    """A finished simulation of one replica."""
-
-    traffic: Traffic
-    totals: Totals
+    def __init__(self, traffic: Traffic) -> None:
+        self.traffic = traffic
 
     @cached_property
     def _columns(self) -> NDArray[np.float64]:
@@ -98,9 +74,25 @@ class Served:
 
     def statistic(self, metric: Metric, statistic: Statistic) -> float:
         values = self.milliseconds[metric]
-        return float(values.mean() if statistic == "mean" else np.percentile(values, int(statistic[1:])))
+        return float(values.mean() if statistic == "mean" else _percentiles(values, int(statistic[1:]))[0])
 
     def latency(self, metric: Metric, error: tuple[float, float]) -> Latency:
         mean = self.statistic(metric, "mean")
-        p50, p95, p99 = np.percentile(self.milliseconds[metric], (50, 95, 99)).tolist()
+        p50, p95, p99 = _percentiles(self.milliseconds[metric], 50, 95, 99)
         return Latency(mean, p50, p95, p99, mean * error[0], mean * error[1])
+
+
+def milliseconds_of(request: Request, metric: Metric) -> float:
+    """One request's part in `Metrics.milliseconds`."""
+    if metric == "tpot_ms":
+        return 1e3 * (request.finished - request.first_token) / max(request.reply - 1, 1)
+    if metric == "queue_ms":
+        return 1e3 * (request.started - request.queued)
+    return 1e3 * ((request.first_token if metric == "ttft_ms" else request.finished) - request.sent)
+
+
+def _percentiles(values: NDArray[np.float64], *percents: int) -> list[float]:
+    """As `numpy.percentile`, which would load numpy's masked arrays."""
+    places = [(len(values) - 1) * percent / 100 for percent in percents]
+    found: list[float] = np.interp(places, np.arange(len(values)), np.sort(values)).tolist()
+    return found

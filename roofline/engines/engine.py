@@ -1,0 +1,94 @@
+"""What an engine's module must say, and the answers that most engines share."""
+
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from ...catalog.engines import EngineSheet
+from ..memory.claims import Claims
+from .shell import Flags, as_argument, beyond_one, command_line
+
+if TYPE_CHECKING:
+    from .budget import Memory
+    from .setup import Deployment
+
+PLAIN_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+_FIRST_WITH_BF16 = (8, 0)
+
+
+class Engine(ABC):
+    """One version of one engine. `sheet` holds its defaults, its scheduling policy and its overheads."""
+
+    across_nodes: str  # how to start a replica that spans machines
+    converts_at_load = True  # it casts an unquantised checkpoint, or quantises it to FP8
+    unset_kv_dtypes: tuple[str, ...] = ("int8",)  # which its command has no flag for
+
+    def __init__(self, sheet: EngineSheet) -> None:
+        self.sheet = sheet
+        self.name, self.title, self.version = sheet.name, sheet.title, sheet.version
+
+    @abstractmethod
+    def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
+        """By its own meaning of the memory fraction. Negative where the other claims already exceed it."""
+
+    @abstractmethod
+    def command(self, deployment: "Deployment", memory: "Memory", nodes: int) -> str:
+        """Starts one replica."""
+
+    def default_fraction(self, deployment: "Deployment", step_tokens: int) -> float:
+        assert self.sheet.memory_fraction
+        return self.sheet.memory_fraction
+
+    def advice(self, deployment: "Deployment", memory: "Memory") -> Iterator[str]:
+        yield from ()
+
+    def benchmark_tool(self, deployment: "Deployment", memory: "Memory") -> str:
+        """vLLM's, which suits any OpenAI-style server. Its result file records the set-up for `roofcast validate`."""
+        model, setup, parallelism = deployment.model, deployment.setup, deployment.parallelism
+        facts = {
+            "gpu": deployment.gpu.id,
+            "engine": self.name,
+            "engine_version": self.version,
+            "tp": parallelism.tp,
+            "pp": beyond_one(parallelism.pp),
+            "expert_parallel": parallelism.expert_parallel and "true",
+            "weights": model.converted_from and model.weights,
+            "kv_dtype": memory.kv_dtype,
+            "memory_fraction": setup.memory_fraction,
+            "max_num_seqs": setup.max_num_seqs,
+            "max_num_batched_tokens": setup.max_num_batched_tokens,
+        }
+        flags = {
+            "--model": as_argument(model.name),
+            "--dataset-name": "random",
+            "--ignore-eos": True,
+            "--save-result": True,
+        }
+        metadata = shlex.join(f"{key}={value}" for key, value in facts.items() if value)
+        return f"{command_line(['vllm', 'bench', 'serve'], flags)} --metadata {metadata}"
+
+    def makes_weights(self, deployment: "Deployment") -> bool:
+        """Whether it can make the planned weights from the named checkpoint."""
+        model = deployment.model
+        return (
+            self.converts_at_load and model.converted_from in PLAIN_DTYPES and model.weights in ("fp8", *PLAIN_DTYPES)
+        )
+
+    def since(self, *release: int) -> bool:
+        return self.version.release >= release
+
+    def _precision_flags(self, deployment: "Deployment", memory: "Memory", kv_spellings: Mapping[str, str]) -> Flags:
+        """As vLLM names them. A quantised checkpoint is detected, and a cache follows the model unless told."""
+        model, converts = deployment.model, self.makes_weights(deployment)
+        dtype = PLAIN_DTYPES.get(model.weights) if converts else None
+        if model.dtype == "bf16" and (deployment.gpu.compute_capability or _FIRST_WITH_BF16) < _FIRST_WITH_BF16:
+            dtype = PLAIN_DTYPES["fp16"]
+        return {
+            "--dtype": dtype,
+            "--quantization": "fp8" if converts and model.weights == "fp8" else None,
+            "--kv-cache-dtype": kv_spellings.get(memory.kv_dtype)
+            if memory.kv_dtype == "fp8" or model.kv_dtype
+            else None,
+        }

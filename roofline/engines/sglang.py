@@ -1,0 +1,75 @@
+"""SGLang."""
+
+from collections.abc import Iterator
+
+from ...catalog.files import MIB
+from ..memory.claims import Claims
+from .budget import Memory
+from .engine import Engine
+from .setup import Deployment
+from .shell import as_argument, beyond_one, command_line
+
+_RENAMED_FLAGS_IN = (1, 0)
+_WORKSTATION_BLACKWELL = (12, 0)
+_LARGER_GRAPHS_FROM_TP = 4
+_LEAST_FRACTION = 0.001
+# The reserve that it leaves by default, in MiB: a base, and so much for each of these.
+_BASE, _A_STEP_TOKEN, _A_GPU, _A_GRAPH_SEQUENCE, _A_PREFILL_GRAPH = 512, 1.5, 128, 2, 8
+_LATENT_PREFILL_GRAPHS = 1536
+
+
+class Sglang(Engine):
+    across_nodes = "run this on each, with its own --node-rank and the first one's address for HEAD"
+
+    def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
+        """The fraction is of what is free before loading, and covers only weights and pool."""
+        return fraction * (card - claims.context - claims.buffers) - claims.weights
+
+    def default_fraction(self, deployment: Deployment, step_tokens: int) -> float:
+        """All of the card but a reserve for activations and graphs."""
+        tier, parallelism = self.sheet.tier(deployment.gpu), deployment.parallelism
+        graphs = _A_GRAPH_SEQUENCE * tier.graph_batches[parallelism.tp >= _LARGER_GRAPHS_FROM_TP]
+        graphs += (
+            _LATENT_PREFILL_GRAPHS if deployment.model.has_latent_attention else _A_PREFILL_GRAPH * tier.prefill_graphs
+        )
+        reserve = max(_BASE + _A_STEP_TOKEN * step_tokens + _A_GPU * parallelism.gpus + graphs, tier.least_reserve_mib)
+        return max(_LEAST_FRACTION, round(1 - reserve * MIB / deployment.gpu.memory_bytes, 3))
+
+    def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
+        parallelism = deployment.parallelism
+        flags = {
+            "--model-path": as_argument(deployment.model.name),
+            "--tp-size": parallelism.tp,
+            "--pp-size": beyond_one(parallelism.pp),
+            "--ep-size": parallelism.tp if parallelism.expert_parallel else None,
+            **self._precision_flags(deployment, memory, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
+            "--mem-fraction-static": memory.memory_fraction,
+            "--context-length": deployment.max_model_len,
+            "--max-running-requests": deployment.setup.max_num_seqs,
+            "--chunked-prefill-size": memory.max_num_batched_tokens,
+            "--attention-backend": "flashinfer"
+            if deployment.gpu.compute_capability == _WORKSTATION_BLACKWELL
+            else None,
+            **({"--nnodes": nodes, "--node-rank": 0, "--dist-init-addr": "HEAD:20000"} if nodes > 1 else {}),
+        }
+        return command_line(["python", "-m", "sglang.launch_server"], flags)
+
+    def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
+        yield "SGLang's memory fraction covers weights and KV pool only. Do not copy vLLM's into it."
+        if deployment.gpu.compute_capability == _WORKSTATION_BLACKWELL:
+            yield "Keep FlashInfer: on this architecture, Triton attention is reported to garble MoE models."
+        if (tp := deployment.parallelism.tp) > 1 and deployment.model.has_latent_attention:
+            flag = f"--attn-dp-size {tp}" if self.since(*_RENAMED_FLAGS_IN) else f"--enable-dp-attention --dp-size {tp}"
+            yield f"Every GPU holds the whole latent cache. `{flag}` spreads it, which is not modelled here."
+
+    def benchmark_tool(self, deployment: Deployment, memory: Memory) -> str:
+        flags = {
+            "--model": as_argument(deployment.model.name),
+            "--dataset-name": "random",
+            "--random-range-ratio": 1,
+            "--output-file": "results.jsonl",
+        }
+        return command_line(["python", "-m", "sglang.bench_serving", "--backend", "sglang"], flags)
+
+
+ENGINE = Sglang

@@ -1,0 +1,68 @@
+"""How one replica is spread over GPUs, and which ways a model allows."""
+
+import msgspec
+
+from ...catalog.errors import InputError
+from ...catalog.models import Attention, Experts, Model, Recurrent
+
+MAX_TP = 64
+MOST_STAGES = 16  # that are tried unasked
+GPUS_PER_HOST = 8
+
+
+class Parallelism(msgspec.Struct, frozen=True):
+    tp: int = 1
+    pp: int = 1
+    expert_parallel: bool = False  # each tensor-parallel GPU holds whole experts, rather than a slice of each
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp
+
+    def check(self, model: Model) -> None:
+        if not 1 <= self.tp <= MAX_TP:
+            raise InputError(f"--tp must be from 1 to {MAX_TP}, not {self.tp}.")
+        if not 1 <= self.pp <= len(model.layers):
+            raise InputError(f"--pp must be from 1 to the model's {len(model.layers)} layers, not {self.pp}.")
+        if self.expert_parallel and not model.is_moe:
+            raise InputError(f"{model.name} has no experts to spread. Leave out expert parallelism.")
+        if obstacle := self.obstacle(model):
+            choices = ", ".join(str(way.tp) for way in parallelisms(model, MAX_TP, None, 1, self.expert_parallel))
+            raise InputError(
+                f"TP {self.tp} {obstacle} of {model.name}. Use --tp {choices}, or --pp for other GPU counts."
+            )
+
+    def obstacle(self, model: Model) -> str | None:
+        """What in the model's shapes rules out this TP."""
+        for layer, _ in model.kinds:
+            for mixer in layer.mixers:
+                if mixer.heads % self.tp:
+                    kind = "recurrent" if isinstance(mixer, Recurrent) else "query"
+                    return f"does not divide the {mixer.heads} {kind} heads"
+                if isinstance(mixer, Attention) and mixer.kv_heads % self.tp and self.tp % mixer.kv_heads:
+                    return f"can neither split nor replicate the {mixer.kv_heads} KV heads"
+            for mlp in layer.mlps:
+                if isinstance(mlp, Experts) and self.expert_parallel:
+                    if mlp.experts % self.tp:
+                        return f"does not divide the {mlp.experts} experts"
+                elif mlp.ffn % self.tp:
+                    return f"does not divide the MLP width, {mlp.ffn},"
+        return None
+
+
+def parallelisms(
+    model: Model,
+    widest_tp: int = GPUS_PER_HOST,
+    tp: int | None = None,
+    pp: int | None = None,
+    expert_parallel: bool = False,
+) -> list[Parallelism]:
+    """Every way that the model allows, by TP and then by PP. A given `tp` or `pp` is kept, or else refused."""
+    Parallelism(tp or 1, pp or 1, expert_parallel).check(model)
+    widths = [tp] if tp else range(1, min(widest_tp, MAX_TP) + 1)
+    depths = [pp] if pp else range(1, min(MOST_STAGES, len(model.layers)) + 1)
+    allowed = (width for width in widths if not Parallelism(width, 1, expert_parallel).obstacle(model))
+    return [Parallelism(width, depth, expert_parallel) for width in allowed for depth in depths]
+
+
+ONE_GPU = Parallelism()

@@ -1,0 +1,173 @@
+"""A question for the planner. `OPTIONS` gathers every option of its parts, for the commands and for `Job.of`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from ...catalog.dtypes import Dtype
+from ...catalog.errors import InputError, did_you_mean
+from ..engines.setup import MAX_GPUS, Setup
+from ..options import Amount, Choice, Count, File, Flag, Options, Text, options_of
+from ..parallel.parallelism import GPUS_PER_HOST
+from ..workload.targets import Targets
+from ..workload.workload import Workload
+
+Objective = Literal["gpus", "cost"]
+
+MAX_REPLICAS = 100_000
+MAX_PRICE = 1_000_000
+
+
+def _precisions(text: str) -> tuple[Dtype, ...]:
+    known = {dtype: dtype for dtype in get_args(Dtype)}
+    try:
+        return tuple(dict.fromkeys(known[name.strip().casefold()] for name in text.split(",")))
+    except KeyError as error:
+        raise ValueError(f"it takes a list from {', '.join(known)}, not {error}.") from None
+
+
+def _prices(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(price.strip(" $€£")) for price in text.split(","))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number, or a list such as 2.50,0.90.") from None
+
+
+def _columns(text: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in text.split(",")]
+    if not all(name.strip() for _, _, name in pairs):
+        raise ValueError(f"it takes pairs such as input=tokens_sent,output=tokens_got, not {text!r}.")
+    return {role.strip().casefold(): name.strip() for role, _, name in pairs}
+
+
+class Sizing(Options, frozen=True, kw_only=True):
+    # The design rate, as a share of the most at which the fleet still meets its targets.
+    utilisation: Annotated[
+        float,
+        Amount(
+            "--utilisation", "--utilization", help="Share of capacity to plan on; 0.7 by default.", least=0.01, most=1
+        ),
+    ] = 0.7
+    spare: Annotated[int, Count("--spare", help="Replicas to add as spares.", least=0, most=MAX_REPLICAS)] = 0
+    replicas: Annotated[
+        int | None,
+        Count("--replicas", "--data-parallel-size", help="Judge a fleet of this size instead.", most=MAX_REPLICAS),
+    ] = None
+    gpus_per_node: Annotated[
+        int, Count("--gpus-per-node", help="GPUs in one machine; 8 by default.", most=MAX_GPUS)
+    ] = GPUS_PER_HOST
+    precisions: Annotated[
+        tuple[Dtype, ...],
+        Text(
+            "--precisions",
+            metavar="LIST",
+            parse=_precisions,
+            help="Weight precisions to search, such as bf16,fp8,int4.",
+        ),
+    ] = ()
+    objective: Annotated[
+        Objective | None,
+        Choice("--objective", among=get_args(Objective), help="What to minimise; cost if there are prices."),
+    ] = None
+
+
+class Prices(Options, frozen=True, kw_only=True):
+    """In any one currency."""
+
+    gpu_hour: Annotated[
+        float | Sequence[float] | None,
+        Text(
+            "--price", metavar="PRICE", parse=_prices, help="Of a GPU-hour; with several cards, a list in their order."
+        ),
+    ] = None
+    api_input: Annotated[
+        float, Amount("--api-input-price", help="An API's, for a million input tokens.", most=MAX_PRICE)
+    ] = 0.0
+    api_output: Annotated[
+        float, Amount("--api-price", help="An API's, for a million output tokens.", most=MAX_PRICE)
+    ] = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(0 < price <= MAX_PRICE for price in self._hourly):
+            raise InputError(f"The price of a GPU-hour must be above 0, and at most {MAX_PRICE:,}.")
+        if (self.api_input or self.api_output) and not self._hourly:
+            raise InputError("To compare with an API, give the price of a GPU-hour too: --price.")
+
+    @property
+    def _hourly(self) -> tuple[float, ...]:
+        if isinstance(self.gpu_hour, Sequence):
+            return tuple(self.gpu_hour)
+        return () if self.gpu_hour is None else (self.gpu_hour,)
+
+    def for_cards(self, cards: int) -> tuple[float | None, ...]:
+        if self._hourly and len(self._hourly) != cards:
+            raise InputError(f"Give one price for each card, with a decimal point: {cards}, not {len(self._hourly)}.")
+        return self._hourly or (None,) * cards
+
+
+class _TrafficFiles(Options, frozen=True):
+    workload: Annotated[Path | None, File("--workload", help="TOML scenarios, all of which must hold.")] = None
+    trace_columns: Annotated[
+        dict[str, str] | None,
+        Text(
+            "--trace-columns",
+            metavar="PAIRS",
+            parse=_columns,
+            help="The log's names: input=NAME,output=NAME,time=NAME.",
+        ),
+    ] = None
+
+    def scenarios(self, fields: dict[str, Any]) -> list[Workload]:
+        """`fields` are a Workload's, and replace the shared keys of a workload file."""
+        if isinstance(trace := fields.get("trace"), str | Path):
+            from ..workload.trace_file import read_trace
+
+            fields = {**fields, "trace": read_trace(trace, self.trace_columns)}
+        elif self.trace_columns:
+            raise InputError("--trace-columns names the columns of a --trace, and none was given.")
+        if not self.workload:
+            return [Workload(**fields)]
+        from ..workload.scenarios import read_scenarios
+
+        return read_scenarios(self.workload, fields)
+
+
+class Job(Options, frozen=True):
+    model: str
+    scenarios: Sequence[Workload] = (Workload(),)
+    setup: Setup = Setup()
+    targets: Targets = Targets()
+    sizing: Sizing = Sizing()
+    prices: Prices = Prices()
+    spec: Annotated[bool, Flag("--spec", help="Use datasheet peaks: a ceiling, not a forecast.")] = False
+    sweep: Annotated[bool, Flag("--sweep", help="Add latency against throughput as concurrency rises.")] = False
+
+    @classmethod
+    def of(cls, model: str, **options: Any) -> Self:
+        """From flat options, named as the fields of its parts are. None stands for the default."""
+        for name in options.keys() - OPTIONS.keys():
+            raise InputError(f"There is no option {name!r}.{did_you_mean(name, OPTIONS)}")
+
+        def given(part: type[Options]) -> dict[str, Any]:
+            return {name: options[name] for name in options_of(part) if options.get(name) is not None}
+
+        scenarios = _TrafficFiles(**given(_TrafficFiles)).scenarios(given(Workload))
+        return cls(model, scenarios, **{name: part(**given(part)) for name, part in _PARTS.items()}, **given(Job))
+
+    @property
+    def precisions(self) -> tuple[Dtype | None, ...]:
+        return self.sizing.precisions or (self.setup.weights,)
+
+    @property
+    def has_goal(self) -> bool:
+        """With a rate or a target, every fleet that holds does the same job. Without, a faster one does more."""
+        return bool(self.targets.limits) or any(workload.design_rate for workload in self.scenarios)
+
+
+_PARTS: dict[str, Any] = {"setup": Setup, "targets": Targets, "sizing": Sizing, "prices": Prices}
+OPTIONS = {
+    name: option
+    for part in (Job, Setup, Workload, _TrafficFiles, Targets, Sizing, Prices)
+    for name, option in options_of(part).items()
+}

@@ -1,0 +1,78 @@
+"""A profile from timings that were made elsewhere, or from several profiles."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...catalog.errors import InputError
+from ...catalog.files import GIB, open_text
+from ...catalog.gpus import find_gpu, lookup_gpu
+from ..operations import is_cache_hit
+from .datasheet import pin_bandwidth
+from .profile import Device, Measurement, Profile
+from .store import load_profile
+from .timings import read_timings
+
+
+def build_profile(
+    inputs: Sequence[Path], gpu: str | None = None, memory_gib: float | None = None, credits: Sequence[str] = ()
+) -> Profile:
+    """`inputs` are tables of timings, or profiles. The result holds no host name or UUID."""
+    profiles = [load_profile(path) for path in inputs if is_profile_file(path)]
+    timings = [row for path in inputs if not is_profile_file(path) for row in read_timings(path)]
+    profile = merged(_device(gpu, memory_gib, profiles), profiles, timings)
+    profile.credits += credits
+    if count_cache_hits(profile) == len(profile.measurements):
+        raise InputError("No timing is within the card's pin bandwidth. Check --gpu, and that `us` is microseconds.")
+    return profile
+
+
+def count_cache_hits(profile: Profile) -> int:
+    pins = pin_bandwidth(profile.device)
+    return sum(is_cache_hit(row.op, row.seconds, pins) for row in profile.measurements) if pins else 0
+
+
+def merged(device: Device, profiles: Sequence[Profile], timings: Sequence[Measurement]) -> Profile:
+    """One profile from several, and from timings made elsewhere.
+
+    For an operation and dtype that was probed, published rows stay as further providers only if they say how they
+    were timed.
+    """
+    rows = [*(row for profile in profiles for row in profile.measurements), *timings]
+    probed = {(row.op.name, row.op.dtype) for row in rows if row.source == "probed"}
+    kept = (row for row in rows if row.source == "probed" or row.timing or (row.op.name, row.op.dtype) not in probed)
+    return Profile(
+        created=datetime.now(UTC).replace(microsecond=0),
+        device=device,
+        measurements=list(dict.fromkeys(kept)),
+        skips=list(dict.fromkeys(skip for profile in profiles for skip in profile.skips)),
+        warnings=list(dict.fromkeys(warning for profile in profiles for warning in profile.warnings)),
+        credits=list(dict.fromkeys(credit for profile in profiles for credit in profile.credits)),
+    )
+
+
+def is_profile_file(path: Path) -> bool:
+    if path.is_fifo():  # which cannot be read twice
+        return False
+    with open_text(path) as file:
+        return path.suffix.casefold() == ".json" or file.read(256).lstrip().startswith("{")
+
+
+def _device(name: str | None, memory_gib: float | None, profiles: list[Profile]) -> Device:
+    devices = [profile.device for profile in profiles]
+    if name and memory_gib and not lookup_gpu(name):
+        devices.append(Device(name=name))
+    elif name:
+        try:
+            card = find_gpu(name)
+        except InputError as error:
+            raise InputError(f"{error} For a card that is not listed, add --memory-gib.") from None
+        devices.append(Device(name=card.names[0], gpu_id=card.id))
+    if not devices:
+        raise InputError("Name the card that was timed with --gpu.")
+    if len(cards := {device.gpu_id or device.name for device in devices}) > 1:
+        raise InputError(f"A profile is of one card, but these are of {' and '.join(sorted(cards))}.")
+    memory_bytes = round(memory_gib * GIB) if memory_gib else devices[0].memory_bytes
+    return replace(devices[0], host=None, uuid=None, memory_bytes=memory_bytes)
