@@ -38,6 +38,7 @@ class Provider:
     least_m: int = 1
     package: str | None = None
     m_step: int = 1
+    k_step: int = 128
 
     def takes(self, m: int) -> bool:
         return m >= self.least_m and m % self.m_step == 0
@@ -91,7 +92,7 @@ PROVIDERS = (
     Provider("fp8-block", TRITON, block_fp8_matmul, _by_group, _by_block, first_arch=89),
     Provider(
         "fp8-block", "torch._scaled_mm blockwise", partial(_scaled_mm, fast=False), _by_group, _by_block,
-        first_arch=90, last_arch=90, least_m=4, m_step=4,
+        first_arch=90, last_arch=90, least_m=4, m_step=4, k_step=512,  # cuBLAS reads its scales four groups at a time
     ),
     Provider(
         "fp8-block", "flashinfer deepgemm", deepgemm_block_fp8, _by_group, _by_block,

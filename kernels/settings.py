@@ -67,6 +67,10 @@ def tuned(problems: str, default: Config, ladders: Ladders) -> Config:
     return replace(default, **settings[name]) if name in settings and regime.allows(settings[name]) else default
 
 
+def kernel_of(regime: str) -> str:
+    return regime.partition(" (")[0].partition(",")[0]
+
+
 def band(value: float, edges: Sequence[int]) -> str:
     """The range between `edges` that holds `value`, for the name of a regime."""
     return next((f"to {edge:,}" for edge in edges if value <= edge), f"over {edges[-1]:,}")

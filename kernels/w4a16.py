@@ -96,6 +96,7 @@ def w4a16(x: Tensor, weights: Int4Weights, config: Config | None = None) -> Tens
         _w4a16, (config.tiles(m, n), splits),
         inputs, weights.words, weights.scales, weights.zeros, partials, m, n, k,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, STAGES=config.stages, ARCH=chip.arch, num_warps=config.warps,
+        launch_pdl=chip.arch >= 100,  # as Humming starts early on Blackwell, but not on Hopper
     )  # fmt: skip
     if splits > 1:
         launch_early(

@@ -65,7 +65,7 @@ def _matmuls(bench: Bench) -> Iterator[Case]:
         overhang = 0 if provider.package or provider.dtype == "fp8-block" else 16
         for m, n, k in _ENGINE_GEMMS if provider.package else _suited(_GEMMS, bench):
             if provider.takes(m):
-                op = ops.Gemm(provider.dtype, m, n + overhang, k)
+                op = ops.Gemm(provider.dtype, m, n + overhang, k + -k % provider.k_step)
                 yield Case(op, provider.impl, partial(matmul.prepare, op, provider), unsupported=unsupported)
     for op in (ops.Gemm("int4", *shape) for shape in _suited(_GEMMS, bench)):
         yield Case(op, "triton with zero points", partial(_prepare_zero_points, op))

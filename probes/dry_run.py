@@ -22,7 +22,8 @@ from .harness.case import Case
 from .harness.devices import require_tensor_cores
 from .run import BURST_CASE_SECONDS
 from .suite import cases_of
-from .tuning.run import BRIEF_SECONDS, ready_tuning
+from .tuning.run import BRIEF_SECONDS, needs_tuning
+from .tuning.targets import find_targets
 
 _CONTEXT_BYTES = 600 * MIB  # about what CUDA and cuBLAS take before the first tensor
 _CALLS_A_CASE = 12  # the check, the warm-up and the rounds, and a reference that runs in FP32
@@ -74,7 +75,7 @@ def dry_run(gpu: Gpu, probes: Sequence[str], quick: bool, may_tune: bool = True)
     with rehearse(bench.chip, compiles=False), _Ledger() as ledger:
         built = {op: _build(firsts[op], bench, ledger) for op in dict.fromkeys(case.op for case in running)}
     planned = [_planned(case, *built[case.op], gpu, bench) for case in running]
-    tunes = ready_tuning(None, bench.chip.arch, cases, may_tune) is None
+    tunes = may_tune and needs_tuning(None, bench.chip.arch, find_targets(running, bench))
     compiling = _COMPILE_SECONDS_A_CASE * len({case.op for case in running if case.impl == TRITON})
     return DryRun(
         gpu=gpu.id,

@@ -144,9 +144,9 @@ def _measure_alone(worker: Worker, log: _Log, cases: Sequence[Case]) -> Iterator
 
 
 def _measure(worker: Worker, log: _Log, case: Case) -> Measurement | Skip:
-    profile, tuning = log.profile, log.run.tuning
+    profile = log.profile
     log.save(Attempt(case.op, case.impl))
-    result = worker.ask(Rig.measure, case, profile.device.pin_bandwidth, tuning.settings if tuning else None)
+    result = worker.ask(Rig.measure, case, profile.device.pin_bandwidth, profile.tuned_settings)
     if isinstance(case.op, HostToDevice):  # an idle link reports a lower speed
         profile.device = replace(profile.device, **worker.ask(Rig.link_facts))
     return result

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Generator
+from dataclasses import replace
 from functools import partial
 from itertools import count
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,17 +16,18 @@ from ..roofline.cards.soak import EccErrors, Round, Soak, judge_soak
 from ..roofline.operations import Gemm
 from ..roofline.profiles.profile import Skip
 from . import matmul
-from .harness.case import Case, Trial
+from .harness.case import Call, Case, Trial
 from .harness.measure import Rig
 from .harness.nvml import Sensors
 from .harness.progress import Progress
 from .harness.worker import Worker, WorkerLostError
 
 _LOADS = {"cuda": Gemm("bf16", 8192, 8192, 8192), "cpu": Gemm("bf16", 64, 1024, 1024)}
+_SAME_WITHIN = 0.1  # products are about 1, and BF16 rounds the largest by 0.03
 _FEWEST_ROUNDS = 6
 _LONGEST_ROUND_SECONDS = 10
 _CHUNK_BYTES = {"cuda": 256 * MIB, "cpu": 16 * MIB}
-_SPARE_CHUNKS = 8  # for the load and its check
+_SPARE_CHUNKS = 9  # for the load and its check
 _CPU_CHUNKS = 2
 _ODD_MULTIPLIER = -0x61C8864680B583EB  # 2^64 over the golden ratio, which scatters the bits of an address
 
@@ -49,14 +52,30 @@ def soak(worker: Worker, seconds: float, tolerance: float | None = None) -> Gene
 
 def soak_round(rig: Rig, case: Case, index: int, seconds: float) -> Round:
     def under_load(trial: Trial) -> Round:
+        watched, worst = watching_every_product(trial)
         chunks = _fill_memory(rig, index)
-        load = rig.check_and_time(case, trial, seconds)
+        load = rig.check_and_time(case, watched, seconds)
+        if not worst <= _SAME_WITHIN:
+            load = case.skip("wrong result", f"a product differed from the first by {float(worst):.3g}")
         return Round(
             load=load, tested_bytes=sum(chunk.nbytes for chunk in chunks), wrong_words=wrong_words(chunks, index)
         )
 
     result = rig.attempt(case, under_load)
     return Round(load=result) if isinstance(result, Skip) else result
+
+
+def watching_every_product(trial: Trial) -> tuple[Trial, Tensor]:
+    """A failing card may be wrong once in thousands of calls. The tensor holds the furthest that any has strayed."""
+    first = cast(Tensor, trial.calls[0]())
+    worst = first.new_zeros(())
+
+    def watched(call: Call) -> Tensor:
+        product = cast(Tensor, call())
+        torch.maximum(worst, torch.dist(product, first, torch.inf), out=worst)
+        return product
+
+    return replace(trial, calls=[partial(watched, call) for call in trial.calls]), worst
 
 
 def pattern(words: int, chunk: int, index: int, device: torch.device) -> Tensor:

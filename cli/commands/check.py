@@ -84,6 +84,8 @@ def _check_many(profiles: dict[str, Profile], against: str | None, tolerance: fl
         print_json({"healthy": healthy, "outliers": outliers, "cards": verdicts})
     else:
         _show_many(verdicts, profiles)
+    if not (healthy or any(verdict.failed for verdict in verdicts)):
+        raise InputError(f"{sum(not verdict.healthy for verdict in verdicts)} of the profiles could not be judged.")
     return healthy
 
 
@@ -121,11 +123,15 @@ def _show(health: Health, subject: str, basis: str) -> None:
 
 
 def _show_many(verdicts: list[Verdict], profiles: dict[str, Profile]) -> None:
-    failed = [verdict for verdict in verdicts if not verdict.healthy]
+    failed = [verdict for verdict in verdicts if verdict.failed]
+    judged = sum(not verdict.not_judged for verdict in verdicts)
     if failed:
         say(f"FAIL: {len(failed)} of {len(verdicts)} cards.", "bold red")
-    else:
-        say(f"PASS: all {len(verdicts)} cards keep up.", "bold green")
+    elif judged == len(verdicts):
+        say(f"PASS: all {judged} cards keep up.", "bold green")
+    for verdict in verdicts:
+        if verdict.not_judged:
+            say(f"Not judged: {verdict.name}. {verdict.not_judged}")
     for verdict in failed:
         health = verdict.against_peers if verdict.outlier else verdict.against_reference
         assert health is not None
@@ -142,7 +148,7 @@ def _show_many(verdicts: list[Verdict], profiles: dict[str, Profile]) -> None:
             _subject(profiles[verdict.name]),
             _worst(verdict.against_peers),
             _worst(verdict.against_reference),
-            "ok" if verdict.healthy else plain("OUTLIER" if verdict.outlier else "FAIL", "bold red"),
+            plain("OUTLIER" if verdict.outlier else "FAIL", "bold red") if verdict.failed else "ok" * verdict.healthy,
         ]
         for verdict in verdicts
     ]

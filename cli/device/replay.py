@@ -24,8 +24,7 @@ def replay(model: str, *, weights: Dtype | None, device: str | None, gpu: str | 
     local = describe(rig.bench.device, rig.sensors)
     calibration = calibrate(gpu or local.gpu_id or ("cpu" if local.kind == "cpu" else local.name))
     note(f"Building {asked.name} with random weights on {local.name}")
-    tuning = calibration.profile and calibration.profile.run and calibration.profile.run.tuning
-    with using(tuning.settings if tuning else {}):  # as the probe launched them
+    with using(calibration.profile.tuned_settings if calibration.profile else {}):  # as the probe launched them
         run = Replay(asked, rig, calibration)
         rows = list(run.rows())
     errors = {"decode": mean_error(rows, "decode"), "prefill": mean_error(rows, "prefill")}

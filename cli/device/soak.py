@@ -25,7 +25,7 @@ def show_soak(result: Soak) -> None:
         say(f"{'Also possible' if rank else 'Likely cause'}: {cause.name}. {cause.evidence} {cause.advice}")
     say()
     readings: list[tuple[str, Drift | None, Callable[[float], str]]] = [
-        ("Matmul bf16", result.rate, lambda value: rate(value, "FLOP/s")),
+        ("Matmul bf16, checked", result.rate, lambda value: rate(value, "FLOP/s")),
         ("Core clock", result.sm_mhz, "{:,.0f} MHz".format),
         ("Memory clock", result.memory_mhz, "{:,.0f} MHz".format),
         ("Temperature", result.temperature_c, "{:.0f} °C".format),

@@ -34,6 +34,7 @@ _POLL_SECONDS = 0.5
 _DYING_SECONDS = 10
 _STARTS = 3
 _LAST_WORDS = 160
+_LIBRARIES = ("flashinfer", "humming")
 
 
 class WorkerLostError(Exception):
@@ -150,16 +151,10 @@ class _Child:
             now = time.monotonic()
             if self._process.poll() is not None:
                 raise EOFError
-            if now - started < _LONGEST_BUILD_SECONDS and self._is_building():
+            if now - started < _LONGEST_BUILD_SECONDS and _a_library_is_building():
                 counted_from = now
             if now - counted_from > deadline:
                 raise TimeoutError
-
-    def _is_building(self) -> bool:
-        try:
-            return any(child.name() == "ninja" for child in psutil.Process(self._process.pid).children(recursive=True))
-        except psutil.Error:  # one of them has just ended
-            return False
 
     def _how_it_died(self, logged: int) -> str:
         try:
@@ -170,3 +165,14 @@ class _Child:
         self._log.seek(logged)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return f"the worker {how}" + (f" after: {lines[-1].strip()[:_LAST_WORDS]}" if lines else "")
+
+
+def _a_library_is_building() -> bool:
+    """Anywhere on the host, since ranks wait on a lock while one builds for all. Humming keeps its compiler alive."""
+    for process in psutil.process_iter(["name", "cmdline", "status"]):
+        name, command, status = process.info["name"], " ".join(process.info["cmdline"] or ()), process.info["status"]
+        if name == "ninja" and any(library in command for library in _LIBRARIES):
+            return True
+        if name == "nvrtc_compile" and status == psutil.STATUS_RUNNING:
+            return True
+    return False

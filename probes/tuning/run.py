@@ -2,14 +2,19 @@
 
 from collections.abc import Generator, Sequence
 
+from filelock import FileLock
+from msgspec.structs import replace
+
+from ...catalog.files import check_writable
+from ...kernels.settings import kernel_of
 from ...roofline.profiles.profile import Tuning
 from ..harness.case import Case
 from ..harness.progress import Progress
 from ..harness.worker import Worker
 from ..suite import NAMES, cases_of
-from .cache import Cache, load_cache, save_cache
+from .cache import Cache, cache_path, load_cache, save_cache
 from .search import Search
-from .targets import Target, find_targets, is_tunable
+from .targets import Target, find_targets
 
 MEASURED_ARCHS = (90,)  # those whose tables were tuned on a card
 BRIEF_SECONDS = 60
@@ -23,7 +28,7 @@ def tune(worker: Worker, search: Search, targets: Sequence[Target]) -> Generator
     """However this ends, the cache holds the winners so far."""
     try:
         for target in search.run(targets):
-            yield Progress(f"tuning {target.regime.name.partition(',')[0]}", search.share_spent)
+            yield Progress(f"tuning {kernel_of(target.regime.name)}", search.share_spent)
             if search.cache.regimes:
                 save_cache(search.cache, worker.device)
     finally:
@@ -31,19 +36,27 @@ def tune(worker: Worker, search: Search, targets: Sequence[Target]) -> Generator
             save_cache(search.cache, worker.device)
 
 
-def ready_tuning(cache: Cache | None, arch: int, cases: Sequence[Case], may_tune: bool) -> Tuning | None:
-    """What a probe of `cases` can use at once. None if it should tune first."""
-    if cache:
-        return cache.tuning
-    if arch in MEASURED_ARCHS:
-        return Tuning(source="measured table")
-    return None if may_tune and any(map(is_tunable, cases)) else Tuning(source="untuned table")
-
-
 def choose_tuning(worker: Worker, cases: Sequence[Case], may_tune: bool) -> Generator[Progress, None, Tuning]:
-    if tuning := ready_tuning(load_cache(worker.device), worker.bench.chip.arch, cases, may_tune):
-        return tuning
-    # Every kernel, whatever is being probed, because later probes of this card will take the cache as it is.
-    search = Search(worker, Cache(brief=True), BRIEF_SECONDS)
-    yield from tune(worker, search, all_targets(worker))
-    return search.cache.tuning
+    """The launch settings for a probe of `cases`, after a brief search if one of their kernels has had none."""
+    needed = find_targets(cases, worker.bench)
+    cache = load_cache(worker.device)
+    if may_tune and needs_tuning(cache, worker.bench.chip.arch, needed):
+        check_writable(path := cache_path(worker.device))
+        yield Progress("tuning", 0)
+        with FileLock(path.with_suffix(".lock")):  # one rank searches, so that like cards are probed alike
+            cache = load_cache(worker.device) or Cache()
+            if needs_tuning(cache, worker.bench.chip.arch, needed):
+                cache.brief = True
+                yield from tune(worker, Search(worker, cache, BRIEF_SECONDS), all_targets(worker))
+    if cache is None:
+        return Tuning(source="measured table" if worker.bench.chip.arch in MEASURED_ARCHS else "untuned table")
+    return replace(cache.tuning, source="partly tuned") if _unsearched(cache, needed) else cache.tuning
+
+
+def needs_tuning(cache: Cache | None, arch: int, needed: Sequence[Target]) -> bool:
+    return arch not in MEASURED_ARCHS and _unsearched(cache or Cache(), needed)
+
+
+def _unsearched(cache: Cache, targets: Sequence[Target]) -> bool:
+    searched = {kernel_of(name) for name in cache.regimes}
+    return any(kernel_of(target.regime.name) not in searched for target in targets)

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from ...kernels.launch import rehearse
 from ...kernels.providers import TRITON
-from ...kernels.settings import Regime, using
+from ...kernels.settings import Regime, kernel_of, using
 from ...roofline.operations import L2Read
 from ..harness.bench import Bench
 from ..harness.case import Case, spread_over
@@ -35,7 +35,7 @@ def find_targets(cases: Sequence[Case], bench: Bench) -> list[Target]:
             members[name].append(case)
     by_kernel: dict[str, list[Target]] = defaultdict(list)
     for name in sorted(members, key=lambda name: -len(members[name])):
-        by_kernel[name.partition(",")[0]].append(Target(regimes[name], _representatives(members[name])))
+        by_kernel[kernel_of(name)].append(Target(regimes[name], _representatives(members[name])))
     return [target for turn in zip_longest(*by_kernel.values()) for target in turn if target]
 
 

@@ -33,11 +33,18 @@ def suspects(profile: Profile, reference: Profile | None) -> list[Suspect]:
     theirs = reference.device if reference else Device(name=device.name)
     faults = [*_company(profile), *_power(profile, theirs), *_heat(profile), *_clocks(profile, theirs), *_link(device)]
     found = [*faults, *_ecc(device, theirs), *_software(device, theirs)]
+    if reference and is_tuned_otherwise(profile, reference):
+        evidence, advice = "Its kernels lacked the reference's tuned settings.", "Run `roofcast tune`, and probe again."
+        found.append(Suspect("tuning", evidence, advice, _CARD, is_fault=False))
     # A healthy card meets its power cap too, so that explains a shortfall only when no fault does.
     if not any("compute" in suspect.slows for suspect in faults) and (capped := _throttled(profile, "power cap")):
         advice = "If a second probe agrees, this chip needs more power than most: check its cooling, or exchange it."
         found.append(Suspect("power cap", f"It ran at its usual power cap in {capped}.", advice, ("compute",), False))
     return found
+
+
+def is_tuned_otherwise(profile: Profile, reference: Profile) -> bool:
+    return any(profile.tuned_settings.get(regime) != setting for regime, setting in reference.tuned_settings.items())
 
 
 def _throttled(profile: Profile, *reasons: Throttle) -> str | None:

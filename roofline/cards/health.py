@@ -14,7 +14,7 @@ from ..calibration.providers import Rows, grouped, probed_first
 from ..profiles.datasheet import datasheet_of, hardware_of
 from ..profiles.profile import FAILURES, Measurement, Profile, Timing
 from .card import Card
-from .causes import Resource, Suspect, suspects
+from .causes import Resource, Suspect, is_tuned_otherwise, suspects
 from .conditions import differences, same_kind
 from .peers import weak_links
 from .summary import Figure, Unit, summarize
@@ -27,6 +27,7 @@ _OTHER_KERNEL_SLACK = 0.15
 _POWER_CAPPED_EXTRA = 0.03  # the clock that a chip holds at its power cap varies from one to the next
 _HOST_SLACK = 0.25  # for a CPU, and for links, which depend on the host as much as on the card
 _MOST_NOISE = 0.05  # unsteady timings earn slack, but must not hide what unsettles them
+_MOST_LOST = 0.1  # of a probe's cases, to crashes and hangs
 _PCIE_PAYLOAD = 0.8  # the share of a link's rate that packet headers leave for data
 _HOST_COPIES = ("host_to_device", "device_to_host")
 # Any good kernel meets the hardware's limit on these, so one may be held against another.
@@ -66,11 +67,11 @@ def check(profile: Profile, against: Profile | None = None, tolerance: float | N
 
     `tolerance` replaces every allowance: 0.02 fails whatever is more than 2% slower.
     """
-    broken = _broken(profile, against)
-    if broken and not (against or datasheet_of(profile.device)):  # no reference is needed to know that
+    if not (against or datasheet_of(profile.device)) and (broken := _broken(profile, None, False)):
         return Health(healthy=False, findings=[], broken=broken, causes=[], remarks=[], not_compared=[])
     standard = _standard(profile, against)
     reference = standard.profile
+    broken = _broken(profile, reference, same_tools=against is not None)
     own = replace(
         profile, measurements=[r for r in profile.measurements if r.source == "probed"] or profile.measurements
     )
@@ -127,10 +128,14 @@ class _Judge:
             # With the same sources on both sides, the same shapes make up each figure.
             rows = [replace(row, source=peer.source) for row, peer in zip(rows, peers, strict=True)]
             expected = {figure.key: figure for figure in _as_timed(reference, peers)}
+            retuned = rows[0].impl == "triton" and is_tuned_otherwise(profile, reference)
             noise = min(_MOST_NOISE, max(_spread(rows), _spread(peers)))
             for figure in _as_timed(profile, rows):
                 if (peer := expected.get(figure.key)) and figure.unit != "s":
-                    yield self._finding(figure, peer, "same kernel", _SLACK[peer.source] + noise, rows[0].timing)
+                    slack = _OTHER_KERNEL_SLACK if retuned else _SLACK[peer.source] + noise
+                    yield self._finding(
+                        figure, peer, "other kernel" if retuned else "same kernel", slack, rows[0].timing
+                    )
 
     def roughly(self, figure: Figure, standard: Card) -> Finding | None:
         """Where no kernel was timed on both sides."""
@@ -182,14 +187,17 @@ def _resource(key: str, unit: Unit) -> Resource:
     return "compute" if unit == "FLOP/s" or key == "l2_read" else "memory"  # the cache runs on the cores' clock
 
 
-def _broken(profile: Profile, reference: Profile | None) -> list[str]:
-    """A wrong answer always counts. A failure may be for want of a tool, so it counts if `reference` ran the case."""
+def _broken(profile: Profile, reference: Profile | None, same_tools: bool) -> list[str]:
+    """A wrong answer always counts, and so does a lost worker where the reference had none, or in many cases.
+
+    A plain failure may be for want of a tool that only the reference's host had.
+    """
     ran = {(row.op, row.impl) for row in reference.measurements} if reference else set()
-    skips = [
-        skip
-        for skip in profile.skips
-        if skip.cause == "wrong result" or (skip.cause in FAILURES and (skip.op, skip.impl) in ran)
-    ]
+    lost = [skip for skip in profile.skips if skip.cause in ("crashed", "hung")]
+    many_lost = len(lost) > _MOST_LOST * (len(lost) + sum(row.source == "probed" for row in profile.measurements))
+    skips = [skip for skip in profile.skips if skip.cause == "wrong result"]
+    skips += [skip for skip in lost if many_lost or (skip.op, skip.impl) in ran]
+    skips += [skip for skip in profile.skips if skip.cause == "failed" and same_tools and (skip.op, skip.impl) in ran]
     reasons = {f"{skip.op.dtype} {skip.op.name} by {skip.impl}": f"{skip.cause}: {skip.reason}" for skip in skips}
     return [f"{kernel} ({reason})" for kernel, reason in reasons.items()]
 

@@ -19,6 +19,11 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     outlier: bool  # it falls short of its peers
     against_reference: Health | None  # None where there is nothing to hold it against
     against_peers: Health | None
+    not_judged: str | None = None  # why neither could be done
+
+    @property
+    def failed(self) -> bool:
+        return any(not health.healthy for health in (self.against_reference, self.against_peers) if health)
 
 
 def check_many(
@@ -30,18 +35,17 @@ def check_many(
         kin = [other for other in profiles.values() if same_kind(profile.device, other.device)]
         by_peers = _judged(profile, typical(kin), tolerance) if len(kin) > 1 else None
         try:
-            by_reference = check(profile, against, tolerance)
+            by_reference, not_judged = check(profile, against, tolerance), None
         except InputError as error:
-            if against or by_peers is None:
-                raise InputError(f"{name}: {error}") from error
-            by_reference = None
+            by_reference, not_judged = None, None if by_peers and not against else str(error)
         verdicts.append(
             Verdict(
                 name=name,
-                healthy=all(health.healthy for health in (by_reference, by_peers) if health),
+                healthy=not not_judged and all(health.healthy for health in (by_reference, by_peers) if health),
                 outlier=by_peers is not None and not by_peers.healthy,
                 against_reference=by_reference,
                 against_peers=by_peers,
+                not_judged=not_judged,
             )
         )
     return verdicts

@@ -79,7 +79,7 @@ class Skip(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     """Where the launch settings of roofcast's own kernels came from."""
 
-    source: Literal["measured table", "untuned table", "tuned", "briefly tuned"]
+    source: Literal["measured table", "untuned table", "tuned", "briefly tuned", "partly tuned"]
     settings: dict[str, dict[str, int]] = msgspec.field(default_factory=dict)  # those that replaced a table's entry
 
 
@@ -108,3 +108,7 @@ class Profile(msgspec.Struct, kw_only=True):
     skips: list[Skip] = msgspec.field(default_factory=list)
     warnings: list[str] = msgspec.field(default_factory=list)
     credits: list[str] = msgspec.field(default_factory=list)
+
+    @property
+    def tuned_settings(self) -> dict[str, dict[str, int]]:
+        return self.run.tuning.settings if self.run and self.run.tuning else {}

@@ -23,9 +23,10 @@ def test_every_config_compiles_and_fits(arch):
 
     room = (SHARED_LIMIT_KIB[arch] + 1) * 1024  # CUDA keeps 1 KiB for each block
     assert [kernel for kernel in kernels if kernel["per_sm"] * (kernel["shared"] + 1024) > room] == []
-    # Of the kernels that begin an operation, only paged decode has a peer that overlaps the launch before it.
+    # Of the kernels that begin an operation, only these have a peer that overlaps the launch before it.
     early = {kernel["name"] for kernel in kernels if kernel["starts_early"]}
-    assert early == ({"_paged_decode", "_merge", "_sum_splits", "_grouped"} if arch >= 90 else set())
+    first = {90: {"_paged_decode"}, 100: {"_paged_decode", "_w4a16"}, 120: {"_paged_decode", "_w4a16"}}.get(arch)
+    assert early == (first | {"_merge", "_sum_splits", "_grouped"} if first else set())
     matrix = [kernel for kernel in kernels if kernel["name"] in MATRIX_KERNELS]
     assert {kernel["name"] for kernel in matrix} == MATRIX_KERNELS
     assert [kernel for kernel in matrix if not (kernel["tensor_cores"] and kernel["prefetches"])] == []

@@ -1,5 +1,6 @@
 """A soak of a made-up card, whose worker is scripted and whose driver is a stand-in."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +11,11 @@ from msgspec.structs import replace
 from roofcast.cli.device.following import follow
 from roofcast.cli.device.soak import show_soak
 from roofcast.probes import soak as soaking
+from roofcast.probes.harness.case import Case, Trial
+from roofcast.probes.harness.measure import Rig
 from roofcast.probes.harness.worker import WorkerLostError
 from roofcast.roofline.cards.soak import Round
+from roofcast.roofline.operations import Gemm
 from roofcast.roofline.profiles.profile import Telemetry
 
 COOL = Telemetry(sm_mhz=1400, temperature_c=60, throttle=("power cap",))
@@ -81,3 +85,18 @@ def test_the_pattern_shows_a_flipped_bit_a_stuck_bit_and_a_misplaced_write():
     assert soaking.wrong_words(written(0)[::-1], 0) == 2000
     assert soaking.wrong_words(written(0), 2) == 2000
     assert torch.equal(torch.cat(written(0)) ^ torch.cat(written(1)), torch.full((2000,), -1))
+
+
+@pytest.mark.parametrize("glitch", [0, 3, torch.nan])
+def test_one_wrong_product_among_many_fails_a_round(glitch):
+    calls = itertools.count()
+
+    def product():
+        return torch.ones(4, 4) + torch.tensor([0, 0, glitch if next(calls) == 50 else 0, 0])
+
+    case = Case(
+        Gemm("bf16", 4, 4, 4), "made up", lambda bench: Trial.against(lambda: torch.ones(4, 4), [product]), "sustained"
+    )
+    load = soaking.soak_round(Rig.on(torch.device("cpu")), case, 0, 0.05).load
+    assert next(calls) > 52
+    assert getattr(load, "cause", None) == ("wrong result" if glitch else None)

@@ -170,6 +170,9 @@ def test_check_of_many_names_the_outlier(run, saved):
     printed = run("check", *fleet, exit_code=1)
     assert all(text in printed for text in ("FAIL: 1 of 4", "Outlier: slow.json", "power cap", "-25.0%"))
     assert json.loads(run("check", *fleet, "--json", exit_code=1))["outliers"] == ["slow.json"]
+    lone = saved("lone.json", device=Device(name="Y8000"))
+    assert all(text in run("check", *fleet, lone, exit_code=1) for text in ("Outlier: slow", "Not judged: lone.json"))
+    assert "1 of the profiles could not be judged" in run("check", *fleet[:3], lone, exit_code=2)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Real crashes and hangs, in real child processes."""
 
 import shutil
+import subprocess
 
 import faults
 import psutil
@@ -51,11 +52,13 @@ def test_a_kernel_that_keeps_crashing_is_given_up_and_a_wrong_one_keeps_no_timin
     assert profile.skips[2].reason.startswith("not tried after it crashed")
 
 
-def test_a_library_that_is_building_has_not_hung(tmp_path):
+def test_a_worker_that_waits_for_another_ranks_build_has_not_hung(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "_LIBRARIES", [str(tmp_path)])  # so that other tests' workers do not see it
     ninja = shutil.copy(shutil.which("sleep"), tmp_path / "ninja")
     with Worker(CPU, deadline=1) as worker:
         first = worker.ask(faults.process_id)
-        assert worker.ask(faults.run_program, ninja, "2") == 0
+        with subprocess.Popen([ninja, "2"]):
+            assert worker.ask(faults.run_program, "sleep", "2") == 0
         assert worker.ask(faults.process_id) == first
         with pytest.raises(WorkerLostError, match="hung"):
             worker.ask(faults.run_program, "sleep", "61.5")

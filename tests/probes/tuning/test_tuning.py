@@ -32,7 +32,7 @@ from roofcast.probes.harness.precompile import footprints, precompile
 from roofcast.probes.harness.worker import WorkerLostError
 from roofcast.probes.run import new_profile, run_probes
 from roofcast.probes.tuning import run as tuning
-from roofcast.probes.tuning.cache import Cache, cache_path, load_cache
+from roofcast.probes.tuning.cache import BestSoFar, Cache, cache_path, load_cache, save_cache
 from roofcast.probes.tuning.search import Search, measure_candidate
 from roofcast.probes.tuning.targets import Target
 from roofcast.roofline import operations as ops
@@ -155,6 +155,26 @@ def test_a_probe_tunes_an_unmeasured_architecture_once_and_records_what_it_used(
     again, upgraded = MadeUpCard(), MadeUpCard(triton="3.9.0")
     assert (probe(again, path), probe(upgraded, path)) == (used, used)
     assert (bool(again.timed), bool(upgraded.timed)) == (False, True)
+
+
+def test_a_search_of_other_kernels_does_not_pass_for_one_of_these(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "all_targets", partial(tuning.all_targets, probes=["mla"]))
+    path, card = tmp_path / "card.json", MadeUpCard()
+    save_cache(
+        Cache(regimes={"read (4096/16)": BestSoFar(setting={"block": 4096, "warps": 8}, speedup=1.1)}), card.device
+    )
+    assert probe(card, path, may_tune=False).source == "partly tuned"
+    used = probe(card, path)
+    assert (used.source, len(used.settings)) == ("briefly tuned", 3)
+
+
+def test_ranks_with_like_cards_share_one_search(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "all_targets", partial(tuning.all_targets, probes=["mla"]))
+    cards = [MadeUpCard(), MadeUpCard()]
+    first, second = (tuning.choose_tuning(card, list(mla.cases(card.bench, "quick")), True) for card in cards)
+    assert next(first) == next(second)  # both have found no cache
+    assert follow(first, "") == follow(second, "")
+    assert [bool(card.timed) for card in cards] == [True, False]
 
 
 def test_the_command_caches_winners_that_the_launchers_take_up(monkeypatch, capsys):

@@ -11,7 +11,7 @@ from roofcast.roofline.cards.health import check
 from roofcast.roofline.cards.outliers import check_many
 from roofcast.roofline.operations import Gemm, HostToDevice, PeerCopy, Read
 from roofcast.roofline.profiles.datasheet import datasheet_of
-from roofcast.roofline.profiles.profile import Device, Measurement, Run, Skip, Telemetry
+from roofcast.roofline.profiles.profile import Device, Measurement, Run, Skip, Telemetry, Tuning
 from roofcast.roofline.profiles.store import shipped_profile
 
 CARD = replace(
@@ -169,6 +169,27 @@ def test_a_lost_worker_fails_a_kernel_that_ran_before(cause, healthy):
     assert f"Timings skipped as {cause!r}: 1" in " ".join(health.remarks)
 
 
+@pytest.mark.parametrize(("crashes", "healthy"), [(1, True), (5, False)])
+def test_a_card_on_which_much_crashes_fails_whatever_its_reference_ran(crashes, healthy):
+    skips = [Skip(op=Gemm("int8", m + 1, 5, 7), impl="obscure", cause="crashed", reason="") for m in range(crashes)]
+    assert check(replace(probe(1.05), skips=skips)).healthy == healthy
+
+
+def test_a_crash_of_a_case_that_the_shipped_profile_ran_fails():
+    skip = Skip(op=Gemm("bf16", 16, 4096, 4096), impl="torch.matmul", cause="crashed", reason="")
+    assert not check(replace(probe(1.05), skips=[skip])).healthy
+    assert check(replace(probe(1.05), skips=[replace(skip, cause="failed")])).healthy
+
+
+def test_a_card_is_not_blamed_for_lacking_its_references_tuning():
+    def tuned(efficiency, warps):
+        run = Run(quick=True, probes=[], finished=True, tuning=Tuning(source="tuned", settings={"a": {"warps": warps}}))
+        return profile_of(gemms(efficiency, impl="triton"), CARD, run=run)
+
+    assert [check(tuned(0.63, warps), tuned(0.7, 8)).healthy for warps in (4, 8)] == [True, False]
+    assert check(tuned(0.5, 4), tuned(0.7, 8)).causes[0].name == "tuning"
+
+
 def test_timings_by_another_method_are_not_held_against_each_other():
     def with_int4(efficiency, method):
         return replace(probe(), measurements=probe().measurements + gemms(efficiency, "int4", method=method))
@@ -210,8 +231,8 @@ def test_of_two_cards_the_slower_is_the_outlier_and_other_kinds_are_no_peers():
         (False, True),
         (False, True),
     ]
-    with pytest.raises(InputError, match="fast: No reference"):
-        check_many({"fast": fleet["fast"], "h100": probe()})
+    alone, _ = check_many({"fast": fleet["fast"], "h100": probe()})
+    assert (alone.healthy, alone.failed, alone.not_judged[:12]) == (False, False, "No reference")
 
 
 def test_cards_that_are_all_slow_fail_without_an_outlier():
