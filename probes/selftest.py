@@ -15,7 +15,7 @@ from ..catalog.models import load_model
 from ..kernels.settings import Settings, using
 from ..roofline.operations import Operation
 from ..roofline.profiles.profile import FAILURES, Device, Measurement, Skip, SkipCause
-from . import awkward, suite
+from . import suite
 from .harness.bench import Bench
 from .harness.case import Case, Trial
 from .harness.measure import Rig, wrong_result
@@ -59,7 +59,7 @@ class SelftestReport(msgspec.Struct, frozen=True, kw_only=True):
 def selftest(worker: Worker) -> Generator[Progress, None, SelftestReport]:
     cache = load_cache(worker.device)
     settings = cache.tuning.settings if cache else {}
-    steps = [partial(_check_kernel, case) for case in suite.one_per_reason(awkward.cases(worker.bench))]
+    steps = [partial(_check_kernel, case) for case in suite.awkward_cases(worker.bench)]
     steps += [partial(_check_probe, case) for case in _tiny_probe(worker.bench)]
     steps += [partial(_check_replay, name) for name in _REPLAYED]
     checks = []

@@ -15,12 +15,12 @@ from ..kernels.providers import CUBLAS, find_provider
 from ..roofline.cards.soak import EccErrors, Round, Soak, judge_soak
 from ..roofline.operations import Gemm
 from ..roofline.profiles.profile import Skip
-from . import matmul
 from .harness.case import Call, Case, Trial
 from .harness.measure import Rig
 from .harness.nvml import Sensors
 from .harness.progress import Progress
 from .harness.worker import Worker, WorkerLostError
+from .suite import matmul
 
 _LOADS = {"cuda": Gemm("bf16", 8192, 8192, 8192), "cpu": Gemm("bf16", 64, 1024, 1024)}
 _SAME_WITHIN = 0.1  # products are about 1, and BF16 rounds the largest by 0.03

@@ -8,8 +8,8 @@ import pytest
 from roofcast.catalog.files import GIB
 from roofcast.kernels.attention_providers import DECODERS, MLA_DECODERS
 from roofcast.kernels.providers import CUBLAS, FP8_TENSORWISE, HUMMING, PROVIDERS, TRITON, find_provider
-from roofcast.probes import bandwidth, decode, matmul, mla
 from roofcast.probes.harness.case import TORCH
+from roofcast.probes.suite import bandwidth, decode, matmul, mla
 from roofcast.roofline.operations import Copy, DecodeAttention, Gemm, MlaDecode, Read, Triad, Write
 
 INT4_TOKENS = (1, 8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 8192)

@@ -1,14 +1,17 @@
 """`roofcast probe`: measure the local card and store a profile."""
 
+from pkgutil import iter_modules
 from typing import Annotated
 
+from ... import probes
 from ...catalog.errors import InputError
 from ...roofline.options import Flag, Text
 from ..device.extras import require_probe_extra
 from ..options.command import command
 from ..options.common import Deadline, DeviceName, Json, Output
 
-_PROBES = "bandwidth, launch, matmul, decode, prefill, elementwise, mla, moe, transfer, all-reduce and the other links"
+# From their files' names, since importing them would import torch.
+_PROBES = ", ".join(module.name.replace("_", "-") for module in iter_modules([f"{probes.__path__[0]}/suite"]))
 
 
 @command()

@@ -26,6 +26,10 @@ class Bench:
     dtype: torch.dtype = torch.bfloat16
     _kept: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
     def randn(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Operands are random because a chip that multiplies zeros draws less power, and so keeps a higher clock."""
         return torch.randn(shape, device=self.device, dtype=dtype or self.dtype)

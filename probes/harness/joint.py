@@ -12,10 +12,16 @@ from torch.distributed import ProcessGroup
 from ...catalog.files import MIB
 from ...roofline.operations import Joint
 from ...roofline.profiles.profile import Measurement, Skip
-from .bench import Bench
+from .bench import Bench, Scale
 from .case import Trial
 from .measure import Rig, significant
 from .ranks import Rank, shared_store
+
+SIZES: dict[Scale, tuple[int, ...]] = {
+    "full": tuple(4**power for power in range(6, 15)),  # 4 KiB to 256 MiB
+    "quick": tuple(16**power for power in range(3, 8)),
+    "cpu": (4096, 65536, MIB),
+}
 
 # Every rank must make the same calls, so these are counts rather than durations.
 _ROUNDS = 5
@@ -37,6 +43,11 @@ def backend(device: torch.device) -> str:
 
 def group_sizes(rank: Rank) -> list[int]:
     return sorted({size for size in (2, 4, 8, 16, 32, 64, rank.world) if rank.world % size == 0})
+
+
+def shared_out(rank: Rank, scale: Scale) -> list[tuple[int, int]]:
+    """Each message size, cut to an equal and aligned share for each of a group, with that group's size."""
+    return [(size - size % (16 * gpus), gpus) for gpus in group_sizes(rank) for size in SIZES[scale]]
 
 
 def message(size: int, rank: int, bench: Bench) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...kernels.paged_decode import PagedCache
 from ...kernels.rope import rotations_at
-from ..decode import PAGE
 from ..harness.bench import Bench
+from ..suite.decode import PAGE
 from .kernel_sets import KernelSet
 from .weights import LayerWeights, ModelWeights
 

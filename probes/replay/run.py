@@ -19,13 +19,13 @@ from ...roofline.calibration import Calibration
 from ...roofline.operations import Gemm
 from ...roofline.profiles.profile import Measurement
 from ...roofline.step.stepper import Batch, Chunk, StepTimer
-from ..decode import PAGE
 from ..harness.answers import relative_error
 from ..harness.bench import Bench
 from ..harness.case import TORCH
 from ..harness.measure import Rig
-from ..moe import typical_logits
-from ..paging import scattered_pages
+from ..harness.paging import scattered_pages
+from ..suite.decode import PAGE
+from ..suite.moe import typical_logits
 from .decoder import Decoder
 from .fit import layers_that_fit, require_replayable, tiny
 from .kernel_sets import KernelSet, card_kernels, cpu_kernels

@@ -11,7 +11,7 @@ from ...kernels.moe import Weights
 from ...kernels.providers import CUBLAS, FP8_TENSORWISE, TRITON, Provider, find_provider
 from ...roofline.operations import Moe
 from ..harness.bench import Bench
-from ..moe import random_experts
+from ..suite.moe import random_experts
 
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bf16", "fp16")
 MULTIPLIERS: dict[Dtype, Provider] = {

@@ -10,7 +10,7 @@ from tensors import small_bench
 from roofcast.kernels.attention_providers import DECODERS, MLA_DECODERS
 from roofcast.kernels.launch import chip_of
 from roofcast.kernels.providers import find_provider
-from roofcast.probes import decode, matmul, mla
+from roofcast.probes.suite import decode, matmul, mla
 from roofcast.roofline.operations import DecodeAttention, Gemm, MlaDecode
 
 PAGED = [impl for impl, provider in DECODERS.items() if provider.package]

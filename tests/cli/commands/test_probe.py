@@ -18,7 +18,7 @@ from roofcast.cli.app import main
 from roofcast.cli.device import extras, probing
 from roofcast.kernels.attention_providers import DECODERS
 from roofcast.kernels.providers import PROVIDERS
-from roofcast.probes import awkward, suite
+from roofcast.probes import suite
 from roofcast.probes.harness.bench import Bench
 from roofcast.probes.harness.worker import Worker
 from roofcast.roofline.profiles.store import load_profile, save_profile, stored_profiles
@@ -213,7 +213,7 @@ def test_a_selftest_passes_and_names_no_host(capsys, tmp_path):
 
 def test_a_selftest_outlives_a_crash_and_fails_on_a_wrong_answer(capsys, monkeypatch, tmp_path):
     kernels = [faults.case(faults.segfault, 1, "fragile"), faults.case(faults.wrong, 2, "sloppy")]
-    monkeypatch.setattr(awkward, "cases", lambda bench: kernels)
+    monkeypatch.setattr(suite, "awkward_cases", lambda bench: kernels)
     monkeypatch.setattr(suite, "NAMES", ("launch",))
     monkeypatch.chdir(tmp_path)
     assert main(["selftest", "--device", "cpu"]) == 1

@@ -12,7 +12,7 @@ import pytest
 from torch import distributed
 
 from roofcast.cli.app import main
-from roofcast.probes.all_reduce import SIZES
+from roofcast.probes.harness.joint import SIZES
 from roofcast.probes.harness.ranks import Meeting, Rank
 from roofcast.roofline.calibration import Calibration
 from roofcast.roofline.operations import AllReduce
@@ -24,10 +24,10 @@ PROBE = ["probe", "--device", "cpu", "--quick"]
 FAULTY = """
 import dataclasses, sys, faults
 from roofcast.cli.app import main
-from roofcast.probes import all_reduce, suite
+from roofcast.probes import suite
 
 def cases(rank, scale):
-    first, second, third = all_reduce.cases(rank, scale)
+    first, second, third = suite.all_reduce.joint_cases(rank, scale)
     return [first, dataclasses.replace(second, prepare=faults.freeze), third]
 
 suite.JOINT_PROBES["all-reduce"] = cases

@@ -22,7 +22,6 @@ from roofcast.kernels.footprint import Footprint
 from roofcast.kernels.launch import Chip, rehearse
 from roofcast.kernels.providers import TRITON, find_provider
 from roofcast.kernels.settings import Regime, using
-from roofcast.probes import bandwidth, decode, matmul, mla, moe
 from roofcast.probes.harness import devices
 from roofcast.probes.harness import worker as workers
 from roofcast.probes.harness.bench import Bench
@@ -31,6 +30,7 @@ from roofcast.probes.harness.measure import Rig
 from roofcast.probes.harness.precompile import footprints, precompile
 from roofcast.probes.harness.worker import WorkerLostError
 from roofcast.probes.run import new_profile, run_probes
+from roofcast.probes.suite import bandwidth, decode, matmul, mla, moe
 from roofcast.probes.tuning import run as tuning
 from roofcast.probes.tuning.cache import BestSoFar, Cache, cache_path, load_cache, save_cache
 from roofcast.probes.tuning.search import Search, measure_candidate
@@ -248,7 +248,7 @@ def test_a_candidate_is_checked_with_its_own_setting(monkeypatch):
 COMPILING = """
 import functools, types, torch, triton
 from compile_for import CHIPS, AbsentCard
-from roofcast.probes import mla
+from roofcast.probes.suite import mla
 from roofcast.probes.harness.bench import Bench
 from roofcast.probes.harness.case import Case
 from roofcast.probes.harness.precompile import footprints

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .harness.bench import Bench
+from .bench import Bench
 
 
 def scattered_pages(bench: Bench, batch: int, context: int, page: int, ragged: bool = False) -> tuple[Tensor, Tensor]:

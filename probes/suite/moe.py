@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import BYTES_PER_ELEMENT, Dtype
-from ..kernels.formats import quantize_scaled
-from ..kernels.int4 import quantize_int4
-from ..kernels.moe import Weights, moe, moe_reference
-from ..kernels.providers import TRITON, why_no_fp8
-from ..roofline.operations import Moe
-from .harness.bench import Bench, Scale
-from .harness.case import TORCH, Case, Trial, timings
+from ...catalog.dtypes import BYTES_PER_ELEMENT, Dtype
+from ...kernels.formats import quantize_scaled
+from ...kernels.int4 import quantize_int4
+from ...kernels.moe import Weights, moe, moe_reference
+from ...kernels.providers import TRITON, why_no_fp8
+from ...roofline.operations import Moe
+from ..harness.awkward import suited, why_no_rounding_to_fp8
+from ..harness.bench import Bench, Scale
+from ..harness.case import TORCH, Case, Trial, timings
 
 # Hidden size, an expert's width, experts, and how many a token picks:
 # Qwen3-30B-A3B, Qwen3-235B-A22B whole and split four ways, Qwen3.5-35B-A3B, and Mixtral 8x7B.
@@ -41,6 +42,13 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
         for timing in timings(sustained=tokens >= _SUSTAINED_TOKENS):
             # The first method let calls share experts, which a large cache then served.
             yield Case(op, impl, partial(prepare, op, impl), timing, unsupported=no_fp8, too_large=too_large, method=2)
+
+
+def awkward_cases(bench: Bench) -> Iterator[Case]:
+    large = (17, 2048, 384, 60, 4), (300, 1152, 640, 24, 3), (2049, 1152, 640, 10, 3)
+    for dtype, shape in product(GRIDS["full"][0], suited(bench, [(3, 128, 128, 6, 2)], large)):
+        op, unsupported = Moe(dtype, *shape), why_no_rounding_to_fp8(bench) if dtype == "fp8" else None
+        yield Case(op, TRITON, partial(prepare, op, TRITON), unsupported=unsupported)
 
 
 def prepare(op: Moe, impl: str, bench: Bench) -> Trial:

@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..kernels.prefill import BACKENDS, prefill_attention, prefill_attention_reference
-from ..roofline.operations import PrefillAttention
-from .harness.bench import Bench, Scale
-from .harness.case import Case, Trial, timings
+from ...kernels.prefill import BACKENDS, prefill_attention, prefill_attention_reference
+from ...roofline.operations import PrefillAttention
+from ..harness.awkward import NO_GPU, suited
+from ..harness.bench import Bench, Scale
+from ..harness.case import Case, Trial, timings
 
 # Batch, tokens, query heads, KV heads and head size.
 SHAPES: dict[Scale, list[tuple[int, int, int, int, int]]] = {
@@ -33,6 +34,14 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
             op = PrefillAttention("bf16", *shape)
             for timing in timings(sustained=op.flops >= _SUSTAINED_FLOPS):
                 yield Case(op, impl, partial(prepare, op, impl), timing)
+
+
+def awkward_cases(bench: Bench) -> Iterator[Case]:
+    for impl in BACKENDS:
+        unsupported = NO_GPU if bench.is_cpu and impl != "sdpa flash" else None
+        for shape in suited(bench, [(2, 37, 6, 2, 64)], [(3, 1031, 28, 4, 128)]):
+            op = PrefillAttention("bf16", *shape)
+            yield Case(op, impl, partial(prepare, op, impl), unsupported=unsupported)
 
 
 def prepare(op: PrefillAttention, impl: str, bench: Bench) -> Trial:

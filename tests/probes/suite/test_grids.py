@@ -13,9 +13,10 @@ from roofcast.catalog.files import GIB, MIB
 from roofcast.kernels import attention_providers
 from roofcast.kernels.launch import Chip
 from roofcast.kernels.providers import CUBLAS, TRITON, find_provider
-from roofcast.probes import bandwidth, decode, elementwise, launch, matmul, mla, moe, prefill, suite
+from roofcast.probes import suite
 from roofcast.probes.harness.bench import Bench
 from roofcast.probes.harness.case import TORCH
+from roofcast.probes.suite import bandwidth, decode, elementwise, launch, matmul, mla, moe, prefill
 from roofcast.roofline import operations as ops
 from roofcast.roofline.profiles.profile import Measurement
 from roofcast.roofline.profiles.validity import measurement_problem

@@ -7,12 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..catalog.files import GIB, MIB
-from ..kernels import bandwidth as kernels
-from ..kernels.providers import TRITON
-from ..roofline.operations import Copy, L2Read, Read, Triad, Write
-from .harness.bench import Bench, Scale
-from .harness.case import TORCH, Case, Trial
+from ...catalog.files import GIB, MIB
+from ...kernels import bandwidth as kernels
+from ...kernels.providers import TRITON
+from ...roofline.operations import Copy, L2Read, Read, Triad, Write
+from ..harness.awkward import suited
+from ..harness.bench import Bench, Scale
+from ..harness.case import TORCH, Case, Trial
 
 Stream = Read | Write | Copy | Triad
 Kernel = Callable[..., Tensor]
@@ -25,7 +26,7 @@ BUFFER_BYTES: dict[Scale, tuple[int, ...]] = {
 _METERED_BYTES = GIB
 _L2_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8)  # some cards keep a copy of each line in both halves of the cache
 # How many buffers each operation takes, its kernel, and its reference.
-STREAMS: dict[type[Stream], tuple[int, Kernel, Kernel]] = {
+_STREAMS: dict[type[Stream], tuple[int, Kernel, Kernel]] = {
     Read: (1, kernels.read, kernels.read_reference),
     Write: (1, kernels.write, kernels.write_reference),
     Copy: (2, kernels.copy, kernels.copy_reference),
@@ -35,7 +36,7 @@ STREAMS: dict[type[Stream], tuple[int, Kernel, Kernel]] = {
 
 def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
     impl = TORCH if scale == "cpu" else TRITON
-    for kind, (buffers, _, _) in STREAMS.items():
+    for kind, (buffers, _, _) in _STREAMS.items():
         for size in BUFFER_BYTES[scale]:
             op = kind("fp32", buffers * size)
             case = Case(op, impl, partial(prepare, op, impl), too_large=bench.why_too_large(op.bytes + size))
@@ -49,8 +50,14 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
             yield Case(cached, TRITON, partial(prepare_l2, cached))
 
 
+def awkward_cases(bench: Bench) -> Iterator[Case]:
+    for kind, (buffers, _, _) in _STREAMS.items():
+        for op in (kind("fp32", 4 * buffers * elements) for elements in suited(bench, [5003], [2**22 + 5])):
+            yield Case(op, TRITON, partial(prepare, op, TRITON))
+
+
 def prepare(op: Stream, impl: str, bench: Bench) -> Trial:
-    buffers, kernel, reference = STREAMS[type(op)]
+    buffers, kernel, reference = _STREAMS[type(op)]
     sets = bench.randn(bench.copies(op.bytes), buffers, op.bytes // buffers // 4, dtype=torch.float32)
     first, *others = sets[-1]
     return Trial.against(

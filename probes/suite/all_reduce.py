@@ -7,21 +7,14 @@ from itertools import product
 import torch
 from torch import Tensor, distributed
 
-from ..catalog.files import MIB
-from ..roofline.operations import AllReduce
-from .harness.bench import Bench, Scale
-from .harness.case import Pair, Trial
-from .harness.joint import JointCase, group_sizes, message
-from .harness.ranks import Rank
-
-SIZES: dict[Scale, tuple[int, ...]] = {
-    "full": tuple(4**power for power in range(6, 15)),  # 4 KiB to 256 MiB
-    "quick": tuple(16**power for power in range(3, 8)),
-    "cpu": (4096, 65536, MIB),
-}
+from ...roofline.operations import AllReduce
+from ..harness.bench import Bench, Scale
+from ..harness.case import Pair, Trial
+from ..harness.joint import SIZES, JointCase, group_sizes, message
+from ..harness.ranks import Rank
 
 
-def cases(rank: Rank, scale: Scale) -> Iterator[JointCase]:
+def joint_cases(rank: Rank, scale: Scale) -> Iterator[JointCase]:
     for gpus, size in product(group_sizes(rank), SIZES[scale]):
         op = AllReduce("bf16", size, gpus)
         yield JointCase(op, gpus, partial(prepare, op))

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
-from ..catalog.dtypes import BYTES_PER_ELEMENT
-from ..kernels.formats import Matrix, matmul_reference
-from ..kernels.providers import CUBLAS, FP8_TENSORWISE, HUMMING, PROVIDERS, TRITON, Provider
-from ..roofline.operations import ACTIVATION_BYTES, Gemm
-from .harness.bench import Bench, Scale
-from .harness.case import Case, Trial, timings
+from ...catalog.dtypes import BYTES_PER_ELEMENT
+from ...kernels.formats import Matrix, matmul_reference
+from ...kernels.int4 import quantize_int4
+from ...kernels.providers import CUBLAS, FP8_TENSORWISE, HUMMING, PROVIDERS, TRITON, Provider, find_provider
+from ...roofline.operations import ACTIVATION_BYTES, Gemm
+from ..harness.awkward import NO_GPU, suited
+from ..harness.bench import Bench, Scale
+from ..harness.case import Case, Trial, timings
 
 Shape = tuple[int, int]  # n, k
 
@@ -46,6 +48,8 @@ _OTHER_GRIDS: dict[Scale, Grid] = {
 }
 _HUMMING_GRID = Grid(LAYER_SHAPES, _TOKENS, _HEAVY)
 _METERED = {(16, 8192, 8192), (8192, 8192, 8192)}
+_AWKWARD = [(1, 384, 256), (68, 128, 384)], [(17, 1152, 4224), (36, 5248, 4224), (260, 1152, 640), (2052, 5248, 4224)]
+_AWKWARD_FOR_ENGINES = [(m, *LAYER_SHAPES[0]) for m in (1, 36, 260)]  # they build for each shape of weights
 _CHECKING_BYTES = 6  # for each weight and output: as it is, and in FP32
 
 
@@ -63,6 +67,26 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
             yield from _sweep(
                 provider, _HUMMING_GRID if provider.impl == HUMMING else _OTHER_GRIDS[scale], bench, unsupported
             )
+
+
+def awkward_cases(bench: Bench) -> Iterator[Case]:
+    shapes = suited(bench, *_AWKWARD)
+    for provider in PROVIDERS:
+        unsupported = _why_not_on_a_cpu(provider) if bench.is_cpu else provider.why_unsupported(bench.chip.arch)
+        overhang = 0 if provider.package or provider.dtype == "fp8-block" else 16
+        for m, n, k in _AWKWARD_FOR_ENGINES if provider.package else shapes:
+            if provider.takes(m):
+                op = Gemm(provider.dtype, m, n + overhang, k + -k % provider.k_step)
+                yield Case(op, provider.impl, partial(prepare, op, provider), unsupported=unsupported)
+    with_zeros = replace(find_provider("int4", TRITON), encode_weights=partial(quantize_int4, zero_points=True))
+    for op in (Gemm("int4", *shape) for shape in shapes):
+        yield Case(op, "triton with zero points", partial(prepare, op, with_zeros))
+
+
+def _why_not_on_a_cpu(provider: Provider) -> str | None:
+    if provider.impl == TRITON:
+        return "Triton's interpreter has no BF16 arithmetic" if provider.dtype == "bf16" else None
+    return None if provider.impl == CUBLAS else NO_GPU
 
 
 def _sweep(

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import product
 
-from ..kernels.attention_providers import MLA_DECODERS, Attend
-from ..kernels.mla_decode import LatentCache, mla_decode_reference
-from ..kernels.providers import TRITON
-from ..roofline.operations import MlaDecode
-from .harness.bench import Bench, Scale
-from .harness.case import TORCH, Case, Trial
-from .paging import scattered_pages
+from ...kernels.attention_providers import MLA_DECODERS, Attend
+from ...kernels.mla_decode import LatentCache, mla_decode_reference
+from ...kernels.providers import TRITON
+from ...roofline.operations import MlaDecode
+from ..harness.awkward import suited, why_no_attention
+from ..harness.bench import Bench, Scale
+from ..harness.case import TORCH, Case, Trial
+from ..harness.paging import scattered_pages
 
 _PAGE = 64
 _LATENT_DIM, _ROPE_DIM = 512, 64
@@ -34,6 +35,13 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
             too_large=bench.why_too_large(op.traffic),
             method=2 if impl == TRITON else 1,  # the first let each call start before the last had ended
         )
+
+
+def awkward_cases(bench: Bench) -> Iterator[Case]:
+    loads = suited(bench, [(3, 70, 20)], [(5, 4097, 16), (33, 700, 128)])
+    for (impl, provider), load in product(MLA_DECODERS.items(), loads):
+        op = MlaDecode("bf16", *load, _LATENT_DIM, _ROPE_DIM)
+        yield Case(op, impl, partial(prepare, op, impl, ragged=True), unsupported=why_no_attention(provider, bench))
 
 
 def prepare(op: MlaDecode, impl: str, bench: Bench, ragged: bool = False) -> Trial:

@@ -5,15 +5,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from ..catalog.dtypes import BYTES_PER_ELEMENT, Dtype
-from ..kernels.attention_providers import DECODERS, Attend
-from ..kernels.formats import FP8
-from ..kernels.paged_decode import PagedCache, paged_decode_reference
-from ..kernels.providers import TRITON
-from ..roofline.operations import DecodeAttention
-from .harness.bench import Bench, Scale
-from .harness.case import TORCH, Case, Trial
-from .paging import scattered_pages
+from ...catalog.dtypes import BYTES_PER_ELEMENT, Dtype
+from ...kernels.attention_providers import DECODERS, Attend
+from ...kernels.formats import FP8
+from ...kernels.paged_decode import PagedCache, paged_decode_reference
+from ...kernels.providers import TRITON
+from ...roofline.operations import DecodeAttention
+from ..harness.awkward import suited, why_no_attention
+from ..harness.bench import Bench, Scale
+from ..harness.case import TORCH, Case, Trial
+from ..harness.paging import scattered_pages
 
 PAGE = 16
 
@@ -26,7 +27,13 @@ _FEW_LOADS = ((1, 1024), (1, 32768), (16, 256), (16, 4096), (64, 1024), (64, 409
 _CPU_LOADS = ((1, 256), (1, 2048), (8, 256), (8, 1024))
 _WINDOWS = (128, 2048)
 _METERED = DecodeAttention("bf16", 64, 4096, *MAIN_LAYOUTS[0])
-DTYPES: tuple[Dtype, ...] = ("bf16", "fp8")
+_DTYPES: tuple[Dtype, ...] = ("bf16", "fp8")
+# Batch, context, query heads, KV heads, head size and window. FlashInfer builds for each layout, so it gets one.
+_AWKWARD: tuple[list[tuple[int, int, int, int, int, int | None]], ...] = (
+    [(3, 150, 5, 1, 128, None), (2, 97, 2, 2, 64, 50)],
+    [(5, 9001, 28, 4, 128, None), (70, 1025, 16, 8, 256, None)],
+)
+_AWKWARD_FOR_ENGINES = (5, 4097, *MAIN_LAYOUTS[0], None)
 
 
 def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
@@ -36,6 +43,13 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
         yield case
         if (op, impl) == (_METERED, TRITON):
             yield replace(case, timing="sustained", metered=True)
+
+
+def awkward_cases(bench: Bench) -> Iterator[Case]:
+    for (impl, provider), dtype in product(DECODERS.items(), _DTYPES):
+        for shape in [_AWKWARD_FOR_ENGINES] if provider.package else suited(bench, *_AWKWARD):
+            op, unsupported = DecodeAttention(dtype, *shape), why_no_attention(provider, bench)
+            yield Case(op, impl, partial(prepare, op, impl, ragged=True), unsupported=unsupported)
 
 
 def why_too_large(op: DecodeAttention, bench: Bench) -> str | None:
@@ -52,14 +66,14 @@ def _grid(scale: Scale) -> Iterator[tuple[DecodeAttention, str]]:
     if scale == "cpu":
         yield from ((DecodeAttention("bf16", *load, 16, 8, 128), TORCH) for load in _CPU_LOADS)
     elif scale == "quick":
-        for dtype, layout, load in product(DTYPES, MAIN_LAYOUTS[:2], _FEW_LOADS):
+        for dtype, layout, load in product(_DTYPES, MAIN_LAYOUTS[:2], _FEW_LOADS):
             yield DecodeAttention(dtype, *load, *layout), TRITON
     else:
-        for impl, dtype, layout, load in product(DECODERS, DTYPES, MAIN_LAYOUTS, LOADS):
+        for impl, dtype, layout, load in product(DECODERS, _DTYPES, MAIN_LAYOUTS, LOADS):
             yield DecodeAttention(dtype, *load, *layout), impl
-        for dtype, layout, load in product(DTYPES, _OTHER_LAYOUTS, _FEW_LOADS[:-1]):
+        for dtype, layout, load in product(_DTYPES, _OTHER_LAYOUTS, _FEW_LOADS[:-1]):
             yield DecodeAttention(dtype, *load, *layout), TRITON
-        for dtype, window, batch in product(DTYPES, _WINDOWS, (1, 16, 64)):
+        for dtype, window, batch in product(_DTYPES, _WINDOWS, (1, 16, 64)):
             yield DecodeAttention(dtype, batch, 4096, *MAIN_LAYOUTS[0], window), TRITON
 
 

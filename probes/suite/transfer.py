@@ -6,10 +6,10 @@ from itertools import product
 
 import torch
 
-from ..catalog.files import MIB
-from ..roofline.operations import DeviceToHost, HostToDevice
-from .harness.bench import Bench, Scale
-from .harness.case import TORCH, Case, Trial
+from ...catalog.files import MIB
+from ...roofline.operations import DeviceToHost, HostToDevice
+from ..harness.bench import Bench, Scale
+from ..harness.case import TORCH, Case, Trial
 
 SIZES: dict[Scale, tuple[int, ...]] = {"full": (MIB, 16 * MIB, 256 * MIB), "quick": (256 * MIB,), "cpu": (MIB,)}
 _DIRECTIONS: tuple[type[HostToDevice | DeviceToHost], ...] = HostToDevice, DeviceToHost

@@ -9,13 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..kernels import elementwise as kernels
-from ..kernels import rope
-from ..kernels.formats import Scaled
-from ..kernels.providers import TRITON, why_no_fp8
-from ..roofline import operations
-from .harness.bench import Bench, Scale
-from .harness.case import TORCH, Case, Pair, Trial
+from ...kernels import elementwise as kernels
+from ...kernels import rope
+from ...kernels.formats import Scaled
+from ...kernels.providers import TRITON, why_no_fp8
+from ...roofline import operations
+from ..harness.awkward import suited, why_no_rounding_to_fp8
+from ..harness.bench import Bench, Scale
+from ..harness.case import TORCH, Case, Pair, Trial
 
 HIDDEN, FFN, HEADS, KV_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128
 TOKENS: dict[Scale, tuple[int, ...]] = {
@@ -30,10 +31,17 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
     impl = TORCH if scale == "cpu" else TRITON
     no_fp8 = why_no_fp8(bench.chip.arch) if impl == TRITON else None
     for tokens in TOKENS[scale]:
-        yield from cases_at(tokens, impl, no_fp8)
+        yield from _cases_at(tokens, impl, no_fp8)
 
 
-def cases_at(tokens: int, impl: str, no_fp8: str | None) -> Iterator[Case]:
+def awkward_cases(bench: Bench) -> Iterator[Case]:
+    for tokens in suited(bench, [3], [1031]):
+        yield from _cases_at(tokens, TRITON, why_no_rounding_to_fp8(bench))
+        head_norm = operations.Elementwise("bf16", 5 * 4 * tokens * HEAD_DIM, tokens=tokens)
+        yield Case(head_norm, "triton head norm", partial(_prepare_head_norm, tokens))
+
+
+def _cases_at(tokens: int, impl: str, no_fp8: str | None) -> Iterator[Case]:
     yield Case(operations.add_rmsnorm(tokens, HIDDEN), impl, partial(prepare_norm, tokens, impl))
     yield Case(operations.rope_cache(tokens, HEADS, KV_HEADS, HEAD_DIM), impl, partial(prepare_rope, tokens, impl))
     yield Case(operations.silu_mul(tokens, FFN), impl, partial(prepare_silu, tokens, impl))
@@ -79,3 +87,15 @@ def prepare_rope(tokens: int, impl: str, bench: Bench) -> Trial:
         return torch.cat([pool[positions // _PAGE, :, positions % _PAGE] for pool in pools], dim=1), qkv[:, HEADS:]
 
     return Trial([call], lambda: (written_by(run), written_by(rope.rope_cache_reference)), judge=judge)
+
+
+def _prepare_head_norm(tokens: int, bench: Bench) -> Trial:
+    """On five of a projection's seven heads. The other two must be left alone."""
+    heads, gain = bench.randn(tokens, 7, HEAD_DIM), bench.randn(HEAD_DIM)
+
+    def normed(norm: Callable[[Tensor, Tensor], None]) -> Tensor:
+        own = heads.clone()
+        norm(own[:, :5], gain)
+        return own
+
+    return Trial.against(partial(normed, kernels.norm_heads_reference), [partial(normed, kernels.norm_heads)])

@@ -7,18 +7,18 @@ from itertools import permutations, product
 import torch
 from torch import Tensor, distributed
 
-from ..catalog.files import MIB
-from ..roofline.cards.peers import LATENCY_BYTES
-from ..roofline.operations import PeerCopy
-from .harness.bench import Bench, Scale
-from .harness.case import Trial
-from .harness.joint import JointCase, message
-from .harness.ranks import Rank
+from ...catalog.files import MIB
+from ...roofline.cards.peers import LATENCY_BYTES
+from ...roofline.operations import PeerCopy
+from ..harness.bench import Bench, Scale
+from ..harness.case import Trial
+from ..harness.joint import JointCase, message
+from ..harness.ranks import Rank
 
 _LARGE: dict[Scale, int] = {"full": 256 * MIB, "quick": 256 * MIB, "cpu": MIB}
 
 
-def cases(rank: Rank, scale: Scale) -> Iterator[JointCase]:
+def joint_cases(rank: Rank, scale: Scale) -> Iterator[JointCase]:
     for pair, size in product(permutations(range(rank.on_host), 2), (LATENCY_BYTES, _LARGE[scale])):
         op = PeerCopy("bf16", size, *pair)
         yield JointCase(op, rank.on_host, partial(prepare, op), trips=2 if size == LATENCY_BYTES else 1)
