@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 from .errors import InputError
 from .files import DEFAULT_LIMIT, open_text
@@ -42,33 +44,17 @@ class CsvRow:
         return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
 
     def number(self, column: str) -> float | None:
-        return self._parse(column, whole=False)
+        return self._table.number(self.text(column), column, self.line)
 
     def integer(self, column: str) -> int | None:
-        value = self._parse(column, whole=True)
-        if value is not None and not value.is_integer():
-            raise self.error(f"{column} is {self.text(column)!r}, but must be a whole number.")
-        return None if value is None else int(value)
+        return self._table.integer(self.text(column), column, self.line)
 
     def error(self, message: str) -> InputError:
-        return InputError(f"{self._table.path}, line {self.line}: {message}")
-
-    def _parse(self, column: str, whole: bool) -> float | None:
-        if not (cell := self.text(column)):
-            return None
-        try:
-            value = float(cell if cell.isdigit() else _plain(cell, self._table.decimal_mark, whole))
-        except _AmbiguousError:
-            raise self.error(f"{column} is {cell!r}: decimals or thousands? Write no thousands separator.") from None
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value):
-            raise self.error(f"{column} is {cell[:40]!r}, which is not a number.")
-        return value
+        return self._table.error(self.line, message)
 
 
 class CsvTable:
-    """Rows under a header. It can be walked once."""
+    """Rows under a header. It can be walked once: row by row, or if it is long, as `frames`."""
 
     def __init__(self, path: Path, lines: Iterator[str], known: Collection[str]) -> None:
         self.path = path
@@ -82,34 +68,99 @@ class CsvTable:
         body = head[self._header_line :]
         self.decimal_mark = _decimal_mark(body, self._delimiter)
         self._lines = chain(body, lines)
-        self._ended_cleanly = True
+        self._widest = max(len(self._header), *(line.count(self._delimiter) + 1 for line in head))
+        self._last_line = "\n"
 
     def __iter__(self) -> Iterator[CsvRow]:
         width = len(self._header)
         reader = csv.reader(self._watched_lines(), delimiter=self._delimiter, skipinitialspace=True)
         try:
             for cells in reader:
-                if not "".join(cells).strip() or cells == self._header or cells[0].startswith("#"):
+                if self._is_filler(cells):
                     continue
-                row = CsvRow(self, self._header_line + reader.line_num, cells)
-                if len(cells) != width:
-                    self._fit_to_header(row, cells)
-                yield row
+                line = self._header_line + reader.line_num
+                self._check_width(line, cells)
+                yield CsvRow(self, line, cells + [""] * (width - len(cells)))
         except csv.Error as error:
-            raise InputError(f"{self.path}, line {self._header_line + reader.line_num}: {error}.") from error
+            raise self.error(self._header_line + reader.line_num, f"{error}.") from error
+
+    def frames(self, rows: int) -> Iterator[Any]:
+        """pandas frames of so many rows, indexed by line. Every cell is text."""
+        import pandas as pd
+
+        width, places, last_line = len(self._header), range(self._widest + 1), self._header_line
+        source: Any = SimpleNamespace(read=self._read, __iter__=None)
+        try:
+            for frame in pd.read_csv(
+                source, sep=self._delimiter, names=places, dtype=object, chunksize=rows, low_memory=False,
+                index_col=False, na_filter=False, skip_blank_lines=False, skipinitialspace=True,
+            ):  # fmt: skip
+                frame.index += self._header_line + 1
+                last_line += len(frame)
+                frame = frame[self._holds_data(frame)]
+                for line, *cells in frame[frame.iloc[:, width:].ne("").any(axis=1)].itertuples():
+                    self._check_width(line, cells)
+                yield frame.rename(columns={place: key for key, place in self.positions.items()})
+        except pd.errors.ParserError as error:
+            raise InputError(f"{self.path} has a row with too many cells, or an open quote: {error}".strip()) from error
+        if (
+            not self._is_filler(cells := _split(self._last_line, self._delimiter))
+            and self._last_line.count('"') % 2 == 0
+        ):
+            self._check_width(last_line, cells[:width])
+
+    def number(self, cell: str, column: str, line: int, whole: bool = False) -> float | None:
+        if not cell:
+            return None
+        try:
+            value = float(cell if cell.isdigit() else _plain(cell, self.decimal_mark, whole))
+        except _AmbiguousError:
+            raise self.error(
+                line, f"{column} is {cell!r}: decimals or thousands? Write no thousands separator."
+            ) from None
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise self.error(line, f"{column} is {cell[:40]!r}, which is not a number.")
+        return value
+
+    def integer(self, cell: str, column: str, line: int) -> int | None:
+        value = self.number(cell, column, line, whole=True)
+        if value is not None and not value.is_integer():
+            raise self.error(line, f"{column} is {cell!r}, but must be a whole number.")
+        return None if value is None else int(value)
+
+    def error(self, line: int, message: str) -> InputError:
+        return InputError(f"{self.path}, line {line}: {message}")
 
     def _watched_lines(self) -> Iterator[str]:
         for line in self._lines:
-            self._ended_cleanly = line[-1] == "\n"
+            self._last_line = line
             yield line
 
-    def _fit_to_header(self, row: CsvRow, cells: list[str]) -> None:
+    def _read(self, _size: int) -> str:
+        lines = list(islice(self._lines, _SAMPLE))
+        self._last_line = lines[-1] if lines else self._last_line
+        return "".join(lines)
+
+    def _holds_data(self, frame: Any) -> Any:
+        """As `__iter__` decides it, for a whole frame."""
+        first = frame[0].to_numpy(object)
+        doubtful = frame[(first == self._header[0]) | (first.astype("U1") <= "#")]
+        return ~frame.index.isin(
+            [line for line, *cells in doubtful.itertuples() if self._is_filler(cells[: len(self._header)])]
+        )
+
+    def _is_filler(self, cells: list[str]) -> bool:
+        return not "".join(cells).strip() or cells == self._header or cells[0].startswith("#")
+
+    def _check_width(self, line: int, cells: list[str]) -> None:
         width = len(self._header)
         if "".join(cells[width:]).strip():
-            raise row.error(f"{len(cells)} cells under {width} columns. Quote any cell with a {self._delimiter!r}.")
-        if len(cells) < width and not self._ended_cleanly:
-            raise row.error(f"the file is truncated: its last row has {len(cells)} of {width} cells.")
-        cells += [""] * (width - len(cells))
+            count = max(place for place, cell in enumerate(cells, start=1) if cell)
+            raise self.error(line, f"{count} cells under {width} columns. Quote any cell with a {self._delimiter!r}.")
+        if len(cells) < width and not self._last_line.endswith("\n"):
+            raise self.error(line, f"the file is truncated: its last row has {len(cells)} of {width} cells.")
 
     def _find_header(self, lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
         """The first line with the most known names or, failing any, the most cells."""

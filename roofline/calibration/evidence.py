@@ -6,6 +6,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ...catalog.dtypes import MATH_UNIT, Dtype, MathUnit
+from ...catalog.providers import traits_of
 from ..operations import Gemm, Operation, is_cache_hit
 from ..profiles.datasheet import hardware_of, ideal_times, pin_bandwidth
 from ..profiles.profile import Measurement, Profile, Source
@@ -14,7 +15,6 @@ from .providers import Rows, best_of, contenders, engine_could_use, grouped, pro
 from .surface import Surface
 
 _LATENCY_BOUND = 0.25  # when bytes take less of the time than this, it matters little where they came from
-_ENGINES = ("vllm", "sglang", "trtllm", "tensorrt")
 _HEAD_START = 2.5e-6  # the constant lead over Humming, on an H100, of a W4A16 that overlapped the launch before it
 
 
@@ -67,7 +67,7 @@ class Evidence:
         return {row.op: row.joules / row.seconds for row in rows if row.joules} or sampled
 
     def _fitted(self, rows: Rows) -> FittedSurface:
-        by_engines = sum(provider(row).startswith(_ENGINES) for row in rows)
+        by_engines = sum(traits_of(row.impl).whole_layer for row in rows)
         return FittedSurface(Surface(rows, self.gpu), source_of_rows(rows), includes_cast=2 * by_engines > len(rows))
 
     def _without_cache_hits(self, rows: Rows) -> list[Measurement]:
@@ -82,7 +82,7 @@ class Evidence:
 
     def _without_head_start(self, row: Measurement) -> Measurement:
         """From Hopper on, the first method let our W4A16 start before the last call had ended. An engine's does not."""
-        is_ours = (row.op.name, row.op.dtype, row.impl, row.source) == ("gemm", "int4", "triton", "probed")
+        is_ours = traits_of(row.impl).ours and (row.op.name, row.op.dtype, row.source) == ("gemm", "int4", "probed")
         overlapped = is_ours and row.method == 1 and (self.profile.device.compute_capability or (0, 0)) >= (9, 0)
         return replace(row, seconds=row.seconds + _HEAD_START) if overlapped else row
 

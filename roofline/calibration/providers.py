@@ -8,6 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ...catalog.gpus import Gpu
+from ...catalog.providers import traits_of
 from ..operations import AllReduce, DecodeAttention, Gemm, MlaDecode, Moe
 from ..profiles.profile import Measurement
 from .coordinates import TILE_ROWS, coordinates
@@ -33,8 +34,7 @@ def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], Key]) -> d
 
 def engine_could_use(row: Measurement) -> bool:
     """Engines keep their caches in pages."""
-    contiguous = any(word in provider(row) for word in ("unpaged", "contiguous"))
-    return not (contiguous and isinstance(row.op, DecodeAttention | MlaDecode))
+    return not (traits_of(row.impl).unpaged and isinstance(row.op, DecodeAttention | MlaDecode))
 
 
 def best_of(rows: Iterable[Measurement]) -> list[Measurement]:
@@ -93,8 +93,12 @@ def _load(row: Measurement) -> float:
 
 def _is_fallback(rows: Rows) -> bool:
     """Whether a provider counts only where no other ran: engines do not ship it, or its timing method is unknown."""
-    ours = provider(rows[0]) == "triton" and any(row.source == "probed" for row in rows)
-    return ours or "int4pack" in provider(rows[0]) or not any(row.timing for row in rows)
+    traits = traits_of(rows[0].impl)
+    return (
+        (traits.ours and any(row.source == "probed" for row in rows))
+        or traits.niche
+        or not any(row.timing for row in rows)
+    )
 
 
 def _not_outclassed(rows: Rows, rivals: list[Surface], gpu: Gpu) -> Iterator[Measurement]:

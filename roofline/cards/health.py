@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ...catalog.errors import InputError
+from ...catalog.providers import traits_of
 from ..calibration import Calibration, Provenance
 from ..calibration.providers import Rows, grouped, probed_first
 from ..profiles.datasheet import datasheet_of, hardware_of
@@ -128,7 +129,7 @@ class _Judge:
             # With the same sources on both sides, the same shapes make up each figure.
             rows = [replace(row, source=peer.source) for row, peer in zip(rows, peers, strict=True)]
             expected = {figure.key: figure for figure in _as_timed(reference, peers)}
-            retuned = rows[0].impl == "triton" and is_tuned_otherwise(profile, reference)
+            retuned = traits_of(rows[0].impl).ours and is_tuned_otherwise(profile, reference)
             noise = min(_MOST_NOISE, max(_spread(rows), _spread(peers)))
             for figure in _as_timed(profile, rows):
                 if (peer := expected.get(figure.key)) and figure.unit != "s":

@@ -9,6 +9,7 @@ import msgspec
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import MIB
+from ...catalog.providers import traits_of
 from ...catalog.tables import CsvRow, column_key, open_table, to_csv
 from ..operations import Operation, SmallKernel
 from .profile import Measurement, Source, Timing
@@ -31,13 +32,6 @@ _WORDS: dict[str, Sequence[str]] = {
     "kernel": get_args(SmallKernel),
     "mode": ("graph", "eager"),
     "gated": ("true", "false"),
-}
-# A table with no `kernel` column still tells the small kernels apart, by their providers' names.
-_KERNEL_HINTS: dict[str, SmallKernel] = {
-    "norm": "add_rmsnorm",
-    "rope": "rope_cache",
-    "silu": "silu_mul",
-    "fp8": "quantize_fp8",
 }
 
 
@@ -93,8 +87,7 @@ def _operation(row: CsvRow) -> Operation:
     if missing := [field.name for field in _FIELDS[name] if field.required and field.name not in shape]:
         raise row.error(f"{name} needs {', '.join(missing)}.")
     if name == "elementwise":
-        impl = row.text("impl").casefold()
-        shape.setdefault("kernel", next((kernel for hint, kernel in _KERNEL_HINTS.items() if hint in impl), None))
+        shape.setdefault("kernel", traits_of(row.text("impl")).small_kernel)
     operation: Operation = _OPERATIONS[name](dtype, **shape)
     return operation
 

@@ -10,14 +10,15 @@ import numpy as np
 from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_json
 from ..workload.limits import MAX_TOKENS
+from ..workload.log_formats import json_lines
 from ..workload.trace import Trace
-from ..workload.trace_file import json_lines
 from ..workload.workload import Workload
 
 MAX_BYTES = 256 * MIB
 MAX_RUNS = 500
 GUIDELLM_FORMAT = 2
 _EVENLY_SPACED = 1000.0  # as a burstiness
+_KEPT_UP = 0.9  # of the rate that was asked for
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _SERVER_INFO = ("server_info.server_args", "server_info")
 
@@ -75,7 +76,7 @@ def _documents(path: Path) -> list[Any]:
     except InputError as error:
         if "Extra data" not in str(error):  # which is how JSON Lines fail as JSON
             raise
-        return [document for _, document in json_lines(path, MAX_BYTES)]
+        return [document for _, documents in json_lines(path, MAX_BYTES) for document in documents]
     return document if isinstance(document, list) else [document]
 
 
@@ -95,7 +96,7 @@ def _bench_serve(result: dict[str, Any]) -> MeasuredRun:
     """SGLang's tool descends from vLLM's, and keeps its names."""
     completed = _required(result, "completed")
     rate, clients = _number(result, "request_rate"), _number(result, "max_concurrency")
-    if rate and clients and (_number(result, "request_throughput") or 0) >= 0.9 * rate:
+    if rate and clients and (_number(result, "request_throughput") or 0) >= _KEPT_UP * rate:
         clients = None  # the cap was not what held the load back
     workload = _workload(
         _required(result, "total_input_tokens") / completed,

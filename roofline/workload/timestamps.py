@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -21,31 +20,28 @@ def to_seconds(stamps: Sequence[Any], path: Path, column: str, unit: str, notes:
     if None in stamps or "" in stamps:
         raise InputError(f"{path}: some requests have no {column}. Fill it in, or remove those rows.")
     with suppress(ValueError, TypeError, OverflowError):
-        numbers: NDArray[np.float64] = np.array([float(stamp) for stamp in stamps])
+        numbers: NDArray[np.float64] = np.fromiter(map(float, stamps), np.float64)
         if not np.isfinite(numbers).all():
             raise InputError(f"{path}: {column} {numbers[~np.isfinite(numbers)][0]} is not a time.")
         if not (scale := _unix_unit(numbers.min()) or _UNITS.get(unit)):
             notes.append(f"{path.name}: {column} is read as seconds. If it counts milliseconds, rename it {column}_ms.")
         return numbers * (scale or 1)
-    with suppress(ValueError, TypeError):
-        return np.array([_iso_seconds(stamp) for stamp in stamps])
-    return _local_dates(stamps, path, column)
+    return _from_dates(stamps, path, column)
 
 
 def _unix_unit(earliest: float) -> float | None:
     return next((unit for unit in _UNITS.values() if _UNIX_TIMES[0] < earliest * unit < _UNIX_TIMES[1]), None)
 
 
-def _iso_seconds(stamp: str) -> float:
-    moment = datetime.fromisoformat(stamp)
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-
-
-def _local_dates(stamps: Sequence[Any], path: Path, column: str) -> NDArray[np.float64]:
+def _from_dates(stamps: Sequence[Any], path: Path, column: str) -> NDArray[np.float64]:
     """Dates such as 01/02/2024 are read day first and month first. Only the gaps matter, so those must agree."""
     import pandas as pd
 
-    texts, readings, failures = pd.Series(stamps, dtype=str), [], []
+    texts, readings, failures = pd.Series(stamps, dtype=object), [], []
+    with suppress(ValueError, TypeError):
+        if (times := pd.to_datetime(texts, format="ISO8601", utc=True, cache=False)).notna().all():
+            return np.asarray(times.dt.as_unit("us").astype("int64") / 1e6)
+    texts = texts.astype(str)
     for day_first in (False,) if str(stamps[0])[:4].isdigit() else (False, True):
         with warnings.catch_warnings(action="ignore"):
             times = pd.to_datetime(texts, dayfirst=day_first, utc=True, errors="coerce")

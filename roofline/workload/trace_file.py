@@ -1,20 +1,19 @@
 """Reads a request log, as CSV or JSON Lines, under the column names that gateways and public traces use."""
 
-import json
 import math
-import re
-from array import array
-from collections.abc import Collection, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import GIB, open_text, read_json
-from ...catalog.tables import CsvRow, column_key, open_table
+from ...catalog.tables import column_key, open_table
 from .limits import MAX_TOKENS
+from .log_formats import LogBatch, json_batches, json_lines, table_batches
 from .timestamps import to_seconds
 from .trace import Trace
 
@@ -31,45 +30,36 @@ _SPELLINGS = {
     "cached": "cached_tokens cache_read_tokens",
 }
 _TIME_SUFFIXES = ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns", "_utc")
-_NO_VALUE = ("null", "none", "n/a", "-")  # as gateways export a failed request's tokens
-_NUMERAL = re.compile(r"[\d.,\s]+")
+_OPENING = 4096  # characters that show whether a log is JSON
 _BLOCKS_REMEMBERED = 200_000  # far more than a pool holds
-
-_key = lru_cache(maxsize=1024)(column_key)
-
-
-class _Entry(NamedTuple):
-    line: int
-    prompt: Any
-    reply: Any
-    cached: Any
-    time: Any
-    blocks: Any = None  # hashes of the prompt's blocks, each standing for the whole prefix up to it
 
 
 def read_trace(path: str | Path, columns: Mapping[str, str] | None = None) -> Trace:
     """`columns` names the log's own columns for any of `input`, `output`, `time` and `cached`."""
     path = Path(path)
-    roles = _Roles(path, columns or {})
-    table, prefixes, skipped = array("q"), _Prefixes(), 0
+    roles, prefixes, total = _Roles(path, columns or {}), _Prefixes(), 0
+    parts: list[NDArray[np.int64]] = []
     stamps: list[Any] = []
-    for entry in _entries(path, roles):
-        prompt, reply, cached = (_tokens(path, entry.line, cell) for cell in (entry.prompt, entry.reply, entry.cached))
-        if not prompt or not reply:
-            skipped += 1
-            continue
-        reuse = prefixes.reuse(entry.blocks, prompt) if isinstance(entry.blocks, list) else (cached, 0)
-        table.extend((prompt, reply, *reuse))
-        stamps.append(entry.time)
-    if not stamps:
+    for batch in _batches(path, roles):
+        if (total := total + len(batch.lines)) > MAX_ROWS:
+            raise InputError(f"{path} has more than {MAX_ROWS:,} requests. Keep its busiest day.")
+        prompts, replies, cached = (_tokens(path, batch, role) for role in ("input", "output", "cached"))
+        served, distances = np.flatnonzero(prompts * replies), np.zeros_like(prompts)
+        for row in served.tolist() if any(blocks := batch.cells.get("blocks", ())) else ():
+            if isinstance(blocks[row], list):
+                cached[row], distances[row] = prefixes.reuse(blocks[row], int(prompts[row]))
+        parts.append(np.stack([prompts, replies, cached, distances])[:, served])
+        stamps += np.fromiter(batch.cells["time"], object)[served].tolist() if "time" in batch.cells else []
+    rows = np.concatenate(parts or [np.empty((4, 0), np.int64)], axis=1)
+    if not rows.size:
         raise InputError(f"{path} holds no request with both a prompt and a reply.")
+    skipped, arrivals = total - rows.shape[1], None
     notes = [f"{path.name}: left out {skipped:,} rows with no prompt or no reply."] if skipped else []
-    rows, arrivals = np.frombuffer(table, np.int64).reshape(-1, 4), None
-    if "time" in roles.found:
+    if stamps:
         times = to_seconds(stamps, path, roles.found["time"], roles.time_unit, notes)
-        rows = rows[np.argsort(times, kind="stable")]
-        arrivals = np.sort(times) - times.min() if np.ptp(times) else None
-    return Trace(path.name, rows[:, 0], rows[:, 1], rows[:, 2], rows[:, 3], arrivals, tuple(notes))
+        order = np.argsort(times, kind="stable")
+        rows, arrivals = rows[:, order], times[order] - times.min() if np.ptp(times) else None
+    return Trace(path.name, rows[0], rows[1], rows[2], rows[3], arrivals, tuple(notes))
 
 
 class _Roles:
@@ -95,8 +85,9 @@ class _Roles:
         mooncake = (self.found["time"], self.found["input"]) == ("timestamp", "input_length")
         return "ms" if mooncake else self.found["time"].rpartition("_")[2]
 
-    def assign(self, columns: Collection[str]) -> list[str]:
-        """The column of each role, or nothing. `PromptTokens` and `usage.prompt_tokens` are both prompt tokens."""
+    def assign(self, columns: Collection[str]) -> dict[str, str]:
+        """The column of each role that has one. `PromptTokens` and `usage.prompt_tokens` are both prompt tokens."""
+        self.found = {}
         for role, names in self.wanted.items():
             exact = (c for name in names for c in columns if c.replace("_", "") == name.replace("_", ""))
             nested = (c for name in names for c in columns if role != "time" and c.endswith(f"_{name}"))
@@ -108,92 +99,42 @@ class _Roles:
                     f"{self.path} has no {role} column among {', '.join(columns)[:200]}.{hint}"
                     " Name them with --trace-columns input=NAME,output=NAME,time=NAME."
                 )
-        return [self.found.get(role, "") for role in ("input", "output", "cached", "time")]
+        return self.found
 
 
-def _entries(path: Path, roles: _Roles) -> Iterator[_Entry]:
+def _batches(path: Path, roles: _Roles) -> Iterator[LogBatch]:
     with open_text(path, MAX_BYTES) as file:
         if not file.seekable():
             raise InputError(f"{path} is a pipe, and a log is read twice. Save it to a file.")
-        opening = "".join(file.read(4096).split())
-        if opening.startswith("[{"):
-            return _from_objects(path, enumerate(read_json(path), start=1), roles)
-        file.seek(0)
-        if sum(not line.isspace() for line in file) > MAX_ROWS + 1:  # counting is ten times as quick as reading
-            raise InputError(f"{path} has more than {MAX_ROWS:,} requests. Keep its busiest day.")
-    if opening.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
-        return _from_objects(path, json_lines(path, MAX_BYTES), roles)
-    return _from_table(path, roles)
+        opening = "".join(file.read(_OPENING).split())
+    if opening.startswith("[{"):
+        records = read_json(path)
+        yield from json_batches(path, iter([(range(1, len(records) + 1), records)]), roles.assign)
+    elif opening.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
+        yield from json_batches(path, json_lines(path, MAX_BYTES), roles.assign)
+    else:
+        with open_table(path, roles.spellings, MAX_BYTES) as table:
+            yield from table_batches(table, roles.assign)
 
 
-def _from_table(path: Path, roles: _Roles) -> Iterator[_Entry]:
-    with open_table(path, roles.spellings, MAX_BYTES) as table:
-        prompt, reply, cached, time = roles.assign(table.columns)
-        for row in table:
-            stamp = row.number(time) if _NUMERAL.fullmatch(row.text(time)) else row.text(time)
-            yield _Entry(row.line, _count(row, prompt), _count(row, reply), _count(row, cached), stamp)
+def _tokens(path: Path, batch: LogBatch, role: str) -> NDArray[np.int64]:
+    """0 where the log has none."""
+    cells: Sequence[Any] | NDArray[Any] = batch.cells.get(role, np.zeros(len(batch.lines)))
+    cells = cells if isinstance(cells, np.ndarray) else [cell or 0 for cell in cells]
+    with suppress(TypeError, ValueError, OverflowError):
+        counts = np.asarray(cells, dtype=np.float64)
+        if counts.ndim == 1 and ((counts >= 0) & (counts <= MAX_TOKENS)).all():
+            return counts.astype(np.int64)
+    line, cell = next(pair for pair in zip(batch.lines, cells, strict=True) if not _is_count(pair[1]))
+    text = f"{cell:.10g}" if isinstance(cell, float) else str(cell)[:40]
+    raise InputError(f"{path}, line {line}: {text!r} is not a count of tokens from 0 to {MAX_TOKENS:,}.")
 
 
-def _count(row: CsvRow, column: str) -> int | None:
+def _is_count(cell: Any) -> bool:
     try:
-        return row.integer(column)
-    except InputError:
-        if row.text(column).casefold() in _NO_VALUE:
-            return None
-        raise
-
-
-def json_lines(path: Path, limit: int) -> Iterator[tuple[int, Any]]:
-    with open_text(path, limit) as file:
-        for number, line in enumerate(file, start=1):
-            if line.isspace():
-                continue
-            try:
-                yield number, json.loads(line)
-            except (ValueError, RecursionError):
-                cause = "this is not one JSON object" if line.endswith("\n") else "the file is truncated"
-                raise InputError(f"{path}, line {number}: {cause}.") from None
-
-
-def _from_objects(path: Path, objects: Iterator[tuple[int, Any]], roles: _Roles) -> Iterator[_Entry]:
-    """The first object with token counts names the columns: a failed request before it may have none."""
-    columns: list[str] = []
-    unnamed: InputError | None = None
-    for line, record in objects:
-        if not isinstance(record, dict):
-            raise InputError(f"{path}, line {line}: each request must be a JSON object.")
-        cells = _flat(record)
-        if not columns:
-            try:
-                columns = roles.assign(cells)
-            except InputError as error:
-                unnamed = unnamed or error
-                if line > 100:
-                    break
-        prompt, reply, cached, time = map(cells.get, columns or [""] * 4)
-        yield _Entry(line, prompt, reply, cached, time, cells.get("hash_ids"))
-    if unnamed and not columns:
-        raise unnamed
-
-
-def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    cells: dict[str, Any] = {}
-    for name, value in record.items():
-        if isinstance(value, dict):
-            cells |= _flat(value, f"{prefix}{_key(name)}_")
-        else:
-            cells[prefix + _key(name)] = value
-    return cells
-
-
-def _tokens(path: Path, line: int, cell: Any) -> int:
-    try:
-        count = float(cell or 0)
+        return 0 <= float(cell) <= MAX_TOKENS
     except (TypeError, ValueError, OverflowError):
-        count = math.nan
-    if not 0 <= count <= MAX_TOKENS:
-        raise InputError(f"{path}, line {line}: {str(cell)[:40]!r} is not a count of tokens from 0 to {MAX_TOKENS:,}.")
-    return int(count)
+        return False
 
 
 class _Prefixes:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from roofcast.catalog.errors import InputError
-from roofcast.roofline.workload import trace_file
+from roofcast.roofline.workload import log_formats, trace_file
 from roofcast.roofline.workload.trace_file import read_trace
 from roofcast.roofline.workload.traffic import Source
 from roofcast.roofline.workload.workload import Workload
@@ -97,10 +97,10 @@ def test_a_pipe_is_refused_rather_than_read_from_its_middle():
             read_trace(Path(f"/dev/fd/{reading}"))
 
 
-def test_too_many_rows_are_refused_before_any_is_read(read, monkeypatch):
+def test_too_many_rows_are_refused(read, monkeypatch):
     monkeypatch.setattr(trace_file, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="more than 2 requests"):
-        read("isl,osl\nbad,1\n1,1\n1,1\n")
+        read("isl,osl\n1,1\n1,1\n1,1\n")
 
 
 def test_a_log_without_times_needs_a_load(read):
@@ -125,3 +125,26 @@ def test_the_busiest_minute_sets_the_design_rate_and_is_what_is_replayed(read):
     assert workload.design_rate == pytest.approx(10)
     sent = [request.sent for request in Source(workload, 2, 4096, 10**6).open_loop(5, in_flight=1).requests]
     assert sum(later - earlier == pytest.approx(0.2) for earlier, later in pairwise(sent)) >= 299
+
+
+@pytest.mark.parametrize("batch_rows", [2, 1000])
+def test_a_table_skips_its_filler_and_counts_its_lines_in_any_batches(read, monkeypatch, batch_rows):
+    monkeypatch.setattr(log_formats, "_BATCH_ROWS", batch_rows)
+    text = 'Title\nid,isl,osl\na,10,5,,\n\n,,\n#b,99,9\nid,isl,osl\n"c\n# d",20 , 6\n,30,7\n'
+    trace = read(text)
+    assert (trace.prompts.tolist(), trace.replies.tolist(), trace.notes) == ([10, 20, 30], [5, 6, 7], ())
+    for row, cause in [
+        ("e,1,200,3\n", "line 8: 4 cells under 3"),
+        ("e,1.5,2\n", "line 8.*whole"),
+        ("e,1", "truncated"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read(text.partition('"c')[0] + row)
+
+
+def test_json_lines_keep_their_numbers_and_may_hold_pythons_nan_elsewhere(read, monkeypatch):
+    monkeypatch.setattr(log_formats, "_BATCH_BYTES", 40)
+    text = lines({"isl": 10, "osl": 5, "latency": float("nan")}, {"isl": "20", "osl": 6}) + "\n"
+    assert read(text).prompts.tolist() == [10, 20]
+    with pytest.raises(InputError, match=r"line 4: '\[1\]' is not a count"):
+        read(text + lines({"isl": [1], "osl": 5}))
