@@ -16,6 +16,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" -e ".[probe,dev]"
+	$(BIN)/python -m compileall -q catalog cli kernels probes roofline
 	touch $@
 
 lint: install

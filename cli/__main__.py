@@ -4,7 +4,7 @@ import gc
 import sys
 
 # A command makes many objects and few cycles. At the default of 700, collecting takes a tenth of its time.
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 400_000
 
 
 def run() -> int:

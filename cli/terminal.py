@@ -3,38 +3,46 @@
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from ..catalog.files import GIB
 
-out = Console(markup=False, highlight=False, emoji=False)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+if TYPE_CHECKING:  # rich is loaded by the first line of text, so JSON does without it
+    from rich.console import Console
+    from rich.text import Text
 
 INTERRUPTED = 130  # an exit code
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNBOUNDED = 10_000
 
-Cell = str | Text
+Cell: TypeAlias = "str | Text"
 
 
-def plain(text: str, style: str = "") -> Text:
+@cache
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+
+
+def plain(text: str, style: str = "") -> "Text":
+    from rich.text import Text
+
     return Text(_CONTROL.sub("\ufffd", text), style=style)
 
 
 def say(text: str = "", style: str = "") -> None:
     """A line of the result. It is never wrapped, so that a command or a path can be copied whole."""
-    out.print(plain(text, style), soft_wrap=True)
+    console().print(plain(text, style), soft_wrap=True)
 
 
 def note(text: str, style: str = "") -> None:
     """One line on standard error."""
-    err.print(plain(" ".join(text.splitlines()), style), soft_wrap=True)
+    console(stderr=True).print(plain(" ".join(text.splitlines()), style), soft_wrap=True)
 
 
 def warn(text: str) -> None:
@@ -43,11 +51,15 @@ def warn(text: str) -> None:
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell]], left: int = 1) -> None:
     """The first `left` columns are labels; the rest are figures, set to the right."""
+    from rich import box
+    from rich.table import Table
+
+    out = console()
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, column in enumerate(columns):
         table.add_column(plain(column), justify="left" if index < left else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+        table.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
     if title:
         say(title, "bold")
     if not out.is_terminal:  # a file or a pipe has no right edge to fold at

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +18,7 @@ from ...roofline.validation.fit import Fit, fit_and_store
 from ...roofline.validation.results import MeasuredRun, read_runs
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, DeviceName, Json
-from ..terminal import err, figure, print_json, print_table, say, warn
+from ..terminal import console, figure, print_json, print_table, say, warn
 
 _METRICS = {"ttft_ms": "TTFT, ms", "tpot_ms": "TPOT, ms", "output_tok_s": "Output tokens/s"}
 _RESULT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".txt", ".log", ".csv")
@@ -62,7 +63,7 @@ def _validate_files(paths: list[Path], given: dict[str, Any], fit: bool, as_json
     answers = _ask(runs, given) if _can_ask() else {}
     benchmarks = [benchmark_of(run, answers | run.server | given) for run in runs]
     validations = [benchmark.validate() for benchmark in benchmarks]
-    with err.status("Fitting"):
+    with console(stderr=True).status("Fitting") if fit else nullcontext():
         fitted, stored = fit_and_store(benchmarks) if fit else (None, None)
     if fitted and not fitted.generalises:
         warn("The fit forecasts the runs that were left out of it poorly. Check the set-up, or add runs.")
@@ -76,7 +77,7 @@ def _validate_files(paths: list[Path], given: dict[str, Any], fit: bool, as_json
 
 
 def _can_ask() -> bool:
-    return sys.stdin.isatty() and err.is_terminal
+    return sys.stdin.isatty() and console(stderr=True).is_terminal
 
 
 def _ask(runs: Sequence[MeasuredRun], given: dict[str, Any]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from ...probes.harness import progress
-from ..terminal import err, note
+from ..terminal import console, note
 
 Result = TypeVar("Result")
 
@@ -27,6 +27,7 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 def follow(steps: Generator[progress.Progress, None, Result], heading: str, speaks: bool = True) -> Result:
     """A bar on a terminal, and a few plain lines in a log."""
+    err = console(stderr=True)
     columns = TextColumn("{task.description:<34}"), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn(), "left"
     # Drawn between measurements, never during one.
     bar = Progress(*columns, console=err, auto_refresh=False, transient=True, disable=not (speaks and err.is_terminal))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rich.text import Text
 
-from ..terminal import out, plain, print_table, say
+from ..terminal import console, plain, print_table, say
 from .document import INFERRED, MARKS, MEANINGS, Cell, Report, Section, Table
 
 _LEGEND = f"{', '.join(f'{MARKS[source]} {meaning}' for source, meaning in MEANINGS.items())}.\n{INFERRED}"
@@ -66,7 +66,7 @@ def _details_below(row: Sequence[Cell]) -> Iterator[list[Cell]]:
 def _parts(names: Sequence[str], columns: Sequence[Sequence[Text]]) -> list[list[int]]:
     """The columns in groups that fit the terminal, each led by the labels."""
     widths = [max(len(name), *map(len, cells)) + _GUTTER for name, cells in zip(names, columns, strict=True)]
-    room = out.width + _GUTTER if out.is_terminal else math.inf
+    room = console().width + _GUTTER if console().is_terminal else math.inf
     parts = [[0, 1]]
     for index in range(2, len(columns)):
         if sum(widths[i] for i in (*parts[-1], index)) > room:

@@ -11,6 +11,8 @@ from .providers import Rows, best_of, grouped
 _USUAL_BURST_GAIN = 1.12  # a burst's rate over the sustained one, for a profile that has no pair to show its own
 _NARROW_SHARE = 0.94  # the share of peak sustained at 8 bits, over the share sustained at 16
 
+_MANY_ROWS, _WIDE = 1024, 4096
+
 
 def sustained_rates(gemms: Rows, gpu: Gpu) -> dict[MathUnit, float]:
     """FLOP/s for each unit: as measured, or else inferred from bursts."""
@@ -42,4 +44,4 @@ def _burst_gain(rows: Rows) -> float:
 
 def _is_large(op: Operation) -> bool:
     """Compute-bound on any card, with tiles enough for every SM."""
-    return isinstance(op, Gemm) and op.m >= 1024 and min(op.n, op.k) >= 4096
+    return isinstance(op, Gemm) and op.m >= _MANY_ROWS and min(op.n, op.k) >= _WIDE

@@ -28,6 +28,7 @@ _TRUST_IN_USUAL = (0.06, 0.12, 0.12)  # the noise of a timing, over how far each
 _BEST_LAW = (1.2e-6, 1.0, 0.5)  # an empty kernel in a graph; the pins; and a rated peak can be beaten
 _LONG_ENOUGH = 30e-6  # for bytes to stand out from latency
 _OUTLIER = 0.1
+_MOST_STEPS, _SETTLED = 25, 1e-3  # of the fit
 _QUIRK = 0.2  # the variance that is a shape's own, over the variance that it shares with its neighbours
 _NEAR = 2.0
 _MOST_KNOTS = 96
@@ -54,7 +55,7 @@ class Law:
         if not (memory > np.maximum(compute, _LONG_ENOUGH)).any():  # else it would soak up the other terms' errors
             trust[1] = 100
         constants = usual.copy()
-        for _ in range(25):
+        for _ in range(_MOST_STEPS):
             law = cls(*np.exp(constants))
             predicted = law.seconds(memory, compute)
             error = np.log(seconds / predicted)
@@ -64,7 +65,7 @@ class Law:
             weighted = slopes * _OUTLIER / np.maximum(abs(error), _OUTLIER)
             step = np.linalg.solve(weighted @ slopes.T + np.diag(trust), weighted @ error + trust * (usual - constants))
             constants = np.maximum(constants + step.clip(-1, 1), np.log(_BEST_LAW))
-            if abs(step).max() < 1e-3:
+            if abs(step).max() < _SETTLED:
                 break
         return cls(*np.exp(constants).tolist())
 
@@ -86,6 +87,7 @@ class Surface:
         self._knots = _thinned(sorted({load for shape in shapes for load in curves[shape]}), _MOST_KNOTS)
         self._means, self._weights = self._regress(np.array([self._at_knots(curves[shape]) for shape in shapes]))
         self._curves: dict[Shape, list[float]] = {}
+        self._is_near: dict[Shape, bool] = {}
 
     def seconds(self, op: Operation, gpu: Gpu) -> float:
         """On a `gpu` other than the measured one, latency is kept and the rest scales with the datasheet."""
@@ -95,7 +97,9 @@ class Surface:
     def covers(self, op: Operation) -> bool:
         """Whether `op` is near enough to what was measured for its estimate to stand against a real timing."""
         shape, load = coordinates(op)
-        return self._knots[0] <= load <= self._knots[-1] and bool(self._distances(np.array(shape)).min() <= _NEAR)
+        if shape not in self._is_near:
+            self._is_near[shape] = bool(self._distances(np.array(shape)).min() <= _NEAR)
+        return self._knots[0] <= load <= self._knots[-1] and self._is_near[shape]
 
     def _at_knots(self, curve: dict[float, float]) -> Array:
         loads = sorted(curve)
@@ -107,7 +111,7 @@ class Surface:
         means, weights = np.nanmean(misses, axis=0), np.zeros_like(misses)
         for knot, column in enumerate(misses.T):
             known = ~np.isnan(column)
-            weights[known, knot] = np.linalg.solve(covariance[np.ix_(known, known)], column[known] - means[knot])
+            weights[known, knot] = np.linalg.solve(covariance[known][:, known], column[known] - means[knot])
         return means, weights
 
     def _curve(self, shape: Shape) -> list[float]:

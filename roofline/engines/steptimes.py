@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from ...catalog.overheads import Overheads
-from ..step.interpolation import curve, surface
+from ..step.interpolation import curve, lines
 from ..step.stepper import Batch, Chunk, StepTimer
 
 PromptChunk = tuple[int, int]  # the tokens to compute, and those already cached before them
@@ -18,9 +18,10 @@ class StepTimes:
         self.overheads = overheads
         self._tokens = curve(stepper.token_seconds)
         self._head = curve(stepper.head_seconds)
-        self._decode = surface(stepper.decode_seconds)
-        self._chunk = surface(lambda tokens, context: stepper.chunk_seconds(Chunk(tokens, context)))
+        self._decode = lines(stepper.decode_seconds)
+        self._chunk = lines(lambda tokens, context: stepper.chunk_seconds(Chunk(tokens, context)))
         self._overhead = cache(self._overhead_seconds)
+        self._decode_only = cache(self._decode_only_terms)
         self._stages = len(stepper.stages)
         model = stepper.model
         self._launching = len(model.layers) * overheads.launch_us / 1e6
@@ -32,9 +33,11 @@ class StepTimes:
 
     def seconds(self, decodes: int, context: float, chunks: Sequence[PromptChunk]) -> float:
         """Under PP a step is dealt into one microbatch a stage, and they go round at the pace of the slowest."""
-        if self._stages == 1:
-            return self._pass(decodes, context, chunks)
-        return self._pass(-(-decodes // self._stages), context, self._heaviest_microbatch(chunks) if chunks else ())
+        decodes = -(-decodes // self._stages)
+        if chunks:
+            return self._pass(decodes, context, chunks if self._stages == 1 else self._heaviest_microbatch(chunks))
+        others, intercept, slope, overhead = self._decode_only(decodes, int(context).bit_length())
+        return (others + (intercept + slope * context)) * self._decode_factor + overhead
 
     def pass_seconds(self, batch: Batch) -> float:
         """Of one microbatch."""
@@ -43,22 +46,30 @@ class StepTimes:
 
     def _pass(self, decodes: int, context: float, chunks: Sequence[PromptChunk]) -> float:
         tokens, sequences = decodes, decodes + len(chunks)
-        attention = self._decode(decodes, context) if decodes else 0.0
+        attention = 0.0
+        if decodes:
+            intercept, slope = self._decode(decodes, int(context).bit_length())
+            attention = intercept + slope * context
         for length, cached in chunks:
             tokens += length
-            attention += self._chunk(length, cached)
+            intercept, slope = self._chunk(length, cached.bit_length())
+            attention += intercept + slope * cached
         kernels = self._tokens(tokens) + self._head(sequences) + attention
         # No one CUDA graph covers a step with a prompt in it, so it goes no faster than its kernels are launched.
         device = max(kernels * self._prefill_factor, self._launching) if chunks else kernels * self._decode_factor
         return device + self._overhead(sequences)
+
+    def _decode_only_terms(self, decodes: int, octave: int) -> tuple[float, float, float, float]:
+        """Most steps hold no prompt, so all that `_pass` would look up for them is kept together."""
+        return self._tokens(decodes) + self._head(decodes), *self._decode(decodes, octave), self._overhead(decodes)
 
     def _overhead_seconds(self, sequences: int) -> float:
         peers = min(sequences, _SMALL_ALL_REDUCE_TOKENS) * self._each_peer
         return peers + self.overheads.step_ms / 1e3 + sequences * self.overheads.sequence_us / 1e6
 
     def _heaviest_microbatch(self, chunks: Sequence[PromptChunk]) -> list[PromptChunk]:
-        if len(chunks) < 2:
-            return list(chunks)
+        if len(chunks) <= self._stages:
+            return [max(chunks)]
         lanes: list[list[PromptChunk]] = [[] for _ in range(self._stages)]
         loads = [0] * self._stages
         for chunk in sorted(chunks, reverse=True):

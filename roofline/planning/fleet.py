@@ -87,7 +87,7 @@ class FleetSearch:
 
     def _size(self, candidate: Candidate, most: int) -> Sized | None:
         replica, given = candidate.replica, self.sizing.replicas
-        if most < (given or 1):
+        if most < (given or 1) or (not given and self._is_hopeless(replica, most)):
             return None
         heaviest_first = sorted(self.scenarios, key=lambda workload: -self._for_load(replica, workload))
         binding = heaviest_first[0]
@@ -104,6 +104,14 @@ class FleetSearch:
                 count, binding = enough, workload
         return Sized(candidate, count, binding)
 
+    def _is_hopeless(self, replica: ReplicaModel, most: int) -> bool:
+        """Without simulating anything."""
+        return any(
+            replica.is_too_slow(self.targets, workload)
+            or replica.is_swamped(workload, (workload.design_rate or 0) / self.sizing.utilisation / most)
+            for workload in self.scenarios
+        )
+
     def _for_load(self, replica: ReplicaModel, workload: Workload) -> float:
         """The replicas that the load and the open conversations need, whatever the latency."""
         share = (replica.utilisation(workload, 1) or 0) / self.sizing.utilisation
@@ -113,18 +121,32 @@ class FleetSearch:
         return max(share, _replicas_for_conversations(replica, workload))
 
     def _for_targets(self, replica: ReplicaModel, workload: Workload, least: int, most: int) -> int | None:
-        def holds(replicas: int) -> bool:
-            # Headroom does not enlarge a burst, so by chance the lighter run can be the worse one.
-            headrooms = (1 / self.sizing.utilisation, 1.0) if workload.design_rate else (1.0,)
-            return all(replica.meets(self.targets, workload, replicas, headroom) for headroom in headrooms)
+        """The lighter run is seldom the worse, except with a burst, which headroom does not enlarge."""
+        headroom = 1 / self.sizing.utilisation if workload.design_rate else 1.0
 
-        if most < MAX_REPLICAS and not holds(most):  # one light run rules out a layout that cannot match its rivals
+        def with_headroom(replicas: int) -> bool:
+            return replica.meets(self.targets, workload, replicas, headroom)
+
+        def both_ways(replicas: int) -> bool:
+            return with_headroom(replicas) and replica.meets(self.targets, workload, replicas)
+
+        if not workload.burst:
+            enough = self._fewest(with_headroom, replica, workload, least, most)
+            if enough is None or both_ways(enough):
+                return enough
+        return self._fewest(both_ways, replica, workload, least, most)
+
+    def _fewest(
+        self, holds: Callable[[int], bool], replica: ReplicaModel, workload: Workload, least: int, most: int
+    ) -> int | None:
+        has_rivals = most < MAX_REPLICAS
+        if has_rivals and not holds(most):  # one light run rules out a layout that cannot match them
             return None
         crowd = workload.burst if workload.design_rate else workload.clients
         first = min(most, max(least, crowd // _QUICK_CROWD))
         if holds(first):
             return _bisect(holds, least - 1, first)
-        if self.targets.misses(replica.serve_alone(workload)):
+        if not has_rivals and self.targets.misses(replica.serve_alone(workload)):
             return None
         return _gallop(holds, first, most)
 

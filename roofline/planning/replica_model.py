@@ -21,6 +21,7 @@ from .resources import joules_per_token, limiting_resource, typical_steps
 _USUAL_STEP = Batch(16, 1024, (Chunk(1024),))
 _MUCH_BORROWED = 0.25  # of a step's time
 _LEAST_IDLE_SHARE = 0.05
+_SURELY = 0.8  # for a bound by arithmetic, since measured times do not rise evenly with the batch
 
 
 class Served(Metrics):
@@ -121,6 +122,25 @@ class ReplicaModel:
             joules_per_token=joules_per_token(totals, steps, self.times),
         )
 
+    def is_too_slow(self, targets: Targets, workload: Workload) -> bool:
+        """By arithmetic alone: no token comes sooner than one sequence with no context would get it."""
+        always_decodes = not (workload.trace or workload.cancellations) and workload.replies.shortest > 1
+        return always_decodes and _SURELY * self.times.seconds(1, 1, ()) * 1e3 > (targets.tpot_ms or math.inf)
+
+    def is_swamped(self, workload: Workload, rate: float) -> bool:
+        """By arithmetic alone: the prompts that come at `rate` would take all its time, even in the fullest steps."""
+        if (
+            workload.trace
+            or workload.shared_prefix
+            or workload.cache_hit
+            or workload.longest > self.deployment.max_model_len
+        ):
+            return False
+        prompt = round(workload.mean_input)
+        count = max(1, min(self.memory.max_num_batched_tokens // prompt, self.memory.max_num_seqs))
+        seconds = self.times.pass_seconds(Batch(chunks=(Chunk(prompt, count=count),)))
+        return _SURELY * rate * seconds > (count + 1) * self.parallelism.pp
+
     def serve(self, workload: Workload, replicas: int) -> Served:
         if (key := (workload, replicas, 1.0)) not in self._served:
             self._served[key] = self._run(workload, self._traffic(*key))
@@ -164,8 +184,10 @@ class ReplicaModel:
 
     def _server_for(self, shared_prefix: int) -> Server:
         memory = self.memory
+        block = memory.block_size
+        of_blocks = cache(lambda blocks: memory.sequence_bytes(max(blocks * block, shared_prefix + 1), shared_prefix))
         # A logged request may be shorter than the prefix, and must not seem to shrink as it crosses a block's edge.
-        footprint = cache(lambda tokens: memory.sequence_bytes(max(tokens, shared_prefix + 1), shared_prefix))
+        footprint = cache(lambda tokens: of_blocks(-(-tokens // block)))
         return Server(
             step_time=self.times.seconds,
             footprint=footprint,

@@ -37,7 +37,8 @@ class KvPool:
 
     def steps_that_fit(self, steps: int) -> int:
         """Of the next `steps`."""
-        return min(steps, (self.capacity - self.used) // self.growth) if self.growth else steps
+        room = self.capacity - self.used
+        return steps if steps * self.growth <= room else room // self.growth
 
     def release(self, request: Request, steps_grown: int | None) -> None:
         """None for a request that never began to decode."""

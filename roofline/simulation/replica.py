@@ -73,7 +73,8 @@ class Replica:
 
     def submit(self, request: Request, time: float) -> None:
         request.sent = time
-        request.queued = self._intake_free = max(time, self._intake_free) + self.server.intake_seconds
+        taken_up = time if time > self._intake_free else self._intake_free
+        request.queued = self._intake_free = taken_up + self.server.intake_seconds
         self._arriving.append(request)
         self.unfinished += 1
 
@@ -117,7 +118,9 @@ class Replica:
                 if not self._admit(request, running):
                     break
                 running += 1
-            tokens = min(needed, budget, server.max_tokens) if policy.chunks else needed
+            tokens = needed
+            if policy.chunks and (needed > budget or needed > server.max_tokens):
+                tokens = min(budget, server.max_tokens)
             self._prefilling = request if tokens < needed else None
             batch.append((request, (tokens, request.computed)))
             request.computed += tokens

@@ -23,8 +23,11 @@ def curve(function: Callable[[int], float]) -> Callable[[int], float]:
     return between_knots
 
 
-def surface(function: Callable[[int, int], float]) -> Callable[[int, float], float]:
-    """Of a count and a context. Attention is close to linear in the context, so one knot an octave is enough."""
+def lines(function: Callable[[int, int], float]) -> Callable[[int, int], tuple[float, float]]:
+    """Of a count and a context, as an intercept and a slope for the count and the context's bit length.
+
+    Attention is close to linear in the context, so one knot an octave is enough.
+    """
 
     @cache
     def at_context(context: int) -> Callable[[int], float]:
@@ -38,8 +41,4 @@ def surface(function: Callable[[int, int], float]) -> Callable[[int, float], flo
         slope = (at_context(2 * low)(count) - at_context(low)(count)) / low
         return at_context(low)(count) - slope * low, slope
 
-    def between_knots(count: int, context: float) -> float:
-        intercept, slope = line(count, int(context).bit_length())
-        return intercept + slope * context
-
-    return between_knots
+    return line

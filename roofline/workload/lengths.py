@@ -13,6 +13,7 @@ _GRID = (np.arange(500) + 0.5) / 500  # its last point, p99.9, is the longest le
 # Where only one tail percentile is given, p99 / p95 = (p95 / mean) ** this, as for a log-normal of moderate width.
 _TAIL_EXPONENT = 0.3
 _WIDEST_BODY = 8.0
+_MEAN_WITHIN = 1.02
 
 
 class Lengths(msgspec.Struct, frozen=True):
@@ -25,6 +26,10 @@ class Lengths(msgspec.Struct, frozen=True):
     spread: float = 0.0
     p95: float | None = None
     p99: float | None = None
+
+    @property
+    def shortest(self) -> int:
+        return int(self.at(np.zeros(1))[0])
 
     @property
     def longest(self) -> int:
@@ -42,7 +47,7 @@ class Lengths(msgspec.Struct, frozen=True):
         given = [value for value in (self.mean, self.p95, self.p99) if value is not None]
         if given != sorted(given):
             raise InputError(f"The {name} lengths must rise from mean to p95 to p99.")
-        if len(given) > 1 and _skewed(self.mean, self.p95, self.p99).mean() > 1.02 * self.mean:
+        if len(given) > 1 and _skewed(self.mean, self.p95, self.p99).mean() > _MEAN_WITHIN * self.mean:
             raise InputError(f"The longest 5% of {name} lengths alone exceed the mean: raise it, or lower p95 or p99.")
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from .workload import Workload
 
 SAMPLE = 800  # requests scored in a steady state, where they differ
 LARGEST_SAMPLE = 4000
+_EQUAL_WAVES = 4  # scored where requests do not differ
 _BURST_SHARE = 0.25
 _RECOVERY_SECONDS = 120
 _IDLE_SECONDS = 1e5  # between the turns of replicas that are replayed one after another
@@ -44,7 +46,9 @@ class Source:
         """Scored over whole waves, after the first."""
         workload = self.workload
         varied = workload.longest > workload.mean_length or workload.cancellations
-        waves = max(math.ceil(SAMPLE / clients) if varied else 1, min(4, math.ceil(LARGEST_SAMPLE / 2 / clients)))
+        waves = max(
+            math.ceil(SAMPLE / clients) if varied else 1, min(_EQUAL_WAVES, math.ceil(LARGEST_SAMPLE / 2 / clients))
+        )
         scored = waves * clients
         requests = self._draw(clients) + self._draw(scored) + self._draw(clients + min(3 * clients, LARGEST_SAMPLE))
         return Traffic(requests, slice(clients, clients + scored), clients)
@@ -126,5 +130,4 @@ class Source:
         prompts = np.minimum(prompts, self.max_length - replies)
         reused = workload.shared_prefix + workload.cache_hit * (prompts - workload.shared_prefix)
         cached = np.minimum(np.maximum(cached, reused.astype(np.int64)), prompts - 1)
-        columns = zip(prompts.tolist(), replies.tolist(), cached.tolist(), strict=True)
-        return [Request(prompt, reply, cached=hit) for prompt, reply, hit in columns]
+        return list(map(Request, prompts.tolist(), replies.tolist(), repeat(0.0), cached.tolist()))

@@ -68,8 +68,8 @@ def test_cards_within_the_spread_of_healthy_ones_are_level(run, saved):
 
 
 def test_a_narrow_terminal_loses_no_card_and_breaks_no_figure(run, monkeypatch):
-    monkeypatch.setattr(terminal.out, "_force_terminal", True)
-    monkeypatch.setattr(terminal.out, "_width", 60)
+    monkeypatch.setattr(terminal.console(), "_force_terminal", True)
+    monkeypatch.setattr(terminal.console(), "_width", 60)
     printed = run("compare", *CARDS, "b200", "l4")
     assert all(f"% of {datasheet}" in printed for datasheet in ("3,350", "864", "1,597", "300"))
 

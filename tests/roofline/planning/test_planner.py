@@ -220,3 +220,14 @@ def test_a_sweep_trades_latency_for_throughput():
     assert [point.concurrency for point in points] == [1, 2, 4, 8, 16, 32, 64]
     for figures in ([p.output_tok_s.mean for p in points[:-1]], [p.tpot_ms.mean for p in points[:-1]]):
         assert figures == sorted(figures)
+
+
+@pytest.mark.parametrize(("gpu", "tp", "pp"), [("l40s", 1, 1), ("l40s", 4, 2), ("h100-sxm", 2, 1)])
+@pytest.mark.parametrize("prompt", [30, 700, 9000])
+def test_arithmetic_rules_out_only_what_a_simulation_would(gpu, tp, pp, prompt):
+    job = api.Job.of("Qwen3-8B", tp=tp, pp=pp, input_len=prompt, output_len=2)
+    replica, (workload,) = api.solve(job, gpu).chosen.replica, job.scenarios
+    capacity, tpot = replica.capacity(workload), replica.serve_alone(workload).statistic("tpot_ms", "mean")
+    assert not replica.is_swamped(workload, capacity)
+    assert replica.is_swamped(workload, 30 * capacity)
+    assert [replica.is_too_slow(api.Targets(tpot_ms=share * tpot), workload) for share in (1, 0.4)] == [False, True]

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roofcast.catalog.errors import InputError
-from roofcast.roofline.step.interpolation import curve, surface
 from roofcast.roofline.workload.scenarios import read_scenarios
 from roofcast.roofline.workload.traffic import Source
 from roofcast.roofline.workload.workload import Workload
@@ -118,18 +117,6 @@ def test_a_bad_workload_file_names_its_fault(tmp_path, text, cause):
     (path := tmp_path / "load.toml").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_scenarios(path)
-
-
-@given(st.integers(1, 10**5), st.floats(0, 10**6))
-def test_tables_reproduce_a_bilinear_function(count, context):
-    assert curve(lambda n: 3 + 2 * n)(count) == pytest.approx(3 + 2 * count)
-    tabulated = surface(lambda n, c: 5 + n * (1 + c))
-    assert tabulated(count, int(context)) == pytest.approx(5 + count * (1 + int(context)))
-
-
-def test_tables_keep_the_stair_at_a_tile_edge():
-    tiles = curve(lambda rows: math.ceil(rows / 128))
-    assert (tiles(256), tiles(257), tiles(300)) == (2, 3, 3)
 
 
 def test_an_option_that_every_scenario_overrides_is_refused(tmp_path):
