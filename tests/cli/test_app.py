@@ -92,3 +92,8 @@ def test_cases_print_a_table_and_point_out_a_mistyped_column(tmp_path, capsys):
     assert " ms" in printed.out
     assert "Unknown GPU '[red]x'" in printed.out
     assert "Did you mean 'batch'" in printed.err
+
+
+@pytest.mark.parametrize("name", ["trt", "TRT", "TensorRT-LLM"])
+def test_an_engine_may_go_by_another_name(capsys, name):
+    assert answer(capsys, "plan", *STEP[1:], "--engine", name)["engine"] == "trtllm"
