@@ -9,7 +9,7 @@ import click
 
 from ...catalog.errors import InputError, RoofcastError, did_you_mean
 from ...catalog.files import MIB, is_file
-from ...roofline.options import Amount, Count, File, Flag, Milliseconds, Option
+from ...roofline.options import Amount, Count, File, Flag, Option
 from ..terminal import note, print_json, print_table, warn
 from .command import Command, given
 
@@ -88,10 +88,10 @@ class Question(Command):
     def _cell(self, ctx: click.Context, path: Path, row: "CsvRow", column: str, parameter: click.Parameter) -> object:
         """It goes through the flag's own parser, once any number is respelt from the table's conventions."""
         option, text = self.options[parameter.name], row.text(column)
-        if isinstance(option, Milliseconds) or option.metavar == "PRICE":  # which may have a unit, or be a list
+        if option.metavar == "PRICE":  # which may be a list
             with suppress(InputError):
                 text = str(row.number(column))
-        elif isinstance(option, Amount):
+        elif isinstance(option, Amount) and not text[-1].isalpha():  # 32k and 2s are the flag's to read
             text = str(row.integer(column) if isinstance(option, Count) else row.number(column))
         elif isinstance(option, File) or parameter.name in _MAY_NAME_FILES:
             text = (

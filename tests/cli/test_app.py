@@ -97,3 +97,10 @@ def test_cases_print_a_table_and_point_out_a_mistyped_column(tmp_path, capsys):
 @pytest.mark.parametrize("name", ["trt", "TRT", "TensorRT-LLM"])
 def test_an_engine_may_go_by_another_name(capsys, name):
     assert answer(capsys, "plan", *STEP[1:], "--engine", name)["engine"] == "trtllm"
+
+
+def test_a_cell_with_a_unit_means_what_the_flag_does(tmp_path, capsys):
+    (tmp_path / "cases.csv").write_text("model,context\nQwen3-8B,32k\nQwen3-8B,32K\nQwen3-8B,32q\n")
+    thousands, binary, failed = answer(capsys, "model", "--cases", tmp_path / "cases.csv")
+    assert (thousands["context"], binary["context"]) == (32_000, 32_768)
+    assert "--context" in failed["error"]
