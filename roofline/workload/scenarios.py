@@ -11,7 +11,7 @@ from ...catalog.files import read_toml
 from ...catalog.tables import column_key
 from .trace import Trace
 from .trace_file import read_trace
-from .workload import Workload
+from .workload import LENGTH_FIELDS, Workload
 
 FORMAT_VERSION = 1
 MAX_SCENARIOS = 20
@@ -33,7 +33,10 @@ def read_scenarios(path: str | Path, overrides: Mapping[str, Any] | None = None)
     scenarios = []
     for table in tables:
         try:
-            scenarios.append(Workload(**(_typed(path, shared) | dict(overrides or {}) | _typed(path, table))))
+            inherited = _typed(path, shared) | dict(overrides or {})
+            if "trace" in table:  # which brings its own lengths
+                inherited = {key: value for key, value in inherited.items() if key not in LENGTH_FIELDS}
+            scenarios.append(Workload(**(inherited | _typed(path, table))))
         except InputError as error:
             raise InputError(f"{path}, scenario {table['name']!r}: {error}") from error
     return scenarios

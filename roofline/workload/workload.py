@@ -11,7 +11,7 @@ from .trace import Trace
 DEFAULT_INPUT_LEN = 1024
 DEFAULT_OUTPUT_LEN = 256
 
-_LENGTH_FIELDS = ("input_len", "input_p95", "input_p99", "output_len", "output_p95", "output_p99")
+LENGTH_FIELDS = ("input_len", "input_p95", "input_p99", "output_len", "output_p95", "output_p99", "length_spread")
 
 
 def _tokens(*flags: str, help: str, least: int = 1) -> Count:
@@ -140,7 +140,7 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise InputError("Bursts and retries add to a rate of arrivals: give --rate too.")
 
     def _check_lengths(self) -> None:
-        if self.trace and (self.length_spread or any(getattr(self, name) for name in _LENGTH_FIELDS)):
+        if self.trace and any(getattr(self, name) for name in LENGTH_FIELDS):
             raise InputError(f"The lengths come from {self.trace.name}: leave out the input and output lengths.")
         if self.shared_prefix >= self.mean_input:
             raise InputError(f"The shared prefix is part of the prompt, so it must be under {self.mean_input:,.0f}.")
