@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
+import click
 import msgspec
 
 from ..catalog.files import GIB
@@ -45,8 +46,14 @@ def note(text: str, style: str = "") -> None:
     console(stderr=True).print(plain(" ".join(text.splitlines()), style), soft_wrap=True)
 
 
-def warn(text: str) -> None:
-    note(f"Warning: {text}", "yellow")
+def warn(*texts: str) -> None:
+    """Each once in a command, however many of its answers it applies to."""
+    command = click.get_current_context(silent=True)
+    said = command.meta.setdefault("warnings", set()) if command else set()
+    for text in texts:
+        if text not in said:
+            said.add(text)
+            note(f"Warning: {text}", "yellow")
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell]], left: int = 1) -> None:

@@ -65,8 +65,7 @@ def compare(
         sys.stdout.write(formats[printed[0]]())
     else:
         text.print_report(document)
-    for warning in document.warnings:
-        warn(warning)
+    warn(*document.warnings)
     return InfeasibleError.exit_code if job and not result.ranked else 0
 
 

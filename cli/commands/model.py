@@ -10,7 +10,7 @@ from ...roofline.options import Count, options_of
 from ..options.cases import Answer, question
 from ..options.command import among
 from ..options.common import ModelName
-from ..terminal import figure, gib, print_table, say, warn
+from ..terminal import figure, gib, print_table, say
 
 Context = Annotated[
     int | None,
@@ -29,7 +29,7 @@ def model(model: ModelName, context: Context = None, **options: Any) -> Answer:
         "Weight size": gib(sizes.weight_bytes),
         "KV cache": gib(sizes.kv_bytes),
     }
-    return Answer(sizes, lambda: _show(sizes), headline)
+    return Answer(sizes, lambda: _show(sizes), headline, sizes.warnings)
 
 
 def _show(sizes: Sizes) -> None:
@@ -40,8 +40,6 @@ def _show(sizes: Sizes) -> None:
     print_table("", ["", "Exactly", "About"], _rows(sizes))
     counted = sizes.weight_bytes_source == "checkpoint"
     say(f"Weights are {'counted from the tensors of the checkpoint' if counted else 'computed from the architecture'}.")
-    for warning in sizes.warnings:
-        warn(warning)
 
 
 def _rows(sizes: Sizes) -> Iterator[tuple[str, str, str]]:

@@ -50,7 +50,8 @@ def plan(
         "Tokens/s": figure(result.output_tok_s.mean),
         "Source": result.calibration.source,
     }
-    return Answer(result, lambda: _show(result), headline, InfeasibleError.exit_code if result.problems else 0)
+    exit_code = InfeasibleError.exit_code if result.problems else 0
+    return Answer(result, lambda: _show(result), headline, result.warnings, exit_code)
 
 
 def _show(result: Plan) -> None:

@@ -158,8 +158,7 @@ def _print_remarks(profile: Profile | None, warnings: Sequence[str]) -> None:
             say(remark)
         for credit in profile.credits:
             say(credit, "dim")
-    for warning in warnings:
-        warn(warning)
+    warn(*warnings)
 
 
 def _print_links(profile: Profile) -> None:

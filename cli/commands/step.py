@@ -11,7 +11,7 @@ from ...roofline.planning.one_step import Phase, time_step
 from ..options.cases import Answer, question
 from ..options.command import among
 from ..options.common import GPU_HELP, ModelName
-from ..terminal import duration, figure, percent, print_table, say, warn
+from ..terminal import duration, figure, percent, print_table, say
 
 MOST_SEQUENCES = 65_536
 MOST_TOKENS = 2**24
@@ -37,7 +37,7 @@ def step(
         "Tokens/s": figure(data["tokens_per_s"]),
         "Source": calibration.source,
     }
-    return Answer(data, lambda: _show(data, calibration), headline)
+    return Answer(data, lambda: _show(data, calibration), headline, data["warnings"])
 
 
 def _show(data: dict[str, Any], calibration: Calibration) -> None:
@@ -56,8 +56,6 @@ def _show(data: dict[str, Any], calibration: Calibration) -> None:
         f"{duration(data['step_ms'] / 1e3)}{ceiling}, {figure(data['tokens_per_s'])} tokens/s",
         "bold",
     )
-    for warning in data["warnings"]:
-        warn(warning)
 
 
 def _row(name: str, ops: list[dict[str, Any]], step_ms: float) -> list[str]:

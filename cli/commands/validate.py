@@ -105,8 +105,7 @@ def _show_validations(validations: Sequence[Validation]) -> None:
         f"Timings: {v.calibration}. Engine overheads: {v.engine_overheads}." for v in validations
     ):
         say(basis)
-    for warning in dict.fromkeys(warning for validation in validations for warning in validation.warnings):
-        warn(warning)
+    warn(*(warning for validation in validations for warning in validation.warnings))
 
 
 def _show_fit(fit: Fit) -> None:

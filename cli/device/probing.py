@@ -79,8 +79,7 @@ def _probe(worker: Worker, output: Path | None, probes: list[str], request: Prob
     if request.resume and not begun:
         note(f"No unfinished profile of {device.name} to resume, so this is a new one.")
     profile, path = begun or (run.new_profile(device, probes, request.quick), output or new_profile_path(device))
-    for warning in profile.warnings:
-        warn(warning)
+    warn(*profile.warnings)
     speaks = rank is None or rank.index == 0
     try:
         follow(run.run_probes(worker, profile, path, rank, request.may_tune), f"Probing {device.name}", speaks)

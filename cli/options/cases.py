@@ -1,6 +1,6 @@
 """Commands that answer a question: in words, as JSON, or once for each row of a `--cases` table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -29,6 +29,7 @@ class Answer(NamedTuple):
     data: object  # what --json prints
     show: Callable[[], None]
     headline: Mapping[str, str]  # its cells in the table of cases
+    warnings: Sequence[str] = ()
     exit_code: int = 0
 
 
@@ -44,6 +45,7 @@ class Question(Command):
             print_json(answer.data)
         else:
             answer.show()
+            warn(*answer.warnings)
         return answer.exit_code
 
     def _answer_cases(self, ctx: click.Context, path: Path, defaults: dict[str, Any], as_json: bool) -> None:
@@ -65,6 +67,7 @@ class Question(Command):
             print_json([outcome.data if isinstance(outcome, Answer) else {"error": outcome} for outcome in outcomes])
         else:
             _print_outcomes(list(columns), rows, outcomes)
+            warn(*(warning for each in outcomes if isinstance(each, Answer) for warning in each.warnings))
         if failed := sum(isinstance(outcome, str) for outcome in outcomes):
             note(f"{failed} of {len(rows)} cases have no answer.")
 

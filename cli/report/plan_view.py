@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...roofline.planning.answer import Fleet, FleetOption, Layout, Load, Plan
 from ...roofline.planning.cost import Cost
 from ...roofline.workload.metrics import METRIC_NAMES, Latency, Throughput
-from ..terminal import figure, gib, percent, say, warn
+from ..terminal import figure, gib, percent, say
 from .document import Section, text_table
 from .text import print_section
 
@@ -19,8 +19,6 @@ def show_plan(plan: Plan) -> None:
     say()
     for section in sections(plan):
         print_section(section)
-    for warning in plan.warnings:
-        warn(warning)
 
 
 def sections(plan: Plan) -> Iterator[Section]:

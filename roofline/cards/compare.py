@@ -67,7 +67,10 @@ def compare(cards: Sequence[Card], prices: Sequence[float | None] = (), baseline
         baseline=baseline.name,
         rows=[_with_ratios(row, baseline.name) for row in rows if row.values],
         unlike=_unlike(cards),
-        warnings=[f"{card.name}: {warning}" for card in cards for warning in card.warnings],
+        warnings=[
+            f"{', '.join(card.name for card in cards if warning in card.warnings)}: {warning}"
+            for warning in dict.fromkeys(warning for card in cards for warning in card.warnings)
+        ],
         credits=list(dict.fromkeys(line for card in cards for each in card.evidence for line in each.profile.credits)),
     )
 

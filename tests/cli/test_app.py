@@ -104,3 +104,10 @@ def test_a_cell_with_a_unit_means_what_the_flag_does(tmp_path, capsys):
     thousands, binary, failed = answer(capsys, "model", "--cases", tmp_path / "cases.csv")
     assert (thousands["context"], binary["context"]) == (32_000, 32_768)
     assert "--context" in failed["error"]
+
+
+def test_a_warning_is_said_once_for_all_the_cases_that_it_applies_to(tmp_path, capsys):
+    (tmp_path / "cases.csv").write_text("model,gpu,batch\n70b,h200-sxm,1\n70b,h200-sxm,2\n")
+    for _ in range(2):
+        assert main(["step", "--cases", str(tmp_path / "cases.csv")]) == 0
+        assert capsys.readouterr().err.count("architecture is estimated") == 1
