@@ -1,6 +1,7 @@
 """The `roofcast` command: its subcommands, and the one place where an error becomes a line and an exit code."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -8,7 +9,7 @@ from importlib import import_module
 import click
 
 from ..catalog.errors import InputError, RoofcastError, did_you_mean
-from .terminal import INTERRUPTED, note
+from .terminal import INTERRUPTED, PIPE_CLOSED, note
 
 # In the order of --help. Each is a function in the module of its name, which is imported only when it is needed.
 COMMANDS = (
@@ -55,7 +56,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = [word for word in given if word != "--debug"]  # so that it may stand anywhere
     try:
         with app.make_context("roofcast", words or ["--help"]) as ctx:
-            return int(app.invoke(ctx))
+            exit_code = int(app.invoke(ctx))
+        sys.stdout.flush()
+        return exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more on the way out
+        return PIPE_CLOSED
     except click.exceptions.Exit as done:
         return done.exit_code
     except KeyboardInterrupt:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # rich is loaded by the first line of text, so JSON does with
     from rich.console import Console
     from rich.text import Text
 
-INTERRUPTED = 130  # an exit code
+INTERRUPTED, PIPE_CLOSED = 130, 141  # exit codes, as a shell reports those signals
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNBOUNDED = 10_000
@@ -27,7 +27,11 @@ Cell: TypeAlias = "str | Text"
 def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
-    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+    class Piped(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError  # rich would exit with 1, which here means "no"
+
+    return Piped(markup=False, highlight=False, emoji=False, stderr=stderr)
 
 
 def plain(text: str, style: str = "") -> "Text":

@@ -1,6 +1,7 @@
 """The frame around every command: options, errors, exit codes and tables of cases."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -111,3 +112,14 @@ def test_a_warning_is_said_once_for_all_the_cases_that_it_applies_to(tmp_path, c
     for _ in range(2):
         assert main(["step", "--cases", str(tmp_path / "cases.csv")]) == 0
         assert capsys.readouterr().err.count("architecture is estimated") == 1
+
+
+@pytest.mark.parametrize("arguments", [["list", "gpus"], [*STEP, "--json"], ["--help"]])
+def test_a_closed_pipe_ends_it_quietly(arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        done = subprocess.run(
+            [sys.executable, "-m", "roofcast.cli", *arguments], stdout=pipe, stderr=subprocess.PIPE, check=False
+        )
+    assert (done.returncode, done.stderr) == (141, b"")
