@@ -1,6 +1,8 @@
 """Commands that answer a question: in words, as JSON, or once for each row of a `--cases` table."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +12,7 @@ import click
 from ...catalog.errors import InputError, RoofcastError, did_you_mean
 from ...catalog.files import MIB, is_file
 from ...roofline.options import Amount, Count, File, Flag, Option
-from ..terminal import note, print_json, print_table, warn
+from ..terminal import note, print_json, print_table, to_json, warn
 from .command import Command, given
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ _MAY_NAME_FILES = ("model", "gpu")  # as may any File: relative to the table, if
 _FRAME = {
     "cases": File("--cases", help="Answer each row of a CSV that has a column for each option."),
     "as_json": Flag("--json", help="Print JSON."),
+    "as_csv": Flag("--csv", help="With --cases, print CSV: each row beside its answer's figures."),
 }
 
 
@@ -33,12 +36,17 @@ class Answer(NamedTuple):
     exit_code: int = 0
 
 
+_Printer = Callable[[list[str], list["CsvRow"], list[Answer | str]], None]
+
+
 class Question(Command):
     def invoke(self, ctx: click.Context) -> int:
         values = given(ctx)
-        cases, as_json = values.pop("cases", None), values.pop("as_json", False)
+        cases, as_json, as_csv = (values.pop(name, None) for name in _FRAME)
+        if as_csv and (as_json or not cases):
+            raise InputError("--csv prints the answers to --cases FILE, in place of a table or --json.")
         if cases:
-            self._answer_cases(ctx, cases, values, as_json)
+            self._answer_cases(ctx, cases, values, _print_json if as_json else _print_csv if as_csv else _print_table)
             return 0
         answer: Answer = self.call(ctx, values)
         if as_json:
@@ -48,7 +56,7 @@ class Question(Command):
             warn(*answer.warnings)
         return answer.exit_code
 
-    def _answer_cases(self, ctx: click.Context, path: Path, defaults: dict[str, Any], as_json: bool) -> None:
+    def _answer_cases(self, ctx: click.Context, path: Path, defaults: dict[str, Any], print_all: "_Printer") -> None:
         if "report" in defaults:
             raise InputError("-o writes the report of one question, so it does not go with --cases.")
         columns, rows = self._read_cases(path)
@@ -63,11 +71,7 @@ class Question(Command):
                 outcomes.append(str(error))
             except click.ClickException as error:
                 outcomes.append(error.format_message())
-        if as_json:
-            print_json([outcome.data if isinstance(outcome, Answer) else {"error": outcome} for outcome in outcomes])
-        else:
-            _print_outcomes(list(columns), rows, outcomes)
-            warn(*(warning for each in outcomes if isinstance(each, Answer) for warning in each.warnings))
+        print_all(list(columns), rows, outcomes)
         if failed := sum(isinstance(outcome, str) for outcome in outcomes):
             note(f"{failed} of {len(rows)} cases have no answer.")
 
@@ -104,7 +108,7 @@ class Question(Command):
 
 
 def question(shared: Mapping[str, Option]) -> Callable[[Callable[..., Answer]], Question]:
-    """The command gains `--json` and `--cases`."""
+    """The command gains `--json`, `--cases` and `--csv`."""
     return lambda function: Question(function, {**shared, **_FRAME})
 
 
@@ -112,7 +116,36 @@ def _names_a_file(path: Path) -> bool:
     return is_file(path) or is_file(path / "config.json")
 
 
-def _print_outcomes(columns: list[str], rows: list["CsvRow"], outcomes: list[Answer | str]) -> None:
+def _print_json(_columns: list[str], _rows: list["CsvRow"], outcomes: list[Answer | str]) -> None:
+    print_json([outcome.data if isinstance(outcome, Answer) else {"error": outcome} for outcome in outcomes])
+
+
+def _print_csv(columns: list[str], rows: list["CsvRow"], outcomes: list[Answer | str]) -> None:
+    """The question's own cells, then the JSON's fields under dotted names."""
+    from ...catalog.tables import to_csv
+
+    answers = [
+        dict(_scalars(json.loads(to_json(each.data)))) if isinstance(each, Answer) else {"error": each}
+        for each in outcomes
+    ]
+    fields = dict.fromkeys(name for answer in answers for name in answer if name != "error")
+    asked = [{column: text for column in columns if (text := row.text(column))} for row in rows]
+    names = list(dict.fromkeys([*columns, *fields, "error"]))
+    sys.stdout.write(to_csv(names, (answer | cells for answer, cells in zip(answers, asked, strict=True))))
+
+
+def _scalars(record: dict[str, Any], above: str = "") -> Iterator[tuple[str, object]]:
+    """Sentences are joined, and other lists left out."""
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _scalars(value, f"{above}{key}.")
+        elif not isinstance(value, list):
+            yield above + key, value
+        elif value and all(isinstance(each, str) for each in value):
+            yield above + key, " ".join(value)
+
+
+def _print_table(columns: list[str], rows: list["CsvRow"], outcomes: list[Answer | str]) -> None:
     cells = [outcome.headline if isinstance(outcome, Answer) else {"Error": outcome} for outcome in outcomes]
     results = sorted(dict.fromkeys(name for row in cells for name in row), key=lambda name: name == "Error")
     lines = [
@@ -120,3 +153,4 @@ def _print_outcomes(columns: list[str], rows: list["CsvRow"], outcomes: list[Ans
         for row, found in zip(rows, cells, strict=True)
     ]
     print_table("", [*columns, *results], lines, left=len(columns))
+    warn(*(warning for each in outcomes if isinstance(each, Answer) for warning in each.warnings))

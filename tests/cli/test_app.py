@@ -1,5 +1,6 @@
 """The frame around every command: options, errors, exit codes and tables of cases."""
 
+import csv
 import json
 import os
 import subprocess
@@ -123,3 +124,13 @@ def test_a_closed_pipe_ends_it_quietly(arguments):
             [sys.executable, "-m", "roofcast.cli", *arguments], stdout=pipe, stderr=subprocess.PIPE, check=False
         )
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_cases_as_csv_hold_the_question_and_the_figures_of_the_json(tmp_path, capsys):
+    (tmp_path / "cases.csv").write_text("model,gpu,concurrency\nQwen3-8B,l40s,4\n=1+1,l40s,4\n")
+    expected = answer(capsys, "plan", "--cases", tmp_path / "cases.csv")[0]
+    assert main(["plan", "--cases", str(tmp_path / "cases.csv"), "--csv"]) == 0
+    first, failed = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert (first["model"], first["concurrency"], first["error"]) == ("Qwen3-8B", "4", "")
+    assert float(first["tpot_ms.p95"]) == expected["tpot_ms"]["p95"]
+    assert (failed["model"], failed["tpot_ms.p95"], bool(failed["error"])) == ("'=1+1", "", True)
