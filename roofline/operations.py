@@ -188,7 +188,7 @@ class Triad(_Transfer, frozen=True, tag="triad"):
 
 
 class L2Read(_Transfer, frozen=True, tag="l2_read"):
-    """Reading a buffer that stays in the cache: the one operation allowed to beat the pins."""
+    """Reading a buffer that stays in the cache: the one operation allowed to exceed pin bandwidth."""
 
 
 class HostToDevice(_Transfer, frozen=True, tag="host_to_device"):

@@ -39,7 +39,7 @@ class Rig:
             result = self.attempt(case, lambda trial: self.check_and_time(case, trial))
         if isinstance(result, Measurement) and pin_bandwidth and is_cache_hit(case.op, result.seconds, pin_bandwidth):
             rate, pins = case.op.traffic / result.seconds / 1e9, pin_bandwidth / 1e9
-            return case.skip("cache hit", f"{rate:,.0f} GB/s is more than the pins' {pins:,.0f}")
+            return case.skip("cache hit", f"{rate:,.0f} GB/s is more than the pin bandwidth, {pins:,.0f}")
         return result
 
     def attempt(self, case: Case, use: Callable[[Trial], Result]) -> Result | Skip:

@@ -73,7 +73,7 @@ class Sensors:
         ecc = self._get("EccMode")
         if not self.is_slice:
             processes = self._get("ComputeRunningProcesses")
-        else:  # it has only a share of the pins, and the other slices' processes do not share its SMs
+        else:  # it has only a share of the bus, and the other slices' processes do not share its SMs
             bus_bits, processes = None, self._slice and _ask("nvmlDeviceGetComputeRunningProcesses", self._slice)
         return {
             "pin_bandwidth": bus_bits / 8 * memory_mhz * 2e6 if bus_bits and memory_mhz else None,

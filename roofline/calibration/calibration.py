@@ -118,7 +118,7 @@ class Calibration:
         return metered[min(metered, key=lambda other: self._unlikeness(op, other))]
 
     def _unlikeness(self, op: Operation, other: Operation) -> float:
-        """Power follows how busy the pins and the tensor cores are."""
+        """Power follows how busy the memory bus and the tensor cores are."""
 
         def busy(op: Operation) -> list[float]:
             return [time / self.seconds(op) for time in ideal_times(op, self.gpu)]

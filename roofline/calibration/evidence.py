@@ -71,7 +71,7 @@ class Evidence:
         return FittedSurface(Surface(rows, self.gpu), source_of_rows(rows), includes_cast=2 * by_engines > len(rows))
 
     def _without_cache_hits(self, rows: Rows) -> list[Measurement]:
-        """A provider that once beat the pins left its operands in L2, so its other small timings are suspect too."""
+        """A provider that exceeded pin bandwidth left its operands in L2, so its other small timings are suspect."""
         pins = pin_bandwidth(self.profile.device) or float("inf")
         cold = [row for row in rows if not is_cache_hit(row.op, row.seconds, pins)]
         hits = [row.op.traffic for row in rows if is_cache_hit(row.op, row.seconds, pins) and not row.timing]
