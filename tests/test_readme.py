@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from roofcast.cli.app import main
-from roofcast.roofline.api import read_scenarios
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -49,13 +48,3 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)$", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
-def test_the_manuals_workload_file_is_read(tmp_path):
-    (tmp_path / "week.toml").write_text(
-        re.findall(r"```toml\n(.*?)```", (CHECKOUT / "docs/planning.md").read_text(), re.DOTALL)[0]
-    )
-    rows = "".join(f"2026-01-05 09:00:{second:02},300,50\n" for second in range(60))
-    (tmp_path / "monday.csv").write_text(f"timestamp,prompt_tokens,completion_tokens\n{rows}")
-    lengths = {each.name: each.mean_input for each in read_scenarios(tmp_path / "week.toml")}
-    assert lengths == {"normal": 700, "long": 4000, "bad day": 700, "monday": 300}

@@ -119,7 +119,7 @@ def test_a_warning_is_said_once_for_all_the_cases_that_it_applies_to(tmp_path, c
 def test_a_closed_pipe_ends_it_quietly(arguments):
     reader, writer = os.pipe()
     os.close(reader)
-    with open(writer, "wb") as pipe:
+    with os.fdopen(writer, "wb") as pipe:
         done = subprocess.run(
             [sys.executable, "-m", "roofcast.cli", *arguments], stdout=pipe, stderr=subprocess.PIPE, check=False
         )

@@ -14,7 +14,7 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(("index", "printed"), [(0, "vllm serve Qwen/Qwen3-32B"), (1, "all-reduce")])
+@pytest.mark.parametrize(("index", "printed"), [(0, "vllm serve Qwen/Qwen3-32B"), (1, "H100"), (2, "all-reduce")])
 def test_the_python_examples(index, printed, capsys):
     exec(examples("api.md", "python")[index], {})
     assert printed in capsys.readouterr().out
@@ -22,7 +22,10 @@ def test_the_python_examples(index, printed, capsys):
 
 def test_the_workload_file(tmp_path):
     (path := tmp_path / "load.toml").write_text(examples("planning.md", "toml")[0])
-    assert [scenario.name for scenario in api.read_scenarios(path)] == ["normal", "long", "bad day"]
+    rows = "".join(f"2026-01-05 09:00:{second:02},300,50\n" for second in range(60))
+    (tmp_path / "monday.csv").write_text(f"timestamp,prompt_tokens,completion_tokens\n{rows}")
+    lengths = {scenario.name: scenario.mean_input for scenario in api.read_scenarios(path)}
+    assert lengths == {"normal": 700, "long": 4000, "bad day": 700, "monday": 300}
 
 
 def test_paths_may_be_strings_and_prices_a_list(tmp_path):
