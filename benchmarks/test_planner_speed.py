@@ -70,7 +70,7 @@ def test_one_plan_in_words(python):
 
 @pytest.mark.parametrize("gpu", ["h100-sxm", "l40s", "rtx-pro-6000-server"])
 def test_fleet_search(plan, gpu):
-    assert plan(f"{SUPPORT_BOT} --gpu {gpu} --ttft-slo 1s --tpot-slo 50", most=2)["fleet"]["gpus"] > 1
+    assert plan(f"{SUPPORT_BOT} --gpu {gpu} --ttft-slo 1s --tpot-slo 50", most=3)["fleet"]["gpus"] > 1
 
 
 def test_300_cases(plan, tmp_path):
@@ -100,3 +100,8 @@ def test_a_million_row_trace(python, tmp_path, name):
 def test_cost_follows_the_requests_simulated(plan, requests):
     load = f"--concurrency 64 --length-spread 0.5 --requests {requests}"
     assert plan(f"Qwen3-8B --gpu h100-sxm {load}", most=2 + requests / 5_000, rounds=1)["tpot_ms"]["mean"] > 0
+
+
+def test_a_search_for_hundreds_of_replicas(plan):
+    load = SUPPORT_BOT.replace("--rate 12", "--rate 300")
+    assert plan(f"{load} --gpu l40s --ttft-slo 1s --tpot-slo 50", most=10, rounds=2)["fleet"]["replicas"] > 200

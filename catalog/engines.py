@@ -1,5 +1,6 @@
 """Facts about serving engines, by version: their defaults, how they schedule, and what they add to a step."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -12,11 +13,21 @@ from .gpus import Gpu
 from .overheads import Overheads, common_overheads
 
 
+class Reserve(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Room that is kept for replies at admission. By default all of it, so that nothing is ever preempted."""
+
+    tokens: int = sys.maxsize  # the most that is counted of one reply
+    first_share: float = 1.0  # of what running requests have left; it falls to `last_share` over `steps`
+    last_share: float = 1.0
+    steps: int = 1
+    steps_ahead: int = 0  # after a preemption, the share is of the replies so far and this many tokens more
+
+
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
     chunks: bool  # a prompt may be split over steps
     mixes: bool  # prompts share steps with decodes, rather than stalling them
-    preempts: bool  # admits on the prompt alone and evicts when full, rather than reserving the whole reply
     overlaps: bool  # the host prepares a step while the device runs the one before
+    reserve: Reserve | None = None  # with none, it admits on the prompt alone
 
 
 class Tier(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -22,6 +22,8 @@ COMMANDS = (
     "model",
     "step",
     "plan",
+    "simulate",
+    "traffic",
     "compare",
     "check",
     "validate",

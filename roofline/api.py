@@ -16,23 +16,60 @@ from .planning.answer import Plan
 from .planning.job import Job, Prices, Sizing
 from .planning.one_step import time_step
 from .planning.planner import Cards, solve
+from .planning.replay import Scheduler, simulate
 from .profiles.building import build_profile
 from .profiles.store import load_profile, save_profile
 from .step.stepper import Batch, Chunk, Stepper
 from .validation.benchmark import benchmark_of
 from .validation.fit import fit_and_store
 from .validation.results import read_runs
+from .workload.export import trace_records
 from .workload.scenarios import read_scenarios
+from .workload.scrapes import read_scrapes
 from .workload.targets import Targets
 from .workload.trace_file import read_trace
 from .workload.workload import Workload
 
 __all__ = [
-    "Batch", "Calibration", "Chunk", "InfeasibleError", "InputError", "Job", "Plan", "Prices", "RoofcastError", "Setup",
-    "Sizing", "Stepper", "Targets", "Workload", "benchmark_of", "build_profile", "calibrate", "check", "check_many",
-    "compare_cards", "fit_and_store", "load_model", "load_profile", "matmul_efficiency", "own_profile", "plan",
-    "read_runs", "read_scenarios", "read_trace", "reference_profile", "save_profile", "size_model", "solve",
-    "summarize_card", "time_step",
+    "Batch",
+    "Calibration",
+    "Chunk",
+    "InfeasibleError",
+    "InputError",
+    "Job",
+    "Plan",
+    "Prices",
+    "RoofcastError",
+    "Scheduler",
+    "Setup",
+    "Sizing",
+    "Stepper",
+    "Targets",
+    "Workload",
+    "benchmark_of",
+    "build_profile",
+    "calibrate",
+    "check",
+    "check_many",
+    "compare_cards",
+    "fit_and_store",
+    "load_model",
+    "load_profile",
+    "matmul_efficiency",
+    "own_profile",
+    "plan",
+    "read_runs",
+    "read_scenarios",
+    "read_scrapes",
+    "read_trace",
+    "reference_profile",
+    "save_profile",
+    "simulate",
+    "size_model",
+    "solve",
+    "summarize_card",
+    "time_step",
+    "trace_records",
 ]  # fmt: skip
 
 

@@ -11,12 +11,12 @@ from ...roofline.calibration.resolve import own_profile, reference_profile
 from ...roofline.cards import health
 from ...roofline.cards.health import Finding, Health
 from ...roofline.cards.outliers import Verdict, check_many
-from ...roofline.options import Amount, Text
+from ...roofline.options import Amount, Seconds, Text
 from ...roofline.profiles.datasheet import datasheet_of
 from ...roofline.profiles.profile import Profile
 from ..device.extras import require_probe_extra
 from ..options.command import Positional, command
-from ..options.common import DeviceName, Json, Seconds
+from ..options.common import DeviceName, Json
 from ..terminal import Cell, plain, print_json, print_table, say
 from .show import library, rate
 

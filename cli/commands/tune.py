@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from ...catalog.errors import InputError
 from ...catalog.files import check_writable
-from ...roofline.options import Flag, Text
+from ...roofline.options import Flag, Seconds, Text
 from ..device.extras import require_probe_extra
 from ..options.command import command
-from ..options.common import Deadline, DeviceName, Json, Seconds
+from ..options.common import Deadline, DeviceName, Json
 from ..terminal import note, print_json, print_table, say
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import click
 
 from ...catalog.errors import InputError, RoofcastError, did_you_mean
 from ...catalog.files import MIB, is_file
-from ...roofline.options import Amount, Count, File, Flag, Option
+from ...roofline.options import Amount, Count, File, Files, Flag, Option
 from ..terminal import note, print_json, print_table, to_json, warn
 from .command import Command, given
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 MOST_CASES = 10_000
 
-_MAY_NAME_FILES = ("model", "gpu")  # as may any File: relative to the table, if not to the working folder
+_MAY_NAME_FILES = ("model", "gpu", "trace")  # as may any File: relative to the table, if not to the working folder
 _FRAME = {
     "cases": File("--cases", help="Answer each row of a CSV that has a column for each option."),
     "as_json": Flag("--json", help="Print JSON."),
@@ -95,21 +95,25 @@ class Question(Command):
     def _cell(self, ctx: click.Context, path: Path, row: "CsvRow", column: str, parameter: click.Parameter) -> object:
         """It goes through the flag's own parser, once any number is respelt from the table's conventions."""
         option, text = self.options[parameter.name], row.text(column)
+        if isinstance(option, Files):
+            return tuple(Path(_beside(path, name)) for name in text.split())
         if option.metavar == "PRICE":  # which may be a list
             with suppress(InputError):
                 text = str(row.number(column))
         elif isinstance(option, Amount) and not text[-1].isalpha():  # 32k and 2s are the flag's to read
             text = str(row.integer(column) if isinstance(option, Count) else row.number(column))
         elif isinstance(option, File) or parameter.name in _MAY_NAME_FILES:
-            text = (
-                str(path.parent / text) if not _names_a_file(Path(text)) and _names_a_file(path.parent / text) else text
-            )
+            text = _beside(path, text)
         return parameter.type.convert(text, parameter, ctx)
 
 
 def question(shared: Mapping[str, Option]) -> Callable[[Callable[..., Answer]], Question]:
     """The command gains `--json`, `--cases` and `--csv`."""
     return lambda function: Question(function, {**shared, **_FRAME})
+
+
+def _beside(table: Path, name: str) -> str:
+    return str(table.parent / name) if not _names_a_file(Path(name)) and _names_a_file(table.parent / name) else name
 
 
 def _names_a_file(path: Path) -> bool:

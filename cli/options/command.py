@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
 
-from ...roofline.options import Flag, Option, Text, options_of
+from ...catalog.files import is_file
+from ...roofline.options import Files, Flag, Option, Text, options_of
 
+_MODEL_FILES = (".json",)
 _HELP_SETTINGS = {"help_option_names": ["--help", "-h"], "max_content_width": 120}
 
 
@@ -35,6 +38,16 @@ class Command(click.Command):
             help="\n\n".join([inspect.cleandoc(function.__doc__ or ""), *about]),
             context_settings=_HELP_SETTINGS,
         )
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """click wants a flag before each of several files, and a shell's `*` gives it only once."""
+        flags = [flag for option in self.options.values() if isinstance(option, Files) for flag in option.flags]
+        words: list[str] = []
+        for word in args:
+            if words[-2:-1] and words[-2] in flags and is_file(Path(word)) and not word.endswith(_MODEL_FILES):
+                words.append(words[-2])
+            words.append(word)
+        return super().parse_args(ctx, words)
 
     def invoke(self, ctx: click.Context) -> int:
         return self.call(ctx, given(ctx)) or 0
@@ -75,4 +88,6 @@ def _parameter(name: str, option: Option) -> click.Parameter:
     shared: dict[str, Any] = {"type": _Parsed(option), "metavar": option.metavar}
     if isinstance(option, Positional):  # not required yet: a table of cases may supply it
         return click.Argument([name], nargs=-1 if option.metavar.endswith("...") else 1, required=False, **shared)
-    return click.Option([*option.flags, name], multiple=isinstance(option, Repeated), help=option.help, **shared)
+    return click.Option(
+        [*option.flags, name], multiple=isinstance(option, Repeated | Files), help=option.help, **shared
+    )

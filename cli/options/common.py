@@ -3,25 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-from ...roofline.options import Amount, File, Flag, Text, with_unit
+from ...roofline.options import File, Flag, Seconds, Text
 from .command import Positional
-
-_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-_WEEK_SECONDS = 7 * 24 * 3600
-
-
-class Seconds(Amount):
-    metavar = "TIME"
-
-    def __init__(self, *flags: str, help: str) -> None:
-        super().__init__(*flags, help=help, least=0.001, most=_WEEK_SECONDS)
-
-    def _read(self, text: str) -> float:
-        return with_unit(text, _SECONDS)
-
-    def _wanted(self) -> str:
-        return "a time above 0 and within a week, such as 90s, 10m or 2h"
-
 
 MODEL_HELP = "A catalog name, a Hub id, a folder, a config.json or a size (70b)."
 GPU_HELP = "A catalog id, an NVML name, a stored profile's name or a profile file."

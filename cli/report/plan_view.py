@@ -61,10 +61,14 @@ def headline(plan: Plan) -> str:
 def summary(plan: Plan) -> Iterator[str]:
     fleet, spec = plan.fleet, plan.calibration.source == "spec"
     spares = f" ({fleet.spare:,} spare)" if fleet.spare else ""
+    router = f" behind a {fleet.router} router" if fleet.replicas > 1 else ""
     yield (
-        f"{counted(fleet.replicas, 'replica')}{spares} of {describe_layout(plan.layout)}; {plan.layout.weights}"
-        f" weights, {plan.memory.kv_dtype} KV; {plan.engine} {plan.engine_version}"
+        f"{counted(fleet.replicas, 'replica')}{spares} of {describe_layout(plan.layout)}{router};"
+        f" {plan.layout.weights} weights, {plan.memory.kv_dtype} KV; {plan.engine} {plan.engine_version}"
     )
+    if fleet.minimum_gpus and (fleet.sized_for_rate or fleet.sized_by):
+        cause = f" The count is set by {fleet.sized_by}." if fleet.sized_by else ""
+        yield f"Minimum, with no headroom or spares: {counted(fleet.minimum_gpus, 'GPU')}.{cause}"
     yield f"Load: {describe_load(plan.load)}{f' (scenario {plan.load.name})' if len(plan.scenarios) > 1 else ''}"
     if limits := [f"{METRIC_NAMES[metric]} {limit:,.10g} ms" for metric, limit in plan.targets.limits.items()]:
         yield f"Targets, at {plan.targets.statistic}: {', '.join(limits)}"
@@ -95,9 +99,10 @@ def _forecast(plan: Plan) -> Section:
     else:
         table = text_table("", ["", "Calibrated", "Range", "p50", "p95", "p99", "Datasheet"], rows)
     energy = f" {figure(plan.joules_per_token)} J per output token." if plan.joules_per_token else ""
+    hits = f" {percent(plan.cache_hit_share)} of prompt tokens were cached." if plan.cache_hit_share else ""
     limit = (
         f"Limited by {plan.limit}. Mean batch {max(1, plan.mean_batch):,.0f}; KV pool {percent(plan.pool_use)} used"
-        f" ({percent(plan.peak_pool_use)} at peak).{energy}"
+        f" ({percent(plan.peak_pool_use)} at peak).{hits}{energy}"
     )
     return Section("Latency and throughput", [table], [limit])
 

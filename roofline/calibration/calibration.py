@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import sub
 from typing import Literal
 
 from ...catalog.dtypes import Dtype
@@ -62,6 +63,7 @@ class Calibration:
             self.evidence.append(shipped_evidence(gpu.id))
         self._bases: dict[tuple[type, Dtype], _Basis | None] = {}
         self.seconds = lru_cache(_REMEMBERED_OPERATIONS)(self._seconds)
+        self._busy = lru_cache(_REMEMBERED_OPERATIONS)(self._shares_of_peak)
 
     @classmethod
     def from_profile(cls, profile: Profile, spec: bool = False) -> "Calibration":
@@ -115,15 +117,11 @@ class Calibration:
         metered = next((evidence.watts for evidence in self.evidence if evidence.watts), None)
         if self.spec or not metered:
             return None
-        return metered[min(metered, key=lambda other: self._unlikeness(op, other))]
+        busy = self._busy(op)  # power follows how busy the memory bus and the tensor cores are
+        return metered[min(metered, key=lambda other: sum(map(abs, map(sub, busy, self._busy(other)))))]
 
-    def _unlikeness(self, op: Operation, other: Operation) -> float:
-        """Power follows how busy the memory bus and the tensor cores are."""
-
-        def busy(op: Operation) -> list[float]:
-            return [time / self.seconds(op) for time in ideal_times(op, self.gpu)]
-
-        return sum(abs(a - b) for a, b in zip(busy(op), busy(other), strict=True))
+    def _shares_of_peak(self, op: Operation) -> list[float]:
+        return [time / self.seconds(op) for time in ideal_times(op, self.gpu)]
 
     def _seconds(self, op: Operation) -> float:
         basis = self._basis(op)

@@ -22,6 +22,8 @@ class Engine(ABC):
     """One version of one engine. `sheet` holds its defaults, its scheduling policy and its overheads."""
 
     across_nodes: str  # how to start a replica that spans machines
+    port = 8000
+    router = "vllm-router"  # the command that starts one
     converts_at_load = True  # it casts an unquantised checkpoint, or quantises it to FP8
     unset_kv_dtypes: tuple[str, ...] = ("int8",)  # which its command has no flag for
 
@@ -45,7 +47,10 @@ class Engine(ABC):
         yield from ()
 
     def benchmark_tool(self, deployment: "Deployment", memory: "Memory") -> str:
-        """vLLM's, which suits any OpenAI-style server. Its result file records the set-up for `roofcast validate`."""
+        return self.vllm_benchmark(deployment, memory)
+
+    def vllm_benchmark(self, deployment: "Deployment", memory: "Memory", dataset: str = "random") -> str:
+        """It suits any OpenAI-style server. Its result file records the set-up for `roofcast validate`."""
         model, setup, parallelism = deployment.model, deployment.setup, deployment.parallelism
         facts = {
             "gpu": deployment.gpu.id,
@@ -59,10 +64,12 @@ class Engine(ABC):
             "memory_fraction": setup.memory_fraction,
             "max_num_seqs": setup.max_num_seqs,
             "max_num_batched_tokens": setup.max_num_batched_tokens,
+            "kv_offload": setup.kv_offload,
         }
         flags = {
             "--model": as_argument(model.name),
-            "--dataset-name": "random",
+            "--port": self.port if self.port != Engine.port else None,
+            "--dataset-name": dataset,
             "--ignore-eos": True,
             "--save-result": True,
         }

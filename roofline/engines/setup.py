@@ -8,7 +8,7 @@ from ...catalog.dtypes import SPELLINGS, Dtype
 from ...catalog.engines import engine_names, find_sheet
 from ...catalog.gpus import Gpu
 from ...catalog.models import KvDtype, Model
-from ..options import Amount, Choice, Count, Flag, Options, Text
+from ..options import Amount, Choice, Count, Flag, Gibibytes, Options, Text
 from ..parallel.parallelism import ONE_GPU, Parallelism, parallelisms
 from ..workload.limits import MAX_CLIENTS, MAX_TOKENS
 from . import Engine, find_engine
@@ -80,6 +80,13 @@ class Setup(Options, frozen=True, kw_only=True):
     max_num_batched_tokens: Annotated[
         int | None, _tokens("--max-num-batched-tokens", "--chunked-prefill-size", help="Most tokens in a step.")
     ] = None
+
+    kv_offload: Annotated[
+        float,
+        Gibibytes(
+            "--kv-offload", "--kv-offloading-size", help="Host memory that a replica caches KV in.", most=100_000
+        ),
+    ] = 0.0
 
     @property
     def parallelism(self) -> Parallelism:

@@ -1,8 +1,9 @@
 """SGLang."""
 
+import math
 from collections.abc import Iterator
 
-from ...catalog.files import MIB
+from ...catalog.files import GIB, MIB
 from ..memory.claims import Claims
 from .budget import Memory
 from .engine import Engine
@@ -20,6 +21,8 @@ _LATENT_PREFILL_GRAPHS = 1536
 
 class Sglang(Engine):
     across_nodes = "run this on each, with its own --node-rank and the first one's address for HEAD"
+    port = 30000
+    router = "sglang-router launch"
 
     def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
         """The fraction is of what is free before loading, and covers only weights and pool."""
@@ -37,6 +40,7 @@ class Sglang(Engine):
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
         parallelism = deployment.parallelism
+        host_gb = math.ceil(deployment.setup.kv_offload * GIB / 1e9 / parallelism.gpus)  # each GPU has its own
         flags = {
             "--model-path": as_argument(deployment.model.name),
             "--tp-size": parallelism.tp,
@@ -47,6 +51,7 @@ class Sglang(Engine):
             "--context-length": deployment.max_model_len,
             "--max-running-requests": deployment.setup.max_num_seqs,
             "--chunked-prefill-size": memory.max_num_batched_tokens,
+            **({"--enable-hierarchical-cache": True, "--hicache-size": host_gb} if host_gb else {}),
             "--attention-backend": "flashinfer"
             if deployment.gpu.compute_capability == _WORKSTATION_BLACKWELL
             else None,

@@ -1,5 +1,8 @@
 """TensorRT-LLM."""
 
+from collections.abc import Iterator
+
+from ...catalog.files import GIB
 from ..memory.claims import Claims
 from .budget import Memory
 from .engine import Engine
@@ -28,6 +31,10 @@ class Trtllm(Engine):
             "--kv_cache_free_gpu_memory_fraction": memory.memory_fraction,
         }
         return command_line(["trtllm-serve", as_argument(deployment.model.name)], flags)
+
+    def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
+        if size := round(deployment.setup.kv_offload * GIB / deployment.parallelism.gpus):
+            yield f"The command does not offload KV: set kv_cache_config.host_cache_size to {size} in its options file."
 
 
 ENGINE = Trtllm

@@ -39,6 +39,7 @@ class Vllm(Engine):
             "--max-model-len": deployment.max_model_len,
             "--max-num-seqs": memory.max_num_seqs,
             "--max-num-batched-tokens": memory.max_num_batched_tokens,
+            "--kv-offloading-size": deployment.setup.kv_offload or None,
             "--distributed-executor-backend": "ray" if nodes > 1 else None,
         }
         return command_line(["vllm", "serve", as_argument(deployment.model.name)], flags)

@@ -30,6 +30,7 @@ class Forecast(msgspec.Struct, frozen=True, kw_only=True):
     pool_use: float
     peak_pool_use: float
     preemptions_per_request: float
+    cache_hit_share: float  # of prompt tokens, found in a cache
     overloaded: bool  # requests come faster than they are served, so latency grows without end
     limit: Limit
     joules_per_token: float | None  # the GPUs' while busy, for each output token
@@ -99,6 +100,10 @@ class FleetOption(msgspec.Struct, frozen=True, kw_only=True):
 class Fleet(FleetOption, frozen=True, kw_only=True):
     spare: int
     nodes: int
+    router: str
+    minimum_gpus: int | None  # on any layout of this card, with no headroom and no spares; None if the size was given
+    sized_by: str | None  # what one replica fewer would fail: a target's name, "capacity" or "conversations"
+    is_close: bool  # this count or one fewer is within the simulation's noise of a target
     sized_for_rate: float | None  # the design rate over the planned utilisation, at which the targets still hold
     outages: list[Outage]
     runners_up: list[FleetOption]

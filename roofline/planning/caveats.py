@@ -11,10 +11,16 @@ _FREQUENT_PREEMPTION = 0.05  # a request
 _NEARLY_IDLE = 0.15
 _FEW_REPLICAS = 2
 _FAR_FASTER = 3
+_MUCH_LOST = 0.15  # of prompt tokens
 
 
 def caveats(
-    replica: ReplicaModel, scenarios: Sequence[Workload], targets: Targets, fleet: Fleet, forecast: Forecast
+    replica: ReplicaModel,
+    scenarios: Sequence[Workload],
+    binding: Workload,
+    targets: Targets,
+    fleet: Fleet,
+    forecast: Forecast,
 ) -> Iterator[str]:
     yield from _about_the_replica(replica)
     for workload in scenarios:
@@ -24,6 +30,7 @@ def caveats(
             f"The KV pool runs out: {100 * forecast.preemptions_per_request:.0f} preemptions in 100 requests, each"
             " recomputed. Try --kv-dtype fp8, more GPUs or a lower --max-num-seqs."
         )
+    yield from _about_the_cache(replica, binding, fleet, forecast)
     yield from _about_the_fleet(fleet, targets)
 
 
@@ -45,13 +52,30 @@ def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> 
     if workload.longest > (limit := replica.deployment.max_model_len):
         yield f"Requests reach {workload.longest:,} tokens. Those above {limit:,} are cut to that length here."
     running = replicas * replica.most_running(workload)
-    if not workload.design_rate and workload.clients > running:
+    if not (workload.design_rate or workload.think_time) and workload.clients > running:
         by_pool = running < replicas * replica.memory.max_num_seqs
         cure = "A larger --tp or --kv-dtype fp8 would hold more" if by_pool else "--max-num-seqs is the limit"
         yield f"Only about {running:,} of {workload.clients:,} requests run at once; the rest queue. {cure}."
 
 
+def _about_the_cache(replica: ReplicaModel, workload: Workload, fleet: Fleet, forecast: Forecast) -> Iterator[str]:
+    offloaded = replica.trials.server.pool.host_capacity
+    if 0 < offloaded <= replica.memory.kv_pool_bytes:
+        yield "--kv-offload is no larger than the KV pool, whose blocks it copies, so it adds little or nothing."
+    if workload.reusable_share - forecast.cache_hit_share > _MUCH_LOST:
+        scattered = fleet.replicas - fleet.spare > 1 and fleet.router != "prefix"
+        cure = (
+            "--router prefix keeps a chat on its replica" if scattered else "--kv-offload or --kv-dtype fp8 keeps more"
+        )
+        yield (
+            f"{workload.reusable_share:.0%} of prompt tokens could be reused, but {forecast.cache_hit_share:.0%} are"
+            f" found in a cache. {cure}."
+        )
+
+
 def _about_the_fleet(fleet: Fleet, targets: Targets) -> Iterator[str]:
+    if fleet.is_close:
+        yield "This is a close call: a target is met or missed by less than the simulation's noise."
     if fleet.replicas - fleet.spare > _FEW_REPLICAS and (fleet.utilisation or 1) < _NEARLY_IDLE:
         yield "This fleet is nearly idle: something other than the rate, such as a tight target, sets its size."
     faster = [option for option in fleet.runners_up if _FAR_FASTER * option.tpot_ms.mean < fleet.tpot_ms.mean]

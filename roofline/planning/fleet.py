@@ -1,8 +1,8 @@
 """How many replicas carry the traffic within its targets, and what happens when some are lost."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ...catalog.errors import InfeasibleError
 from ..calibration import Calibration
@@ -11,12 +11,13 @@ from ..workload.targets import Miss
 from ..workload.workload import Workload
 from .answer import Outage
 from .job import MAX_REPLICAS, Job
+from .needs import Need
 from .ranking import Standing, best_first
 from .replica_model import ReplicaModel
 
 # An option that needs both so many times the GPUs of the best so far, and so many more, is no runner-up.
 _FAR_BEHIND = 1.3, 4
-_QUICK_CROWD = 500  # requests at once on one replica, which is still quick to simulate
+_ROUGH_WITHIN = 0.9  # the true count is at least this share of a rough one, less one
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Sized:
 class FleetSearch:
     def __init__(self, job: Job) -> None:
         self.scenarios, self.targets, self.sizing = job.scenarios, job.targets, job.sizing
+        self._headroom = 1.0 if job.sizing.replicas else 1 / job.sizing.utilisation
 
     def rank(self, candidates: Sequence[Candidate]) -> list[Sized]:
         """The best first. Each card's and precision's best is always among them."""
@@ -55,23 +57,36 @@ class FleetSearch:
                 gpus = max(_FAR_BEHIND[0] * gpus, gpus + _FAR_BEHIND[1])
             if sized := self._size(candidate, most=int(min(MAX_REPLICAS, gpus / candidate.replica.gpus))):
                 found.append(sized)
+        if not self.sizing.replicas:
+            found = self._settled(found)
         if not found:
             raise InfeasibleError(self._why_not(candidates))
         return best_first(found, self._standing, self.sizing.objective)
 
-    def problems(self, replica: ReplicaModel, workload: Workload, replicas: int) -> list[str]:
+    def minimum_gpus(self, best: Sized, others: Sequence[Sized]) -> int:
+        """With no headroom and no spares, on the layout of that card and precision that then needs fewest."""
+        gpus = best.serving * best.candidate.replica.gpus
+        for sized in (best, *others) if self._headroom > 1 else ():
+            replica = sized.candidate.replica
+            if sized.candidate.family == best.candidate.family and (most := (gpus - 1) // replica.gpus):
+                scaled = replace(best, serving=math.ceil(best.serving / self._headroom))
+                rough = scaled if sized is best else self._size(sized.candidate, most, headroom=1)
+                if bare := rough and self._settle(rough, most, headroom=1):
+                    gpus = bare.serving * replica.gpus
+        return gpus
+
+    def sized_by(self, sized: Sized) -> str | None:
+        if self.sizing.replicas or sized.serving == 1:
+            return None
+        return self._need(sized.candidate.replica, sized.binding).failure(sized.serving - 1)
+
+    def is_close(self, sized: Sized) -> bool:
+        counts = [sized.serving] if self.sizing.replicas else [sized.serving, sized.serving - 1]
+        return any(map(self._need(sized.candidate.replica, sized.binding).is_close, counts))
+
+    def problems(self, replica: ReplicaModel, workload: Workload, replicas: int, settled: bool = True) -> list[str]:
         """Why so many replicas fail the scenario, if they do."""
-        problems = []
-        if (load := replica.utilisation(workload, replicas)) and load >= 1:
-            problems.append(
-                f"overload: {workload.design_rate:,.4g} requests/s arrive, and"
-                f" {replicas * replica.capacity(workload):,.3g} can be served, so the queue grows without end"
-            )
-        elif self.targets.limits:
-            problems += map(str, self.targets.misses(replica.serve(workload, replicas)))
-        if replicas < _replicas_for_conversations(replica, workload):
-            problems.append(f"the pools hold only {replicas * replica.requests_that_fit(workload):,} conversations")
-        return problems
+        return list(self._need(replica, workload).problems(replicas, settled))
 
     def outages(self, replica: ReplicaModel, replicas: int) -> list[Outage]:
         per_node = max(1, self.sizing.gpus_per_node // replica.gpus)
@@ -81,74 +96,53 @@ class FleetSearch:
     def _outage(self, replica: ReplicaModel, lost: str, left: int) -> Outage:
         if not left:
             return Outage(lost=lost, replicas_left=0, holds=False, problems=("nothing is left to serve",))
-        problems = max((self.problems(replica, workload, left) for workload in self.scenarios), key=len)
+        problems = max((self.problems(replica, workload, left, settled=False) for workload in self.scenarios), key=len)
         load = max(replica.utilisation(workload, left) or 0 for workload in self.scenarios) or None
         return Outage(lost=lost, replicas_left=left, holds=not problems, utilisation=load, problems=tuple(problems))
 
-    def _size(self, candidate: Candidate, most: int) -> Sized | None:
-        replica, given = candidate.replica, self.sizing.replicas
-        if most < (given or 1) or (not given and self._is_hopeless(replica, most)):
+    def _need(self, replica: ReplicaModel, workload: Workload, headroom: float | None = None) -> Need:
+        return Need(replica, workload, self.targets, headroom or self._headroom)
+
+    def _size(self, candidate: Candidate, most: int, headroom: float | None = None) -> Sized | None:
+        """Roughly."""
+        given, needs = self.sizing.replicas, [self._need(candidate.replica, each, headroom) for each in self.scenarios]
+        if most < (given or 1) or (not given and any(need.is_hopeless(most) for need in needs)):
             return None
-        heaviest_first = sorted(self.scenarios, key=lambda workload: -self._for_load(replica, workload))
-        binding = heaviest_first[0]
+        needs.sort(key=lambda need: -need.guess if self.scenarios[1:] else 0)
+        sized = Sized(candidate, given or 1, needs[0].workload)
         if given:
-            failing = (workload for workload in heaviest_first if self.problems(replica, workload, given))
-            return Sized(candidate, given, next(failing, binding))
-        count = max(1, math.ceil(self._for_load(replica, binding)))
-        if count > most:
-            return None
-        for workload in heaviest_first if self.targets.limits else ():
-            if (enough := self._for_targets(replica, workload, count, most)) is None:
+            failing = (need.workload for need in needs if any(need.problems(given, settled=True)))
+            return replace(sized, binding=next(failing, sized.binding))
+        for need in needs:
+            if (count := need.roughly(sized.serving, most)) is None:
                 return None
-            if enough > count:
-                count, binding = enough, workload
-        return Sized(candidate, count, binding)
+            if count > sized.serving:
+                sized = Sized(candidate, count, need.workload)
+        return sized
 
-    def _is_hopeless(self, replica: ReplicaModel, most: int) -> bool:
-        """Without simulating anything."""
-        return any(
-            replica.is_too_slow(self.targets, workload)
-            or replica.is_swamped(workload, (workload.design_rate or 0) / self.sizing.utilisation / most)
-            for workload in self.scenarios
-        )
+    def _settled(self, found: list[Sized]) -> list[Sized]:
+        """Any that could be its family's best is sized again, surely. The others are only runners-up."""
+        leaders: dict[tuple[Calibration, str], int] = {}
+        kept = []
+        for rough in sorted(found, key=self._gpus):
+            family, replica = rough.candidate.family, rough.candidate.replica
+            hoped = math.ceil(_ROUGH_WITHIN * rough.serving - 1) + self.sizing.spare
+            if hoped * replica.gpus > leaders.get(family, math.inf):
+                kept.append(rough)
+            elif sized := self._settle(rough, MAX_REPLICAS):
+                leaders[family] = min(self._gpus(sized), leaders.get(family, self._gpus(sized)))
+                kept.append(sized)
+        return kept
 
-    def _for_load(self, replica: ReplicaModel, workload: Workload) -> float:
-        """The replicas that the load and the open conversations need, whatever the latency."""
-        share = (replica.utilisation(workload, 1) or 0) / self.sizing.utilisation
-        # TPOT leaves out the wait, so one replica would meet it with every other client in the queue.
-        if self.targets.limits.keys() == {"tpot_ms"} and not workload.design_rate:
-            share = workload.clients / replica.most_running(workload)
-        return max(share, _replicas_for_conversations(replica, workload))
-
-    def _for_targets(self, replica: ReplicaModel, workload: Workload, least: int, most: int) -> int | None:
-        """The lighter run is seldom the worse, except with a burst, which headroom does not enlarge."""
-        headroom = 1 / self.sizing.utilisation if workload.design_rate else 1.0
-
-        def with_headroom(replicas: int) -> bool:
-            return replica.meets(self.targets, workload, replicas, headroom)
-
-        def both_ways(replicas: int) -> bool:
-            return with_headroom(replicas) and replica.meets(self.targets, workload, replicas)
-
-        if not workload.burst:
-            enough = self._fewest(with_headroom, replica, workload, least, most)
-            if enough is None or both_ways(enough):
-                return enough
-        return self._fewest(both_ways, replica, workload, least, most)
-
-    def _fewest(
-        self, holds: Callable[[int], bool], replica: ReplicaModel, workload: Workload, least: int, most: int
-    ) -> int | None:
-        has_rivals = most < MAX_REPLICAS
-        if has_rivals and not holds(most):  # one light run rules out a layout that cannot match them
-            return None
-        crowd = workload.burst if workload.design_rate else workload.clients
-        first = min(most, max(least, crowd // _QUICK_CROWD))
-        if holds(first):
-            return _bisect(holds, least - 1, first)
-        if not has_rivals and self.targets.misses(replica.serve_alone(workload)):
-            return None
-        return _gallop(holds, first, most)
+    def _settle(self, rough: Sized, most: int, headroom: float | None = None) -> Sized | None:
+        sized = None
+        for workload in sorted(self.scenarios, key=lambda workload: workload is not rough.binding):
+            need = self._need(rough.candidate.replica, workload, headroom)
+            if not sized or need.failure(sized.serving):
+                if (count := need.surely(sized.serving if sized else rough.serving, most)) is None:
+                    return None
+                sized = Sized(rough.candidate, count, workload)
+        return sized
 
     def _gpus(self, sized: Sized) -> int:
         return (sized.serving + self.sizing.spare) * sized.candidate.replica.gpus
@@ -161,12 +155,12 @@ class FleetSearch:
             bill=gpus * (sized.candidate.price or 1),
             gpus=gpus,
             complexity=(replica.parallelism.pp > 1, replica.gpus),
-            wait_ms=replica.serve(sized.binding, sized.serving).statistic("latency_ms", "mean"),
+            wait_ms=replica.trials.serve(sized.binding, sized.serving).statistic("latency_ms", "mean"),
         )
 
     def _why_not(self, candidates: Sequence[Candidate]) -> str:
         def idle_misses(replica: ReplicaModel) -> list[Miss]:
-            misses = [miss for w in self.scenarios for miss in self.targets.misses(replica.serve_alone(w))]
+            misses = [miss for w in self.scenarios for miss in self.targets.misses(replica.trials.serve_alone(w))]
             return list({miss.metric: miss for miss in sorted(misses, key=lambda miss: miss.forecast_ms)}.values())
 
         outcomes = {candidate.replica: idle_misses(candidate.replica) for candidate in candidates}
@@ -179,22 +173,3 @@ class FleetSearch:
             f" layout that comes closest ({closest}), {' and '.join(map(str, misses))}. The nearest workable"
             f" target is {nearest}; a faster card, a smaller model, fewer bits or shorter requests would go lower."
         )
-
-
-def _replicas_for_conversations(replica: ReplicaModel, workload: Workload) -> float:
-    return (workload.conversations or 0) * (1 + workload.growth) / replica.requests_that_fit(workload)
-
-
-def _gallop(holds: Callable[[int], bool], fails: int, most: int) -> int | None:
-    """The first count above `fails` that holds, if any does up to `most`."""
-    stride = max(1, fails // 4)
-    while fails < most and not holds(enough := min(most, fails + stride)):
-        fails, stride = enough, 2 * stride
-    return _bisect(holds, fails, enough) if fails < most else None
-
-
-def _bisect(holds: Callable[[int], bool], fails: int, enough: int) -> int:
-    while enough - fails > 1:
-        middle = (fails + enough) // 2
-        fails, enough = (fails, middle) if holds(middle) else (middle, enough)
-    return enough

@@ -1,14 +1,15 @@
 """A question for the planner. `OPTIONS` gathers every option of its parts, for the commands and for `Job.of`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError, did_you_mean
 from ..engines.setup import MAX_GPUS, Setup
-from ..options import Amount, Choice, Count, File, Flag, Options, Text, options_of
+from ..options import Amount, Choice, Count, Flag, Options, Text, options_of
 from ..parallel.parallelism import GPUS_PER_HOST
+from ..simulation.router import RouterName
+from ..workload.files import LogFormat, TrafficFiles
 from ..workload.targets import Targets
 from ..workload.workload import Workload
 
@@ -33,13 +34,6 @@ def _prices(text: str) -> tuple[float, ...]:
         raise ValueError(f"{text!r} is not a number, or a list such as 2.50,0.90.") from None
 
 
-def _columns(text: str) -> dict[str, str]:
-    pairs = [pair.partition("=") for pair in text.split(",")]
-    if not all(name.strip() for _, _, name in pairs):
-        raise ValueError(f"it takes pairs such as input=tokens_sent,output=tokens_got, not {text!r}.")
-    return {role.strip().casefold(): name.strip() for role, _, name in pairs}
-
-
 class Sizing(Options, frozen=True, kw_only=True):
     # The design rate, as a share of the most at which the fleet still meets its targets.
     utilisation: Annotated[
@@ -53,6 +47,15 @@ class Sizing(Options, frozen=True, kw_only=True):
         int | None,
         Count("--replicas", "--data-parallel-size", help="Judge a fleet of this size instead.", most=MAX_REPLICAS),
     ] = None
+    router: Annotated[
+        RouterName,
+        Choice(
+            "--router",
+            among=get_args(RouterName),
+            spellings={name.replace("-", "_"): name for name in get_args(RouterName)} | {"cache_aware": "prefix"},
+            help="How requests are dealt to replicas; least-busy by default.",
+        ),
+    ] = "least-busy"
     gpus_per_node: Annotated[
         int, Count("--gpus-per-node", help="GPUs in one machine; 8 by default.", most=MAX_GPUS)
     ] = GPUS_PER_HOST
@@ -106,33 +109,6 @@ class Prices(Options, frozen=True, kw_only=True):
         return self._hourly or (None,) * cards
 
 
-class _TrafficFiles(Options, frozen=True):
-    workload: Annotated[Path | None, File("--workload", help="TOML scenarios, all of which must hold.")] = None
-    trace_columns: Annotated[
-        dict[str, str] | None,
-        Text(
-            "--trace-columns",
-            metavar="PAIRS",
-            parse=_columns,
-            help="The log's names: input=NAME,output=NAME,time=NAME.",
-        ),
-    ] = None
-
-    def scenarios(self, fields: dict[str, Any]) -> list[Workload]:
-        """`fields` are a Workload's, and replace the shared keys of a workload file."""
-        if isinstance(trace := fields.get("trace"), str | Path):
-            from ..workload.trace_file import read_trace
-
-            fields = {**fields, "trace": read_trace(trace, self.trace_columns)}
-        elif self.trace_columns:
-            raise InputError("--trace-columns names the columns of a --trace, and none was given.")
-        if not self.workload:
-            return [Workload(**fields)]
-        from ..workload.scenarios import read_scenarios
-
-        return read_scenarios(self.workload, fields)
-
-
 class Job(Options, frozen=True):
     model: str
     scenarios: Sequence[Workload] = (Workload(),)
@@ -152,7 +128,7 @@ class Job(Options, frozen=True):
         def given(part: type[Options]) -> dict[str, Any]:
             return {name: options[name] for name in options_of(part) if options.get(name) is not None}
 
-        scenarios = _TrafficFiles(**given(_TrafficFiles)).scenarios(given(Workload))
+        scenarios = TrafficFiles(**given(TrafficFiles)).scenarios(given(Workload), LogFormat(**given(LogFormat)))
         return cls(model, scenarios, **{name: part(**given(part)) for name, part in _PARTS.items()}, **given(Job))
 
     @property
@@ -168,6 +144,6 @@ class Job(Options, frozen=True):
 _PARTS: dict[str, Any] = {"setup": Setup, "targets": Targets, "sizing": Sizing, "prices": Prices}
 OPTIONS = {
     name: option
-    for part in (Job, Setup, Workload, _TrafficFiles, Targets, Sizing, Prices)
+    for part in (Job, Setup, Workload, TrafficFiles, LogFormat, Targets, Sizing, Prices)
     for name, option in options_of(part).items()
 }

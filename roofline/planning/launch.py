@@ -6,11 +6,15 @@ from pathlib import Path
 
 import msgspec
 
+from ..engines import Engine
 from ..engines.budget import Memory
 from ..engines.setup import Deployment
+from ..simulation.router import RouterName
 from ..workload.workload import Workload
 from .benchmarks import benchmarks
 from .job import Sizing
+
+_POLICIES = {"round-robin": "round_robin", "random": "random", "prefix": "cache_aware"}
 
 
 class Instructions(msgspec.Struct, frozen=True):
@@ -26,13 +30,14 @@ def instructions(
     engine, nodes = deployment.engine, math.ceil(deployment.parallelism.gpus / sizing.gpus_per_node)
     advice = [
         *_about_the_checkpoint(deployment, memory),
-        *_about_the_layout(deployment, serving + sizing.spare, nodes),
+        *_about_the_layout(deployment, nodes),
+        *_about_the_router(engine, serving + sizing.spare, sizing.router),
         *engine.advice(deployment, memory),
         "If it runs out of memory, look for other processes on the card; then lower the memory fraction, the context"
         " and the precision, in that order.",
     ]
     command, tool = engine.command(deployment, memory, nodes), engine.benchmark_tool(deployment, memory)
-    return Instructions(command, tool, benchmarks(tool, deployment, workload, serving), advice)
+    return Instructions(command, tool, benchmarks(deployment, memory, workload, serving), advice)
 
 
 def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[str]:
@@ -49,10 +54,19 @@ def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[st
         yield f"The command does not set the {memory.kv_dtype} KV cache: see how {engine.title} enables one."
 
 
-def _about_the_layout(deployment: Deployment, replicas: int, nodes: int) -> Iterator[str]:
+def _about_the_layout(deployment: Deployment, nodes: int) -> Iterator[str]:
     if nodes > 1:
         yield f"A replica spans {nodes} machines: {deployment.engine.across_nodes}."
-    if replicas > 1:
-        yield f"Start {replicas:,} of these, each on its own GPUs and port, behind a load balancer."
     if deployment.parallelism.tp > 1 and not deployment.gpu.has_nvlink:
         yield "With no NVLink, every layer's all-reduce crosses PCIe: weigh --pp, or replicas of one GPU."
+
+
+def _about_the_router(engine: Engine, replicas: int, router: RouterName) -> Iterator[str]:
+    if replicas == 1:
+        return
+    yield f"Start {replicas:,} of these, each on its own GPUs and port, behind a {router} router."
+    start = f"{engine.router} --port 9000 --worker-urls URL... --policy"
+    if router in _POLICIES:
+        yield f"The router: {start} {_POLICIES[router]}"
+    else:
+        yield f"The router: nginx, with least_conn in its upstream block. Nearly as good: {start} power_of_two"

@@ -21,7 +21,7 @@ from .fleet import Candidate, FleetSearch, Sized
 from .job import Job
 from .launch import instructions
 from .layouts import layouts_to_search, smallest_layout_for_nodes
-from .replica_model import ReplicaModel
+from .replica_model import HOST_TRANSFER, ReplicaModel
 
 Cards = str | Calibration | Sequence[str | Calibration]
 
@@ -67,7 +67,10 @@ class _Planner:
             raise InputError("To find the lowest cost, give the price of a GPU-hour: --price.")
         self.job, self.setup, self.sizing, self.notes = job, setup, sizing, notes
         self.models = [load_model(job.model, weights) for weights in job.precisions]
-        self.scenarios = [self._with_lengths(workload) for workload in job.scenarios]
+        # Verdicts rest on draws of the search's own, so that no seed moves them. A benchmark is its one draw.
+        self.scenarios = [
+            replace(self._with_lengths(each), seed=each.seed if each.requests else 0) for each in job.scenarios
+        ]
         self._searches = job.has_goal and not sizing.replicas
         if self._searches and any((workload.requests or 0) > MAX_REQUESTS_IN_A_SEARCH for workload in job.scenarios):
             raise InputError(
@@ -81,11 +84,20 @@ class _Planner:
         best, *others = self.search.rank(self._candidates(cards))
         replica, workload = best.candidate.replica, best.binding
         deployment, calibration, memory = replica.deployment, replica.calibration, replica.memory
-        scenarios = [self._scenario(replica, each, best.serving) for each in self.scenarios]
+        scenarios = [
+            self._scenario(replica, each, best.serving, given.seed)
+            for each, given in zip(self.scenarios, self.job.scenarios, strict=True)
+        ]
         binding = scenarios[self.scenarios.index(workload)]
         fleet = self._fleet(best, others)
+        if self.setup.kv_offload:
+            rate, origin = replica.trials.server.pool.host_rate / 1e9, calibration.origin_of(HOST_TRANSFER)
+            origin = "datasheet" if origin == "spec" else origin
+            self.notes.append(
+                f"{self.setup.kv_offload:,.4g} GiB of host cache a replica, read at {rate:.0f} GB/s a GPU ({origin})."
+            )
         overheads = "none" if calibration.source == "spec" else self.constants.origin
-        warnings = caveats(replica, self.scenarios, self.job.targets, fleet, binding.forecast)
+        warnings = caveats(replica, self.scenarios, workload, self.job.targets, fleet, binding.forecast)
         plan = Plan(
             **asdict(binding.forecast),
             model=deployment.model.name,
@@ -116,10 +128,16 @@ class _Planner:
 
     def _with_lengths(self, workload: Workload) -> Workload:
         """Fills in any length that was not given, within the context that the model and the set-up allow."""
+        self.notes += workload.origin
+        if workload.turns > 1:
+            self.notes.append(f"Chats of {workload.turns} turns, each adding its prompt and its reply to the context.")
+        is_timed = workload.think_time or workload.conversations or (workload.trace and workload.trace.prefixes)
+        if workload.has_chats and workload.design_rate and not is_timed:
+            self.notes.append("Assuming that a chat goes on at once, before a cache can forget it (--think-time).")
         if workload.trace:
             self.notes.append(workload.trace.summary)
             return workload
-        room = self.setup.max_model_len or self.models[0].max_context or math.inf
+        room = (self.setup.max_model_len or self.models[0].max_context or math.inf) / workload.turns
         scale = min(1, room / (DEFAULT_INPUT_LEN + DEFAULT_OUTPUT_LEN))
         assumed = {}
         if not workload.input_len:
@@ -157,9 +175,9 @@ class _Planner:
             layouts = layouts_to_search(deployment, self.sizing.gpus_per_node)
         else:
             layouts = [smallest_layout_for_nodes(deployment, self.sizing.gpus_per_node)]
-        return [ReplicaModel(layout, card, self.constants.overheads) for layout in layouts]
+        return [ReplicaModel(layout, card, self.constants.overheads, self.sizing.router) for layout in layouts]
 
-    def _scenario(self, replica: ReplicaModel, workload: Workload, replicas: int) -> Scenario:
+    def _scenario(self, replica: ReplicaModel, workload: Workload, replicas: int, seed: int) -> Scenario:
         load = Load(
             name=workload.name,
             input_len=round(workload.mean_input),
@@ -168,11 +186,17 @@ class _Planner:
             rate=workload.design_rate,
             requests=workload.requests,
         )
+        problems = self.search.problems(replica, workload, replicas)
+        seeded = replace(workload, seed=seed)
+        missed = [
+            [miss.metric for miss in self.job.targets.misses(replica.trials.serve(each, replicas))]
+            for each in (workload, seeded)
+        ]
         return Scenario(
             load=load,
-            forecast=replica.forecast(workload, replicas),
+            forecast=replica.forecast(seeded if missed[0] == missed[1] else workload, replicas),
             utilisation=replica.utilisation(workload, replicas),
-            problems=self.search.problems(replica, workload, replicas),
+            problems=problems,
         )
 
     def _fleet(self, best: Sized, others: list[Sized]) -> Fleet:
@@ -186,6 +210,10 @@ class _Planner:
         return Fleet(
             **asdict(option),
             spare=self.sizing.spare,
+            router=self.sizing.router,
+            minimum_gpus=None if self.sizing.replicas else self.search.minimum_gpus(best, others),
+            sized_by=self.search.sized_by(best),
+            is_close=self.search.is_close(best),
             nodes=math.ceil(option.replicas / (int(per_node) or per_node)),
             sized_for_rate=rate / self.sizing.utilisation if rate and not self.sizing.replicas else None,
             outages=self.search.outages(replica, option.replicas) if rate or option.replicas > 1 else [],
@@ -195,7 +223,7 @@ class _Planner:
     def _option(self, sized: Sized) -> FleetOption:
         replica, price, workload = sized.candidate.replica, sized.candidate.price, sized.binding
         deployment, replicas = replica.deployment, sized.serving + self.sizing.spare
-        served = replica.serve(workload, sized.serving)
+        served = replica.trials.serve(workload, sized.serving)
         layout = Layout(
             gpu=deployment.gpu.id,
             gpu_name=deployment.gpu.name,
@@ -208,7 +236,7 @@ class _Planner:
             replicas=replicas,
             gpus=replicas * replica.gpus,
             cost_per_hour=price and price * replicas * replica.gpus,
-            replica_capacity=replica.capacity(workload) if workload.design_rate else None,
+            replica_capacity=replica.trials.capacity(workload, sized.serving) if workload.design_rate else None,
             utilisation=replica.utilisation(workload, sized.serving),
             ttft_ms=served.latency("ttft_ms", replica.error.ttft),
             tpot_ms=served.latency("tpot_ms", replica.error.tpot),
@@ -223,7 +251,7 @@ class _Planner:
             fleet.cost_per_hour,
             self.job.prices,
             rate=min(usual.usual_rate or math.inf, forecast.requests_per_s),
-            capacity=fleet.replicas * replica.capacity(usual),
+            capacity=fleet.replicas * replica.trials.capacity(usual, fleet.replicas - fleet.spare),
             input_len=usual.mean_input,
             output_len=forecast.output_tok_s.mean / forecast.requests_per_s,
         )

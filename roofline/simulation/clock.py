@@ -1,28 +1,91 @@
-"""Drives a replica through some traffic."""
+"""Drives some replicas, behind a router, through some traffic."""
 
 import math
-from collections import deque
 from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+from itertools import count
 
-from ..workload.request import Request
+from ..workload.request import Content, Request
 from ..workload.traffic import Traffic
 from .replica import Replica, Server, Totals
+from .router import ROUTERS, RouterName
 
 
-def serve(server: Server, traffic: Traffic, gives_up: Callable[[Request], bool] | None = None) -> Totals | None:
-    """Sends each request at its time or, in a closed loop, as soon as a client is free, until the scored ones end.
+class Clock:
+    """Sends each request at its time or, in a closed loop, when its client is ready."""
 
-    `gives_up` sees each scored request in turn, once it has ended. If it says so, the result is None.
-    """
-    replica, requests, clients = Replica(server), traffic.requests, traffic.clients
-    unsent = deque(requests[clients:] if clients else ())
-    for request in requests[:clients]:
-        replica.submit(request, request.sent)
-    for index, request in enumerate(requests[: traffic.scored.stop]):
-        while math.isnan(request.finished):
-            for _ in replica.step():
-                if unsent:
-                    replica.submit(unsent.popleft(), replica.now)
-        if gives_up and index >= traffic.scored.start and gives_up(request):
-            return None
-    return replica.totals
+    def __init__(
+        self,
+        server: Server,
+        traffic: Traffic,
+        replicas: int = 1,
+        router: RouterName = "least-busy",
+        totals: Totals | None = None,
+    ) -> None:
+        self.totals = totals or Totals()
+        self.replicas = [Replica(server, self.totals, traffic.fixed_lengths) for _ in range(replicas)]
+        self.traffic, self._router = traffic, ROUTERS[router](replicas, traffic.seed)
+        self._order = count()
+        first = traffic.requests[: traffic.clients]
+        self._unsent = iter(() if first[0].then else traffic.requests[len(first) :])
+        self._sends = [(each.sent, next(self._order), each) for each in (*traffic.earlier, *first)]
+        self._sends.append((math.inf, 0, first[0]))
+        heapify(self._sends)
+        self._stretches = [(math.inf, 0)]  # a heap of each one's end and replica; one that was cut short is left in it
+        scored = traffic.requests[traffic.scored]
+        for request in scored:
+            request.scored = True
+        self._left = len(scored)
+        for index in range(replicas) if traffic.common else ():
+            self._remember(traffic.common, index)
+
+    def run(self, gives_up: Callable[[Request], bool] | None = None) -> bool:
+        """Whether all scored requests have ended. `gives_up` sees any that ends, and may stop the clock for now."""
+        left, sends, stretches, loads = self._left, self._sends, self._stretches, self._router.loads
+        replicas, is_closed = self.replicas, bool(self.traffic.clients)
+        given_up = False
+        while left and not given_up:
+            if sends[0][0] <= stretches[0][0]:
+                time, _, request = heappop(sends)
+                self._send(request, time)
+                continue
+            time, index = heappop(stretches)
+            if (replica := replicas[index]).due != time:
+                continue
+            if ended := replica.finish():
+                loads[index] -= len(ended)
+                for request in ended:
+                    left -= request.scored
+                    if gives_up and gives_up(request):
+                        given_up = True
+                    if is_closed and (following := request.then or next(self._unsent, None)):
+                        self._follow(following, time, index)
+            replica.begin()
+            if replica.due < math.inf:
+                heappush(stretches, (replica.due, index))
+        self._left = left
+        return not left
+
+    def _send(self, request: Request, time: float) -> None:
+        if not request.reply:
+            self.replicas[self._router.chose_earlier(request)].pool.remember(request.content, request.prompt)
+            return
+        request.replica = index = self._router.choose(request) if len(self.replicas) > 1 else 0
+        self._router.loads[index] += 1
+        replica = self.replicas[index]
+        due = replica.due
+        replica.submit(request, time)
+        if replica.due != due:
+            heappush(self._stretches, (replica.due, index))
+
+    def _follow(self, request: Request, time: float, last_replica: int) -> None:
+        if request.has_history:
+            self._remember(request.content, last_replica)
+        if request.pause:
+            heappush(self._sends, (time + request.pause, next(self._order), request))
+        else:
+            self._send(request, time)
+
+    def _remember(self, content: Content, index: int) -> None:
+        self.replicas[index].pool.remember(content, content[-1][1])
+        self._router.note(content, index)

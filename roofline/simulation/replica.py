@@ -14,7 +14,8 @@ from typing import Literal
 
 from ...catalog.engines import Policy
 from ..workload.request import Request
-from .pool import KvPool
+from .pool import KvPool, PoolShape
+from .reserve import ReplyReserve
 
 Chunk = tuple[int, int]  # the prompt tokens to compute, and the tokens already in the cache before them
 StepTime = Callable[[int, float, Sequence[Chunk]], float]  # of decoding sequences, their mean context, and chunks
@@ -26,8 +27,7 @@ class Server:
     """All that the scheduler knows of model, card and engine."""
 
     step_time: StepTime
-    footprint: Callable[[int], int]  # the pool bytes that a sequence of so many tokens holds, in whole blocks
-    pool: int
+    pool: PoolShape
     max_sequences: int
     max_tokens: int
     policy: Policy
@@ -37,7 +37,7 @@ class Server:
 
 @dataclass(slots=True)
 class Totals:
-    """What the server did. The integrals are over busy time."""
+    """What the replicas did, together. The integrals are over busy time."""
 
     busy_seconds: float = 0.0
     prefill_seconds: float = 0.0  # in steps that held any prompt tokens
@@ -54,148 +54,169 @@ class Totals:
 
 
 class Replica:
-    """Requests are submitted in order of time. Its clock moves only when it is stepped."""
+    """Stepped from outside: `begin` a stretch of equal steps, and `finish` it when it is `due`."""
 
-    def __init__(self, server: Server) -> None:
-        self.server = server
-        self.pool = KvPool(server.pool, server.footprint, reserves_replies=not server.policy.preempts)
-        self.totals = Totals()
-        self.now = 0.0
-        self.unfinished = 0
+    def __init__(self, server: Server, totals: Totals, fixed_lengths: bool = False) -> None:
+        self.server, self.totals, policy = server, totals, server.policy
+        self.pool = KvPool(server.pool)
+        self.due = math.inf
+        self._reserve = policy.reserve and ReplyReserve(policy.reserve, self.pool, fixed_lengths)
         self._arriving: deque[Request] = deque()
         self._waiting: deque[Request] = deque()
         self._prefilling: Request | None = None  # the one whose prompt the last step left unfinished
         self._decoding: dict[int, Request] = {}  # by ticket, oldest first
         self._finishing: list[tuple[int, int]] = []  # a heap of (step, ticket)
-        self._tickets = self._step = self._context = 0
-        self._intake_free = self._last_step_began = 0.0
+        self._tickets = self._context = 0
+        self._now = self._intake_free = self._last_step_began = 0.0
         self._obstacle: _Obstacle | None = None
+        # The stretch under way.
+        self._steps = self._decodes = 0
+        self._step_seconds = self._loading_seconds = 0.0
+        self._prompts: Sequence[Request] = ()
 
     def submit(self, request: Request, time: float) -> None:
+        """In order of time. It may bring `due` forward."""
         request.sent = time
         taken_up = time if time > self._intake_free else self._intake_free
         request.queued = self._intake_free = taken_up + self.server.intake_seconds
         self._arriving.append(request)
-        self.unfinished += 1
+        if self.due == math.inf:
+            self.due = request.queued
+        elif self._steps > 1 and not self._prompts:
+            self._stop_for_an_arrival()
 
-    def run_until(self, time: float) -> list[Request]:
-        """Up to the end of the step that is under way at `time`. Gives the requests that ended."""
-        finished: list[Request] = []
-        while self.unfinished and self.now < time:
-            finished += self.step(until=time)
-        return finished
-
-    def step(self, until: float = math.inf) -> Sequence[Request]:
-        """To its next event, with a request unfinished. Gives those that ended. Another may come at `until`."""
+    def begin(self) -> None:
         # An engine that overlaps host and device chose this step's batch while the last one ran.
-        horizon = self._last_step_began if self.server.policy.overlaps else self.now
-        while self._arriving and self._arriving[0].queued <= horizon:
-            self._waiting.append(self._arriving.popleft())
-        pool = self.pool
-        while pool.used + pool.growth > pool.capacity:
-            self._preempt()
+        arriving, pool = self._arriving, self.pool
+        if arriving:
+            horizon = self._last_step_began if self.server.policy.overlaps else self._now
+            while arriving and arriving[0].queued <= horizon:
+                self._waiting.append(arriving.popleft())
         self._obstacle = None
-        if (self._prefilling or self._waiting) and (batch := self._choose_prefills()):
-            self._prefill(batch)
-        elif self._decoding:
-            self._decode_stretch(self._arriving[0].queued if self._arriving else until)
+        while pool.used + pool.next_growth > pool.capacity:
+            self._preempt()
+        if (self._prefilling or self._waiting) and self._begin_prefill():
+            return
+        if decodes := len(self._decoding):
+            self._decodes, self._steps = decodes, pool.steps_that_fit(self._finishing[0][0] - pool.step)
+            self._time_the_decoding()
+            if arriving and self._steps > 1:
+                self._stop_for_an_arrival()
         else:
-            self.now = self._last_step_began = max(self.now, self._arriving[0].queued)
-        return self._retire() if self._finishing and self._finishing[0][0] <= self._step else ()
+            self.due = max(self._now, arriving[0].queued) if arriving else math.inf
 
-    def _choose_prefills(self) -> list[tuple[Request, Chunk]]:
-        """First come, first served, within the token budget."""
+    def finish(self) -> Sequence[Request]:
+        """Gives the requests that ended."""
+        self._now = self._last_step_began = self.due
+        if not self._steps:
+            return ()
+        self._last_step_began -= self._step_seconds
+        self._elapse()
+        if self._prompts:
+            for request in self._prompts:
+                if request is not self._prefilling:
+                    self._start_decoding(request)
+            self._prompts = ()
+        return self._retire() if self._finishing and self._finishing[0][0] <= self.pool.step else ()
+
+    def _time_the_decoding(self) -> None:
+        decodes, steps = self._decodes, self._steps
+        self._step_seconds = self.server.step_time(decodes, self._context / decodes + (steps - 1) / 2, ())
+        self.due = self._now + steps * self._step_seconds
+
+    def _stop_for_an_arrival(self) -> None:
+        """Behind a request that cannot be admitted, it changes nothing."""
+        if not self._waiting:
+            until = (self._arriving[0].queued - self._now) / self._step_seconds
+            if (steps := math.ceil(until) + self.server.policy.overlaps) < self._steps:
+                self._steps = steps if steps > 1 else 1
+                self._time_the_decoding()
+
+    def _begin_prefill(self) -> bool:
+        """First come, first served, within the token budget. False if no prompt can be taken on."""
         server, policy = self.server, self.server.policy
         budget = server.max_tokens * server.microbatches - (len(self._decoding) if policy.mixes else 0)
-        batch: list[tuple[Request, Chunk]] = []
-        running = len(self._decoding) + (self._prefilling is not None)
-        while budget > 0 and (self._prefilling or self._waiting):
-            request = self._prefilling or self._waiting[0]
-            needed = request.prompt + request.generated - (request.computed or request.cached)
-            if needed > budget and batch and not policy.chunks:
-                break
-            if request is not self._prefilling:
-                if not self._admit(request, running):
-                    break
-                running += 1
-            tokens = needed
+        prompts: list[Request] = []
+        chunks: list[Chunk] = []
+        self._loading_seconds = 0.0
+        while budget > 0 and (request := self._prefilling or self._admit(prompts, budget)):
+            tokens = needed = request.prompt + request.generated - request.computed
             if policy.chunks and (needed > budget or needed > server.max_tokens):
                 tokens = min(budget, server.max_tokens)
+            if not self.pool.extend(request, request.computed + tokens):
+                if not prompts:
+                    self._preempt()
+                break
             self._prefilling = request if tokens < needed else None
-            batch.append((request, (tokens, request.computed)))
+            if not prompts or prompts[-1] is not request:
+                prompts.append(request)
+            chunks.append((tokens, request.computed))
             request.computed += tokens
             budget -= tokens
-        return batch
+            self.totals.prefill_tokens += tokens
+        if prompts:
+            self._time_the_prefill(prompts, chunks)
+        return bool(prompts)
 
-    def _admit(self, request: Request, running: int) -> bool:
+    def _admit(self, prompts: list[Request], budget: int) -> Request | None:
+        """The head of the queue, unless something stands in its way. A step that preempted admits nobody."""
+        if not self._waiting or self._obstacle:
+            return None
+        request, running = self._waiting[0], len(self._decoding) + len(prompts)
+        if prompts and request.prompt > budget and not self.server.policy.chunks:
+            return None
         if running >= self.server.max_sequences:
             self._obstacle = "sequence limit"
-            return False
-        if not self.pool.admit(request):
+            return None
+        if not (self._reserve.admit(request) if self._reserve else self.pool.admit(request, 0, 0)):
+            self._obstacle = "KV pool"
             if not running:
                 raise ValueError(f"a request of {request.prompt + request.reply} tokens can never fit the pool")
-            self._obstacle = "KV pool"
-            return False
-        self._waiting.popleft()
-        request.computed = request.cached
+            return None
+        if request.loaded:
+            self._loading_seconds += request.loaded / self.server.pool.host_rate
         if math.isnan(request.started):
-            request.started = self.now
-        return True
+            request.started, request.cached = self._now, request.computed
+        return self._waiting.popleft()
 
-    def _prefill(self, batch: list[tuple[Request, Chunk]]) -> None:
+    def _time_the_prefill(self, prompts: list[Request], chunks: list[Chunk]) -> None:
         decodes = len(self._decoding) if self.server.policy.mixes else 0
-        steps, chunks = 1, [chunk for _, chunk in batch]
-        if batch[0][0] is self._prefilling:
+        steps = 1
+        if prompts[0] is self._prefilling and not self._loading_seconds:
             steps, chunks = self._repeat(self._prefilling, chunks, decodes)
         context = self._context / decodes + (steps - 1) / 2 if decodes else 0.0
-        seconds = self.server.step_time(decodes, context, chunks)
-        self._elapse(steps, seconds, decodes)
-        self.totals.prefill_seconds += steps * seconds
+        self._step_seconds = self.server.step_time(decodes, context, chunks) + self._loading_seconds
+        self._prompts, self._steps, self._decodes = prompts, steps, decodes
+        self.due = self._now + steps * self._step_seconds
+        self.totals.prefill_seconds += steps * self._step_seconds
         self.totals.prefill_steps += steps
-        for request, (tokens, cached) in batch:
-            self.totals.prefill_tokens += steps * tokens
-            if cached + tokens == request.prompt + request.generated:
-                self._start_decoding(request)
 
     def _repeat(self, request: Request, chunks: list[Chunk], decodes: int) -> tuple[int, list[Chunk]]:
         """One prompt fills this step. Gives how many such steps run in a row, and the chunks of the middle one."""
         each = sum(tokens for tokens, _ in chunks)
         more = (request.prompt + request.generated - request.computed - 1) // each
         if decodes:
-            more = min(more, self._steps_with_this_batch() - 1)
+            more = min(more, self._finishing[0][0] - self.pool.step - 1)
+        while more and not self.pool.extend(request, request.computed + more * each, 1 + more if decodes else 1):
+            more //= 2
         request.computed += more * each
+        self.totals.prefill_tokens += more * each
         return 1 + more, [(tokens, cached + more * each // 2) for tokens, cached in chunks]
 
-    def _steps_with_this_batch(self) -> int:
-        """Until a reply ends or the pool fills."""
-        return self.pool.steps_that_fit(self._finishing[0][0] - self._step)
-
-    def _decode_stretch(self, next_arrival: float) -> None:
-        """Jumps to the next event: a reply ends, the pool fills, or a request arrives."""
-        server, decodes = self.server, len(self._decoding)
-        context = self._context / decodes
-        steps = self._steps_with_this_batch()
-        if steps > 1 and next_arrival < math.inf and not self._waiting:
-            until_arrival = (next_arrival - self.now) / server.step_time(decodes, context, ())
-            steps = max(1, min(steps, math.ceil(until_arrival) + server.policy.overlaps))
-        self._elapse(steps, server.step_time(decodes, context + (steps - 1) / 2, ()), decodes)
-
-    def _elapse(self, steps: int, step_seconds: float, decodes: int) -> None:
-        seconds, totals = steps * step_seconds, self.totals
-        self.now += seconds
-        self._last_step_began = self.now - step_seconds
+    def _elapse(self) -> None:
+        steps, decodes, totals, pool = self._steps, self._decodes, self.totals, self.pool
+        seconds, self._steps = steps * self._step_seconds, 0
         grown = 0
         if decodes:
-            grown = self.pool.grow(steps)
-            self._step += steps
+            grown = pool.grow(steps)
             self._context += steps * decodes
             totals.output_tokens += steps * decodes
         totals.busy_seconds += seconds
         totals.batch_integral += seconds * len(self._decoding)
         totals.context_integral += seconds * (self._context - steps * decodes / 2)
-        totals.pool_integral += seconds * ((used := self.pool.used) - grown / 2)
-        if used > totals.peak_pool:
-            totals.peak_pool = used
+        totals.pool_integral += seconds * (pool.used - grown / 2)
+        if pool.used > totals.peak_pool:
+            totals.peak_pool = pool.used
         if self._obstacle == "KV pool":
             totals.seconds_short_of_pool += seconds
         elif self._obstacle:
@@ -204,41 +225,44 @@ class Replica:
     def _start_decoding(self, request: Request) -> None:
         """The step that completes a prompt also yields a token."""
         if not request.generated:
-            request.first_token = self.now
+            request.first_token = self._now
         request.generated += 1
-        request.joined = self._step
         self.totals.output_tokens += 1
         self._context += request.prompt + request.generated
         self.pool.start_growing(request)
         self._tickets += 1
         self._decoding[self._tickets] = request
-        heapq.heappush(self._finishing, (self._step + request.reply - request.generated, self._tickets))
+        heapq.heappush(self._finishing, (request.joined + request.reply - request.generated, self._tickets))
 
     def _retire(self) -> list[Request]:
         finished = []
-        while self._finishing and self._finishing[0][0] <= self._step:
+        while self._finishing and self._finishing[0][0] <= self.pool.step:
             # A preempted request leaves its old ticket in the heap.
             if request := self._decoding.pop(heapq.heappop(self._finishing)[1], None):
-                self._release(request)
-                request.finished = self.now
+                self._stop_decoding(request)
+                self._release(request, preempted=False)
+                request.finished = self._now
                 finished.append(request)
-        self.unfinished -= len(finished)
         return finished
 
     def _preempt(self) -> None:
-        """The newest request gives up its blocks and goes back to the head of the queue, to be recomputed."""
+        """The newest request gives up its blocks and goes back to the head of the queue."""
         if self._prefilling:
             request, self._prefilling = self._prefilling, None
-            self.pool.release(request, steps_grown=None)
         else:
-            request = self._decoding.popitem()[1]
-            self._release(request)
-        request.computed = 0
+            self._stop_decoding(request := self._decoding.popitem()[1])
+        self._release(request, preempted=True)
+        if self._reserve:
+            self._reserve.note_preemption(self._decoding.values())
         self._waiting.appendleft(request)
+        self._obstacle = "KV pool"
         self.totals.preemptions += 1
 
-    def _release(self, request: Request) -> None:
-        steps = self._step - request.joined
-        request.generated += steps
-        self.pool.release(request, steps)
+    def _stop_decoding(self, request: Request) -> None:
+        self.pool.stop_growing(request)
         self._context -= request.prompt + request.generated
+
+    def _release(self, request: Request, preempted: bool) -> None:
+        self.pool.release(request, preempted)
+        if self._reserve:
+            self._reserve.note_leaving(request)

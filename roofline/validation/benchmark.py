@@ -49,7 +49,7 @@ class Benchmark:
     assumed: tuple[str, ...] = ()
 
     def predict(self, overheads: Overheads) -> Means:
-        served = ReplicaModel(self.deployment, self.calibration, overheads).serve(self.run.workload, 1)
+        served = ReplicaModel(self.deployment, self.calibration, overheads).trials.serve(self.run.workload, 1)
         latencies = served.statistic("ttft_ms", "mean"), served.statistic("tpot_ms", "mean")
         return Means(*latencies, served.requests_per_s * served.mean_reply)
 

@@ -122,7 +122,7 @@ def _lengths_of_each(result: dict[str, Any], completed: int | None) -> Trace | N
     prompts, replies = lengths[:, ((lengths > 0) & (lengths <= MAX_TOKENS)).all(axis=0)]
     if len(prompts) != completed:
         return None
-    return Trace("the result", prompts, replies, np.zeros_like(prompts), np.zeros_like(prompts), arrivals=None)
+    return Trace("the result", prompts, replies, np.zeros_like(prompts), arrivals=None)
 
 
 def _length_spread(result: dict[str, Any]) -> float:

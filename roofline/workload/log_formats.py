@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,43 +11,104 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...catalog.errors import InputError
-from ...catalog.files import open_text
-from ...catalog.tables import CsvTable, column_key
+from ...catalog.files import GIB, open_text, read_json
+from ...catalog.tables import CsvTable, column_key, open_table
+from .limits import MAX_TOKENS
+from .log_columns import LogColumns
+from .timestamps import NO_VALUE
 
 Records = tuple[Sequence[int], list[Any]]  # line numbers, and the JSON value on each
-Choose = Callable[[Collection[str]], dict[str, str]]  # from a log's columns, the one for each role that it has
 
+MAX_BYTES = GIB
+COUNTS = ("input", "output", "cached", "cache_written", "requests")
+
+_OPENING = 4096  # characters that show whether a log is JSON
 _BATCH_ROWS = 100_000
 _BATCH_BYTES = 2**20
-_NAMED_WITHIN = 100  # records, since a failed request may have no token counts
-_NO_VALUE = ("null", "none", "n/a", "-")  # as gateways export a failed request's tokens
+_SAMPLED = 200  # rows that show what the columns are; a failed request may lack some
 _NUMERAL = re.compile(r"[\d.,\s]+")
 
 
 class LogBatch(NamedTuple):
-    lines: Sequence[int]
-    cells: dict[str, Sequence[Any] | NDArray[Any]]  # by role, with `blocks` for Mooncake's hash_ids
+    """By role. A missing count is 0."""
+
+    counts: dict[str, NDArray[np.int64]]
+    cells: dict[str, NDArray[Any]]
 
 
-def table_batches(table: CsvTable, choose: Choose) -> Iterator[LogBatch]:
-    roles = choose(table.columns)
-    for frame in table.frames(_BATCH_ROWS):
-        lines = frame.index.tolist()
-        cells = {role: _counts(table, frame[column], column) for role, column in roles.items() if role != "time"}
-        times = (
-            {"time": _stamps(table, frame[roles["time"]].to_numpy(), lines, roles["time"])} if "time" in roles else {}
-        )
-        yield LogBatch(lines, {**cells, **times})
+def read_batches(path: Path, columns: LogColumns) -> Iterator[LogBatch]:
+    with open_text(path, MAX_BYTES) as file:
+        if not file.seekable():
+            raise InputError(f"{path} is a pipe, and a log is read twice. Save it to a file.")
+        opening = "".join(file.read(_OPENING).split())
+    if opening.startswith("[{"):
+        records = read_json(path)
+        yield from _json_batches(path, iter([(range(1, len(records) + 1), records)]), columns)
+    elif opening.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
+        yield from _json_batches(path, json_lines(path, MAX_BYTES), columns)
+    else:
+        with open_table(path, columns.spellings, MAX_BYTES) as table:
+            yield from _table_batches(table, columns)
 
 
-def json_batches(path: Path, batches: Iterator[Records], choose: Choose) -> Iterator[LogBatch]:
+def _table_batches(table: CsvTable, columns: LogColumns) -> Iterator[LogBatch]:
+    roles: dict[str, str] = {}
+    for frame in filter(len, table.frames(_BATCH_ROWS)):
+        roles = roles or columns.assign({name: _sample(frame[name].to_numpy()) for name in table.columns})
+        counts = {role: _table_counts(table, frame[name], name) for role, name in roles.items() if role in COUNTS}
+        cells = {role: frame[name].to_numpy() for role, name in roles.items() if role not in COUNTS}
+        if "time" in cells:
+            cells["time"] = _table_stamps(table, cells["time"], frame.index, roles["time"])
+        if "blocks" in cells:
+            cells["blocks"] = np.fromiter((re.findall(r"[\w-]+", text) for text in cells["blocks"]), object)
+        yield LogBatch(counts, cells)
+
+
+def _table_counts(table: CsvTable, cells: Any, column: str) -> NDArray[np.int64]:
+    """A million cells have a few thousand values, and each is read once."""
+    codes, texts = cells.factorize()
+    first_rows = np.empty(len(texts), np.intp)
+    first_rows[codes[::-1]] = np.arange(len(codes))[::-1]
+    lines = cells.index[first_rows].tolist()
+    values = [
+        int(text)
+        if text.isdecimal()
+        else None
+        if text.strip().casefold() in NO_VALUE
+        else table.integer(text.strip(), column, line)
+        for text, line in zip(texts.tolist(), lines, strict=True)
+    ]
+    return np.asarray(_counts(table.path, values, lines)[codes])
+
+
+def _table_stamps(table: CsvTable, texts: NDArray[Any], lines: Sequence[int], column: str) -> NDArray[Any]:
+    """Dates stay as text, and so do numbers that are written as Python would."""
+    if not _NUMERAL.fullmatch(texts[len(texts) // 2] or next(filter(None, texts), "")):
+        return texts
+    if table.decimal_mark == "." and not re.search(r"[,\s]", "".join(texts)):
+        return texts
+    cells = zip(texts, lines, strict=True)
+    return np.fromiter(
+        (table.number(t.strip(), column, line) if _NUMERAL.fullmatch(t) else t for t, line in cells), object
+    )
+
+
+def _json_batches(path: Path, batches: Iterator[Records], columns: LogColumns) -> Iterator[LogBatch]:
     paths: dict[str, tuple[str, ...]] = {}
-    for lines, records in batches:
+    for lines, records in filter(lambda batch: batch[1], batches):
         if set(map(type, records)) - {dict}:
             line = next(line for line, record in zip(lines, records, strict=True) if not isinstance(record, dict))
             raise InputError(f"{path}, line {line}: each request must be a JSON object.")
-        paths = paths or _paths_of_roles(records[:_NAMED_WITHIN], choose)
-        yield LogBatch(lines, {role: _at(records, keys) for role, keys in paths.items()})
+        if not paths:
+            sample = _sample(records)
+            named = {name: keys for record in (*records[:_SAMPLED], *sample) for name, keys in _flattened(record)}
+            roles = columns.assign({name: list(map(str, _at(sample, keys))) for name, keys in named.items()})
+            paths = {role: named[name] for role, name in roles.items()}
+        counts = {role: _counts(path, _at(records, keys), lines) for role, keys in paths.items() if role in COUNTS}
+        yield LogBatch(
+            counts,
+            {role: np.fromiter(_at(records, keys), object) for role, keys in paths.items() if role not in COUNTS},
+        )
 
 
 def json_lines(path: Path, limit: int) -> Iterator[Records]:
@@ -73,40 +134,28 @@ def _decode_leniently(path: Path, number: int, line: str) -> Any:
         raise InputError(f"{path}, line {number}: {cause}.") from None
 
 
-def _counts(table: CsvTable, cells: Any, column: str) -> NDArray[np.float64]:
-    """A million cells have a few thousand values, and each is read once."""
-    codes, texts = cells.factorize()
-    values = np.zeros(len(texts))
-    first_lines = cells.index[~cells.duplicated()]
-    for code, (text, line) in enumerate(zip(texts, first_lines, strict=True)):
-        if text.strip().casefold() not in _NO_VALUE:
-            values[code] = table.integer(text.strip(), column, line) or 0
-    return np.asarray(values[codes])
+def _counts(path: Path, cells: Sequence[Any], lines: Sequence[int]) -> NDArray[np.int64]:
+    try:
+        counts = np.array(cells, dtype=np.float64).reshape(len(cells))
+    except (TypeError, ValueError, OverflowError):
+        counts = np.array([_count(cell) for cell in cells])
+    for row in np.flatnonzero((counts < 0) | (counts > MAX_TOKENS))[:1]:
+        raise InputError(
+            f"{path}, line {lines[row]}: {str(cells[row])[:40]!r} is not a count of tokens from 0 to {MAX_TOKENS:,}."
+        )
+    return np.nan_to_num(counts).astype(np.int64)
 
 
-def _stamps(table: CsvTable, texts: NDArray[Any], lines: Sequence[int], column: str) -> Sequence[Any] | NDArray[Any]:
-    """Dates stay as text, and so do numbers that are written as Python would."""
-    first = next(filter(None, texts), "")
-    if not _NUMERAL.fullmatch(first) or (table.decimal_mark == "." and not re.search(r"[,\s]", "".join(texts))):
-        return texts
-    cells = zip(texts, lines, strict=True)
-    return [table.number(text.strip(), column, line) if _NUMERAL.fullmatch(text) else text for text, line in cells]
+def _count(cell: Any) -> float:
+    """Negative for what is no number."""
+    try:
+        return 0 if str(cell).strip().casefold() in NO_VALUE else float(cell)
+    except (TypeError, ValueError, OverflowError):
+        return -1
 
 
-def _paths_of_roles(records: list[Any], choose: Choose) -> dict[str, tuple[str, ...]]:
-    """The first object with token counts names the columns."""
-    refusals = []
-    for record in records:
-        paths = dict(_flattened(record))
-        try:
-            return {role: paths[column] for role, column in choose(paths).items()} | {
-                "blocks": paths.get("hash_ids", ("hash_ids",))
-            }
-        except InputError as refusal:
-            refusals.append(refusal)
-    if refusals:
-        raise refusals[0]
-    return {}
+def _sample(rows: Any) -> Any:
+    return rows[:: max(1, len(rows) // _SAMPLED)]
 
 
 def _flattened(record: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[str, tuple[str, ...]]]:

@@ -20,6 +20,8 @@ METRIC_NAMES: dict[Metric, str] = {
     "latency_ms": "whole-reply time",
 }
 
+_STRETCHES = 6
+
 
 class Latency(msgspec.Struct, frozen=True):
     """Milliseconds, over requests. `low` and `high` bound the mean."""
@@ -39,15 +41,15 @@ class Throughput(msgspec.Struct, frozen=True):
 
 
 class Metrics:
-    """Of traffic that has been served."""
+    """Of one or more draws of traffic that have been served."""
 
-    def __init__(self, traffic: Traffic) -> None:
-        self.traffic = traffic
+    def __init__(self, *draws: Traffic) -> None:
+        self.draws, self.clients = draws, draws[0].clients
+        self.requests = [request for draw in draws for request in draw.requests[draw.scored]]
 
     @cached_property
     def _columns(self) -> NDArray[np.float64]:
-        scored = self.traffic.requests[self.traffic.scored]
-        return np.array([(r.sent, r.queued, r.started, r.first_token, r.finished, r.reply) for r in scored]).T
+        return np.array([(r.sent, r.queued, r.started, r.first_token, r.finished, r.reply) for r in self.requests]).T
 
     @cached_property
     def milliseconds(self) -> dict[Metric, NDArray[np.float64]]:
@@ -68,13 +70,25 @@ class Metrics:
     def requests_per_s(self) -> float:
         """Of a steady closed loop, by Little's law; otherwise as a benchmark counts, from first send to last reply."""
         sent, *_, finished, _ = self._columns
-        if self.traffic.clients and self.traffic.scored.start:
-            return float(self.traffic.clients / (finished - sent).mean())
+        if self.clients and self.draws[0].scored.start:
+            pauses = sum(request.pause for request in self.requests)
+            return float(self.clients * len(sent) / ((finished - sent).sum() + pauses))
         return float(len(sent) / (finished.max() - sent.min()))
 
+    @property
+    def cache_hit_share(self) -> float:
+        return sum(request.cached for request in self.requests) / sum(request.prompt for request in self.requests)
+
     def statistic(self, metric: Metric, statistic: Statistic) -> float:
+        return _statistic(self.milliseconds[metric], statistic)
+
+    def standard_error(self, metric: Metric, statistic: Statistic) -> float:
+        """From the spread between stretches of the run, since requests that share a batch are not independent."""
         values = self.milliseconds[metric]
-        return float(values.mean() if statistic == "mean" else _percentiles(values, int(statistic[1:]))[0])
+        if len(values) < 2 * _STRETCHES:
+            return 0.0
+        stretches = [_statistic(stretch, statistic) for stretch in np.array_split(values, _STRETCHES)]
+        return float(np.std(stretches, ddof=1) / np.sqrt(_STRETCHES))
 
     def latency(self, metric: Metric, error: tuple[float, float]) -> Latency:
         mean = self.statistic(metric, "mean")
@@ -89,6 +103,10 @@ def milliseconds_of(request: Request, metric: Metric) -> float:
     if metric == "queue_ms":
         return 1e3 * (request.started - request.queued)
     return 1e3 * ((request.first_token if metric == "ttft_ms" else request.finished) - request.sent)
+
+
+def _statistic(values: NDArray[np.float64], statistic: Statistic) -> float:
+    return float(values.mean() if statistic == "mean" else _percentiles(values, int(statistic[1:]))[0])
 
 
 def _percentiles(values: NDArray[np.float64], *percents: int) -> list[float]:

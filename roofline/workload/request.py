@@ -1,7 +1,15 @@
 """One request, and what a simulation notes on it."""
 
 import math
+import sys
+from collections.abc import Hashable
 from dataclasses import dataclass
+
+# What a request's tokens are, as far as a cache cares: spans in order, each a key and the token at which it ends.
+# Equal keys are equal tokens after an equal beginning. Whatever follows the last span is the request's alone.
+Content = tuple[tuple[Hashable, int], ...]
+
+TO_THE_END = sys.maxsize  # of a span that takes in the reply
 
 
 @dataclass(slots=True, eq=False)
@@ -9,14 +17,25 @@ class Request:
     prompt: int
     reply: int
     sent: float = 0.0
-    cached: int = 0  # leading prompt tokens that the prefix cache supplies
+    content: Content = ()
+    has_history: bool = False  # its last span stands for earlier turns, which are put in the cache and not simulated
+    pause: float = 0.0  # seconds that its client waits before sending it
+    then: "Request | None" = None  # its client's next, where that is not just the next in line
+    known_hit: int | None = None  # tokens to count as cached, whatever the cache holds
     # The simulation fills in the rest.
+    scored: bool = False
+    replica: int = 0
     queued: float = math.nan
     started: float = math.nan
     first_token: float = math.nan
     finished: float = math.nan
-    generated: int = 0  # like `held`, as of the step at which it `joined` the decoding batch
+    cached: int = 0  # prompt tokens that it did not compute when first admitted
+    loaded: int = 0  # bytes of those that came from host memory
+    generated: int = 0  # like `computed` and `held`, as of the step at which it `joined` the decoding batch
     computed: int = 0
-    held: int = 0
-    growth: int = 0  # bytes a step: the blocks that its reply will take, spread evenly
     joined: int = 0
+    held: int = 0  # bytes, counting shared blocks as its own
+    final: int = 0  # the same, at its last token
+    block_bytes: int = 0  # of each block that its reply takes
+    hit_blocks: int = 0
+    findable_blocks: int = 0

@@ -9,16 +9,18 @@ import msgspec
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import read_toml
 from ...catalog.tables import column_key
-from .trace import Trace
-from .trace_file import read_trace
+from .files import LogFormat
+from .trace_file import Times
 from .workload import LENGTH_FIELDS, Workload
 
 FORMAT_VERSION = 1
 MAX_SCENARIOS = 20
-_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(Workload)}
+_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(Workload) if field.name != "origin"}
 
 
-def read_scenarios(path: str | Path, overrides: Mapping[str, Any] | None = None) -> list[Workload]:
+def read_scenarios(
+    path: str | Path, overrides: Mapping[str, Any] | None = None, log: LogFormat | None = None
+) -> list[Workload]:
     """`overrides` are fields of Workload that replace the file's shared keys; a scenario's own still win."""
     path = Path(path)
     document = read_toml(path)
@@ -33,10 +35,14 @@ def read_scenarios(path: str | Path, overrides: Mapping[str, Any] | None = None)
     scenarios = []
     for table in tables:
         try:
-            inherited = _typed(path, shared) | dict(overrides or {})
+            inherited = _typed(shared) | dict(overrides or {})
             if "trace" in table:  # which brings its own lengths
                 inherited = {key: value for key, value in inherited.items() if key not in LENGTH_FIELDS}
-            scenarios.append(Workload(**(inherited | _typed(path, table))))
+            fields = inherited | _typed(table)
+            if isinstance(name := fields.get("trace"), str):
+                times: Times = "ignored" if fields.get("concurrency") else "checked"
+                fields["trace"] = (log or LogFormat()).read(path.parent / Path(name).expanduser(), times)
+            scenarios.append(Workload(**fields))
         except InputError as error:
             raise InputError(f"{path}, scenario {table['name']!r}: {error}") from error
     return scenarios
@@ -56,18 +62,13 @@ def _scenario_tables(path: Path, document: dict[str, Any]) -> list[dict[str, Any
     return [{"name": name} | {column_key(key): value for key, value in table.items()} for name, table in named]
 
 
-def _typed(path: Path, table: dict[str, Any]) -> dict[str, Any]:
+def _typed(table: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in table.items():
         if key not in _FIELD_TYPES:
             raise InputError(f"there is no setting {key!r}.{did_you_mean(key, _FIELD_TYPES)}")
         try:
-            typed = msgspec.convert(value, str if key == "trace" else _FIELD_TYPES[key], strict=False)
+            fields[key] = msgspec.convert(value, str if key == "trace" else _FIELD_TYPES[key], strict=False)
         except msgspec.ValidationError as error:
             raise InputError(f"{key} cannot be {value!r}. {error}.") from error
-        fields[key] = _trace_beside(path, typed) if key == "trace" else typed
     return fields
-
-
-def _trace_beside(path: Path, name: str) -> Trace:
-    return read_trace(path.parent / Path(name).expanduser())

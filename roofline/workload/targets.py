@@ -19,9 +19,12 @@ class Miss(msgspec.Struct, frozen=True):
     target_ms: float
     forecast_ms: float
 
+    @property
+    def name(self) -> str:
+        return f"{self.statistic} {METRIC_NAMES[self.metric]}"
+
     def __str__(self) -> str:
-        name = f"{self.statistic} {METRIC_NAMES[self.metric]}"
-        return f"{name} is {self.forecast_ms:,.1f} ms against a target of {self.target_ms:,.10g} ms"
+        return f"{self.name} is {self.forecast_ms:,.1f} ms against a target of {self.target_ms:,.10g} ms"
 
     @property
     def nearest_workable_ms(self) -> float:
@@ -61,12 +64,20 @@ class Targets(Options, frozen=True, kw_only=True):
             if (value := served.statistic(metric, self.statistic)) > limit
         ]
 
-    def watch(self, scored: Sequence[Request]) -> Callable[[Request], bool]:
-        """To be shown each of `scored` as it ends. It says when a target is lost, however fast the rest may be."""
+    def is_clear(self, served: Metrics, errors: float) -> bool:
+        """Whether one is missed, or all are met, by so many standard errors."""
+        margins = [
+            (limit - served.statistic(metric, self.statistic), errors * served.standard_error(metric, self.statistic))
+            for metric, limit in self.limits.items()
+        ]
+        return any(margin < -doubt for margin, doubt in margins) or all(margin >= doubt for margin, doubt in margins)
+
+    def watch(self, requests: Sequence[Request]) -> Callable[[Request], bool]:
+        """To be shown each of `requests` as it ends. It says when a target is lost, however fast the rest may be."""
         limits, is_mean = self.limits, self.statistic == "mean"
         slack: dict[Metric, float] = {}  # milliseconds in all for a mean; slow requests for a percentile
         for metric, limit in limits.items():
-            count = sum(request.reply > 1 for request in scored) if metric == "tpot_ms" else len(scored)
+            count = sum(request.reply > 1 for request in requests) if metric == "tpot_ms" else len(requests)
             slack[metric] = count * limit if is_mean else count - int((count - 1) * int(self.statistic[1:]) / 100)
 
         def is_lost(request: Request) -> bool:

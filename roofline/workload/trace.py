@@ -6,7 +6,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from .prefixes import BlockIds, Sessions
+
 PEAK_WINDOW_SECONDS = 60.0
+
+_SPANS = {"years": 365 * 86_400, "days": 86_400, "hours": 3600, "minutes": 60}
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,10 +20,14 @@ class Trace:
     name: str
     prompts: NDArray[np.int64]
     replies: NDArray[np.int64]
-    cached: NDArray[np.int64]  # leading prompt tokens that an earlier request also had
-    reuse_distance: NDArray[np.int64]  # the new tokens seen since that request, which may have evicted them
+    cached: NDArray[np.int64]  # leading prompt tokens that the log says were cached
     arrivals: NDArray[np.float64] | None  # seconds from the first, if the log says
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what to doubt
+    prefixes: BlockIds | Sessions | None = None
+    tick: float = 0.0  # seconds to which the times were cut, where that makes requests seem to come together
+    columns: str = ""  # those that were read, in words
+    left_out: int = 0  # rows
+    flags: tuple[str, ...] = ()  # that read it again
 
     @cached_property
     def mean_prompt(self) -> float:
@@ -33,9 +41,17 @@ class Trace:
     def longest(self) -> int:
         return int((self.prompts + self.replies).max())
 
+    @cached_property
+    def reusable_share(self) -> float:
+        """Of prompt tokens."""
+        return self.prefixes.reusable_share() if self.prefixes else float(self.cached.sum() / self.prompts.sum())
+
     @property
     def rate(self) -> float | None:
-        return None if self.arrivals is None else (len(self.arrivals) - 1) / float(self.arrivals[-1])
+        if self.arrivals is None:
+            return None
+        unseen = self.tick if self.tick >= PEAK_WINDOW_SECONDS else 0  # the rest of the last minute
+        return (len(self.arrivals) - 1) / (float(self.arrivals[-1]) + unseen)
 
     @cached_property
     def peak_to_mean(self) -> float:
@@ -46,12 +62,20 @@ class Trace:
 
     @property
     def summary(self) -> str:
-        rates = (
-            self.rate and f", {self.rate:,.3g} a second ({self.rate * self.peak_to_mean:,.3g} in its busiest minute)"
+        """What was read, for its owner to check."""
+        parts = [f"{len(self.prompts):,} requests"]
+        if self.arrivals is not None and self.rate:
+            busiest = self.rate * self.peak_to_mean
+            parts[0] += (
+                f" over {in_words(self.arrivals[-1])}, {self.rate:,.3g} a second ({busiest:,.3g} in its busiest minute)"
+            )
+        parts.append(
+            f"{self.mean_prompt:,.0f} tokens in and {self.mean_reply:,.0f} out on average, {self.longest:,} at most"
         )
-        reused = self.cached.sum() / self.prompts.sum()
-        prefixes = f"; {reused:.0%} of prompt tokens repeat an earlier prefix" if reused else ""
-        return f"{self.name}: {len(self.prompts):,} requests{rates or ''}{prefixes}."
+        if self.reusable_share:
+            parts.append(f"{self.reusable_share:.0%} of prompt tokens repeat an earlier prefix")
+        parts.append(f"{self.left_out:,} rows left out")
+        return f"{self.name}: {'; '.join(parts)}. Columns: {self.columns}."
 
     def busiest(self, count: int) -> slice:
         """Up to `count` consecutive rows around the busiest minute."""
@@ -73,3 +97,8 @@ class Trace:
         """For each row, the requests in the minute that it opens."""
         assert self.arrivals is not None
         return np.searchsorted(self.arrivals, self.arrivals + PEAK_WINDOW_SECONDS) - np.arange(len(self.arrivals))
+
+
+def in_words(seconds: float) -> str:
+    unit = next((unit for unit, length in _SPANS.items() if seconds >= 3 * length), "seconds")
+    return f"{seconds / _SPANS.get(unit, 1):.3g} {unit}"

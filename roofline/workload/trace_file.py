@@ -1,164 +1,157 @@
 """Reads a request log, as CSV or JSON Lines, under the column names that gateways and public traces use."""
 
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from array import array
+from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...catalog.errors import InputError, did_you_mean
-from ...catalog.files import GIB, open_text, read_json
-from ...catalog.tables import column_key, open_table
-from .limits import MAX_TOKENS
-from .log_formats import LogBatch, json_batches, json_lines, table_batches
-from .timestamps import to_seconds
-from .trace import Trace
+from ...catalog.errors import InputError
+from .arrivals import check_span, is_a_row_a_period, tick_of, without_strays
+from .log_columns import NONE, LogColumns
+from .log_formats import read_batches
+from .prefixes import BlockIds, Sessions
+from .timestamps import NO_VALUE, UNITS, TimeColumn
+from .trace import PEAK_WINDOW_SECONDS, Trace
+
+# Times are checked for what would mislead the sizing of a fleet, or taken as they are, or not read at all.
+Times = Literal["checked", "as written", "ignored"]
 
 MAX_ROWS = 2_000_000
-MAX_BYTES = GIB
-
-_SPELLINGS = {
-    "input": "input_tokens prompt_tokens context_tokens request_tokens input_length input_len prompt_length prompt_len"
-    " tokens_in in_tokens tokens_prompt num_prefill_tokens prompt_token_count input_token_count isl",
-    "output": "output_tokens completion_tokens generated_tokens response_tokens output_length output_len reply_tokens"
-    " tokens_out out_tokens tokens_completion num_decode_tokens completion_token_count output_token_count osl",
-    "time": "timestamp start_time started_at request_time arrival_time arrived_at arrival received_at created_at"
-    " created datetime time ts date",
-    "cached": "cached_tokens cache_read_tokens",
-}
-_TIME_SUFFIXES = ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns", "_utc")
-_OPENING = 4096  # characters that show whether a log is JSON
-_BLOCKS_REMEMBERED = 200_000  # far more than a pool holds
 
 
-def read_trace(path: str | Path, columns: Mapping[str, str] | None = None) -> Trace:
-    """`columns` names the log's own columns for any of `input`, `output`, `time` and `cached`."""
-    path = Path(path)
-    roles, prefixes, total = _Roles(path, columns or {}), _Prefixes(), 0
-    parts: list[NDArray[np.int64]] = []
-    stamps: list[Any] = []
-    for batch in _batches(path, roles):
-        if (total := total + len(batch.lines)) > MAX_ROWS:
-            raise InputError(f"{path} has more than {MAX_ROWS:,} requests. Keep its busiest day.")
-        prompts, replies, cached = (_tokens(path, batch, role) for role in ("input", "output", "cached"))
-        served, distances = np.flatnonzero(prompts * replies), np.zeros_like(prompts)
-        for row in served.tolist() if any(blocks := batch.cells.get("blocks", ())) else ():
-            if isinstance(blocks[row], list):
-                cached[row], distances[row] = prefixes.reuse(blocks[row], int(prompts[row]))
-        parts.append(np.stack([prompts, replies, cached, distances])[:, served])
-        stamps += np.fromiter(batch.cells["time"], object)[served].tolist() if "time" in batch.cells else []
-    rows = np.concatenate(parts or [np.empty((4, 0), np.int64)], axis=1)
-    if not rows.size:
-        raise InputError(f"{path} holds no request with both a prompt and a reply.")
-    skipped, arrivals = total - rows.shape[1], None
-    notes = [f"{path.name}: left out {skipped:,} rows with no prompt or no reply."] if skipped else []
-    if stamps:
-        times = to_seconds(stamps, path, roles.found["time"], roles.time_unit, notes)
-        order = np.argsort(times, kind="stable")
-        rows, arrivals = rows[:, order], times[order] - times.min() if np.ptp(times) else None
-    return Trace(path.name, rows[0], rows[1], rows[2], rows[3], arrivals, tuple(notes))
+def read_trace(
+    path: str | Path, columns: Mapping[str, str] | None = None, time_unit: str | None = None, times: Times = "checked"
+) -> Trace:
+    """`columns` names the log's own columns by role, such as `input`, `output` and `time`."""
+    if time_unit and time_unit not in UNITS:
+        raise InputError(f"The unit of time is one of {', '.join(UNITS)}, not {time_unit!r}.")
+    log = _Log(Path(path), columns or {}, timed=times != "ignored")
+    if "time" in log.cells:
+        log.order_by_time(time_unit, checked=times == "checked")
+    named = ",".join(f"{role}={name}" for role, name in (columns or {}).items())
+    flags = {"--trace": str(path), "--trace-columns": named, "--time-unit": time_unit}
+    return log.trace(tuple(f"{flag}={value}" for flag, value in flags.items() if value))
 
 
-class _Roles:
-    """Which of the file's columns plays which part."""
+class _Log:
+    """Every row of the file, and which of them are kept, in order."""
 
-    def __init__(self, path: Path, chosen: Mapping[str, str]) -> None:
-        for role in chosen.keys() - _SPELLINGS.keys():
-            raise InputError(f"A trace's columns are {', '.join(_SPELLINGS)}, not {role!r}.")
-        self.path = path
-        self.required = {"input", "output", *chosen}
-        self.wanted = {role: names.split() for role, names in _SPELLINGS.items()}
-        self.wanted["time"] = [name + suffix for name in self.wanted["time"] for suffix in _TIME_SUFFIXES]
-        self.wanted |= {role: [column_key(name)] for role, name in chosen.items()}
-        self.found: dict[str, str] = {}
+    def __init__(self, path: Path, chosen: Mapping[str, str], timed: bool) -> None:
+        self.path, self.chosen, self.columns = path, chosen, LogColumns(path, chosen, timed)
+        self.block_ids = array("q")
+        self.counts, self.cells = self._read()
+        self.prompts, self.replies, self.cached = self._lengths()
+        self.kept = np.flatnonzero(self.prompts * self.replies)
+        if not self.kept.size:
+            raise InputError(f"{path} holds no request with both a prompt and a reply.")
+        self.notes: list[str] = []
+        self._note_left_out(len(self.prompts) - len(self.kept), "no prompt or no reply")
+        self.arrivals: NDArray[np.float64] | None = None
+        self.tick, self.unit = 0.0, ""
+        if (requests := self.counts.get("requests")) is not None and requests.max() > 1:
+            total = requests[self.kept].sum()
+            raise self._totals_refusal(
+                f"{self.columns.found['requests']} is up to {requests.max():,}",
+                f" --input-len {self.prompts.sum() / total:.0f} --output-len {self.replies.sum() / total:.0f}",
+            )
 
-    @property
-    def spellings(self) -> list[str]:
-        return [form for names in self.wanted.values() for name in names for form in (name, name.replace("_", ""))]
-
-    @property
-    def time_unit(self) -> str:
-        """The end of the time column's name. Mooncake's traces, known by their column names, count milliseconds."""
-        mooncake = (self.found["time"], self.found["input"]) == ("timestamp", "input_length")
-        return "ms" if mooncake else self.found["time"].rpartition("_")[2]
-
-    def assign(self, columns: Collection[str]) -> dict[str, str]:
-        """The column of each role that has one. `PromptTokens` and `usage.prompt_tokens` are both prompt tokens."""
-        self.found = {}
-        for role, names in self.wanted.items():
-            exact = (c for name in names for c in columns if c.replace("_", "") == name.replace("_", ""))
-            nested = (c for name in names for c in columns if role != "time" and c.endswith(f"_{name}"))
-            if column := next(exact, None) or next(nested, None):
-                self.found[role] = column
-            elif role in self.required:
-                hint = did_you_mean(names[0], set(columns) - set(self.found.values()))
-                raise InputError(
-                    f"{self.path} has no {role} column among {', '.join(columns)[:200]}.{hint}"
-                    " Name them with --trace-columns input=NAME,output=NAME,time=NAME."
+    def order_by_time(self, unit: str | None, checked: bool) -> None:
+        name, has_ids = self.columns.found["time"], bool(self.block_ids) or "session" in self.cells
+        column = TimeColumn(self.path, name, unit, self.columns.is_mooncake, has_ids)
+        seconds = column.seconds(self.cells["time"], self.cells.get("date"))
+        timed = self.kept[~np.isnan(seconds[self.kept])]
+        if 2 * len(timed) < len(self.kept):
+            raise InputError(f"{self.path}: most requests have no {name}. Give --trace-columns time={NONE} and --rate.")
+        self._note_left_out(len(self.kept) - len(timed), f"no {name}")
+        self.kept = timed[np.argsort(seconds[timed], kind="stable")]
+        if checked:
+            self.kept = self.kept[without_strays(seconds[self.kept])]
+            self._note_left_out(len(timed) - len(self.kept), f"a {name} far from all the others")
+        arrivals = seconds[self.kept] - seconds[self.kept[0]]
+        self.notes, self.unit = self.notes + column.notes, column.read_as
+        self.arrivals = arrivals if arrivals[-1] else None
+        if checked and self.arrivals is not None:
+            check_span(self.path, name, arrivals, unit_is_stated=bool(unit))
+            self.tick = tick_of(self.path, name, arrivals)
+            if self.tick >= PEAK_WINDOW_SECONDS:
+                self.notes.append(f"{self.path.name}: {name} has no seconds, so requests are spread over their minute.")
+            if is_a_row_a_period(arrivals) and "requests" not in self.chosen:
+                raise self._totals_refusal(
+                    f"there is one row for every {arrivals[1]:,.0f} s", ", --input-len and --output-len"
                 )
-        return self.found
 
+    def trace(self, flags: tuple[str, ...]) -> Trace:
+        prompts, replies = self.prompts[self.kept], self.replies[self.kept]
+        return Trace(
+            self.path.name,
+            prompts,
+            replies,
+            self.cached[self.kept],
+            self.arrivals,
+            notes=tuple(self.notes),
+            prefixes=self._prefixes(prompts, replies),
+            tick=self.tick,
+            columns=f"{self.columns}{f' (times in {self.unit})' if self.unit else ''}",
+            left_out=len(self.prompts) - len(prompts),
+            flags=flags,
+        )
 
-def _batches(path: Path, roles: _Roles) -> Iterator[LogBatch]:
-    with open_text(path, MAX_BYTES) as file:
-        if not file.seekable():
-            raise InputError(f"{path} is a pipe, and a log is read twice. Save it to a file.")
-        opening = "".join(file.read(_OPENING).split())
-    if opening.startswith("[{"):
-        records = read_json(path)
-        yield from json_batches(path, iter([(range(1, len(records) + 1), records)]), roles.assign)
-    elif opening.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
-        yield from json_batches(path, json_lines(path, MAX_BYTES), roles.assign)
-    else:
-        with open_table(path, roles.spellings, MAX_BYTES) as table:
-            yield from table_batches(table, roles.assign)
+    def _read(self) -> tuple[dict[str, NDArray[np.int64]], dict[str, NDArray[Any]]]:
+        batches, total = [], 0
+        for batch in read_batches(self.path, self.columns):
+            if (total := total + len(batch.counts["input"])) > MAX_ROWS:
+                raise InputError(f"{self.path} has more than {MAX_ROWS:,} requests. Keep its busiest day.")
+            if "blocks" in batch.cells:
+                batch.counts["blocks"] = self._keep_block_ids(batch.cells.pop("blocks"))
+            batches.append(batch)
+        if not batches:
+            raise InputError(f"{self.path} holds no request with both a prompt and a reply.")
+        counts = {role: np.concatenate([batch.counts[role] for batch in batches]) for role in batches[0].counts}
+        return counts, {role: np.concatenate([batch.cells[role] for batch in batches]) for role in batches[0].cells}
 
-
-def _tokens(path: Path, batch: LogBatch, role: str) -> NDArray[np.int64]:
-    """0 where the log has none."""
-    cells: Sequence[Any] | NDArray[Any] = batch.cells.get(role, np.zeros(len(batch.lines)))
-    cells = cells if isinstance(cells, np.ndarray) else [cell or 0 for cell in cells]
-    with suppress(TypeError, ValueError, OverflowError):
-        counts = np.asarray(cells, dtype=np.float64)
-        if counts.ndim == 1 and ((counts >= 0) & (counts <= MAX_TOKENS)).all():
-            return counts.astype(np.int64)
-    line, cell = next(pair for pair in zip(batch.lines, cells, strict=True) if not _is_count(pair[1]))
-    text = f"{cell:.10g}" if isinstance(cell, float) else str(cell)[:40]
-    raise InputError(f"{path}, line {line}: {text!r} is not a count of tokens from 0 to {MAX_TOKENS:,}.")
-
-
-def _is_count(cell: Any) -> bool:
-    try:
-        return 0 <= float(cell) <= MAX_TOKENS
-    except (TypeError, ValueError, OverflowError):
-        return False
-
-
-class _Prefixes:
-    """When each block of a prompt was last seen, on a clock that counts new tokens."""
-
-    def __init__(self) -> None:
-        self.clock = 0
-        self.recent: dict[Any, int] = {}
-        self.older: dict[Any, int] = {}
-
-    def reuse(self, blocks: list[Any], prompt: int) -> tuple[int, int]:
-        """The prompt's leading tokens that were seen before, and how long ago."""
-        hits, last_seen = 0, self.clock
+    def _keep_block_ids(self, cells: NDArray[Any]) -> NDArray[np.int64]:
+        """Gives how many each row has."""
+        lists = [cell if isinstance(cell, list) else () for cell in cells]
         try:
-            for block in blocks:
-                if (seen := self.recent.get(block, self.older.get(block))) is None:
-                    break
-                hits, last_seen = hits + 1, seen
-            self.recent.update(dict.fromkeys(blocks, self.clock))
+            self.block_ids.extend(map(hash, chain.from_iterable(lists)))
         except TypeError:
-            raise InputError("A trace's hash_ids must be a list of numbers or strings.") from None
-        if len(self.recent) > _BLOCKS_REMEMBERED:
-            self.older, self.recent = self.recent, {}
-        block_size = 2 ** math.ceil(math.log2(max(1, prompt / max(1, len(blocks)))))
-        cached, distance = min(prompt, hits * block_size), self.clock - last_seen
-        self.clock += prompt - cached
-        return cached, distance
+            raise InputError(f"{self.path}: hash_ids must be a list of numbers or strings.") from None
+        return np.fromiter(map(len, lists), np.int64)
+
+    def _lengths(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+        """Anthropic's `input_tokens` leaves out those read from the cache or written to it. Most logs count them in."""
+        prompts, found = self.counts["input"], self.columns.found
+        cached, written = (self.counts.get(role, np.zeros_like(prompts)) for role in ("cached", "cache_written"))
+        names = [found[role].replace("_", "") for role in ("input", "cached", "cache_written") if role in found]
+        in_its_words = names[1:] and all(name.endswith("inputtokens") and "genai" not in name for name in names)
+        if in_its_words or (cached + written > prompts)[self.counts["output"] > 0].any():
+            prompts = prompts + cached + written
+            found["input"] = " + ".join(found[role] for role in ("input", "cached", "cache_written") if role in found)
+        found.pop("cache_written", None)
+        return prompts, self.counts["output"], cached
+
+    def _prefixes(self, prompts: NDArray[np.int64], replies: NDArray[np.int64]) -> BlockIds | Sessions | None:
+        if (counts := self.counts.get("blocks")) is not None and counts[self.kept].any():
+            starts = np.cumsum(counts) - counts
+            return BlockIds.of(np.frombuffer(self.block_ids, np.int64), starts[self.kept], counts[self.kept], prompts)
+        if "session" not in self.cells:
+            return None
+        numbers: dict[str, int] = {}
+        names = (str(cell).strip() for cell in self.cells["session"][self.kept])
+        ids = [row if name.casefold() in NO_VALUE else numbers.setdefault(name, row) for row, name in enumerate(names)]
+        sessions = Sessions.of(np.array(ids), prompts, replies)
+        return sessions if sessions.reusable_share() else None
+
+    def _note_left_out(self, rows: int, why: str) -> None:
+        if rows:
+            self.notes.append(f"{self.path.name}: left out {rows:,} rows with {why}.")
+
+    def _totals_refusal(self, evidence: str, lengths: str) -> InputError:
+        return InputError(
+            f"{self.path} seems to hold totals for periods, not single requests: {evidence}. Give --rate{lengths}"
+            f" instead; or if each row is one request, --trace-columns requests={NONE}."
+        )

@@ -1,133 +1,225 @@
-"""Draws the requests that one replica sees. The same workload and seed always give the same ones."""
+"""When requests come, to the replicas that are simulated."""
 
+import heapq
 import math
-from dataclasses import dataclass
-from itertools import repeat
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .request import Request
+from .drawing import Drawer, User
+from .request import Content, Request
 from .trace import Trace
 from .workload import Workload
 
 SAMPLE = 800  # requests scored in a steady state, where they differ
 LARGEST_SAMPLE = 4000
+_REPLAYED = 2000  # rows around a log's busiest minute
 _EQUAL_WAVES = 4  # scored where requests do not differ
 _BURST_SHARE = 0.25
 _RECOVERY_SECONDS = 120
-_IDLE_SECONDS = 1e5  # between the turns of replicas that are replayed one after another
+_LONGEST_PAUSE = 5  # times the mean
+_MOST_EARLIER = 20_000
+_SLOW_REPLY = 1.5  # times the estimate, so that a chat's next turn seldom comes before the last has ended
 
 
 @dataclass(frozen=True)
 class Traffic:
     requests: list[Request]
-    scored: slice  # those before warm the server up, and those after keep it loaded
+    scored: slice  # those before warm the servers up, and those after keep them loaded
     clients: int | None = None
+    earlier: Sequence[Request] = ()  # with no reply: each only leaves its prompt in a cache
+    common: Content = ()  # in every cache from the start
+    fixed_lengths: bool = False  # the server is told how long each reply will be
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Some of a fleet's replicas, which stand for all."""
+
+    share: float = 1.0
+    is_dealt_evenly: bool = True  # rather than at random
+    keeps_chats: bool = True  # a chat stays on its replica
+    cache_tokens: float = math.inf  # what their caches hold
 
 
 class Source:
-    """One of `replicas` equal shares of a workload. No request is longer than `max_length`."""
+    """One `draw` of a cell's traffic, `size` times the usual length. The seed decides the first draw alone."""
 
-    def __init__(self, workload: Workload, replicas: int, max_length: int, pool_tokens: int) -> None:
-        self.workload = workload
-        self.replicas = replicas
-        self.max_length = max_length
-        self.pool_tokens = pool_tokens
-        self.random = np.random.default_rng(workload.seed)
+    def __init__(self, workload: Workload, max_length: int, cell: Cell, draw: int = 0, size: int = 1) -> None:
+        self.workload, self.cell, self.size = workload, cell, size
+        self.random = np.random.default_rng([draw, 0] if draw else workload.seed)
+        self.drawer = Drawer(workload, max_length, self.random, 0 if cell.keeps_chats else 1 - cell.share)
 
     def closed_loop(self, clients: int) -> Traffic:
-        if self.workload.requests:
-            count = math.ceil(self.workload.requests / self.replicas)
-            return Traffic(self._draw(count), slice(0, count), min(clients, count))
-        return self.steady_loop(clients)
+        if not self.workload.requests:
+            return self.steady_loop(clients)
+        return self.benchmark_loop(clients, _whole(self.workload.requests * self.cell.share))
 
-    def steady_loop(self, clients: int) -> Traffic:
-        """Scored over whole waves, after the first."""
-        workload = self.workload
-        varied = workload.longest > workload.mean_length or workload.cancellations
-        waves = max(
-            math.ceil(SAMPLE / clients) if varied else 1, min(_EQUAL_WAVES, math.ceil(LARGEST_SAMPLE / 2 / clients))
-        )
+    def benchmark_loop(self, clients: int, number: int) -> Traffic:
+        return self._of_clients(self.drawer.draw(number), slice(0, number), min(clients, number))
+
+    def steady_loop(self, clients: int, in_step: bool = True) -> Traffic:
+        """Scored over whole waves, after the first. Clients that start `in_step` take more to settle."""
+        workload, draw = self.workload, self.drawer.draw
+        waves = min(_EQUAL_WAVES, math.ceil((LARGEST_SAMPLE / 2 if in_step else SAMPLE) / clients))
+        waves = self.size * max(waves, math.ceil(SAMPLE / clients) if workload.is_varied else 1)
+        waves += -waves % math.ceil(workload.turns / clients)  # so that every turn counts equally
         scored = waves * clients
-        requests = self._draw(clients) + self._draw(scored) + self._draw(clients + min(3 * clients, LARGEST_SAMPLE))
-        return Traffic(requests, slice(clients, clients + scored), clients)
+        after = clients + min(3 * clients + scored * self._is_chained, LARGEST_SAMPLE)
+        return self._of_clients(draw(clients) + draw(scored) + draw(after), slice(clients, clients + scored), clients)
 
-    def open_loop(self, rate: float, in_flight: int) -> Traffic:
-        """`rate` is this replica's. `in_flight` bounds the requests in service, which is how long warming up takes."""
-        workload = self.workload
+    def open_loop(self, rate: float, in_flight: float) -> Traffic:
+        """`rate` and the requests `in_flight` are the cell's. The latter says how long warming up takes."""
+        workload, draw = self.workload, self.drawer.draw
+        margin = 0 if workload.requests else math.ceil(2 * in_flight)
         if workload.trace and workload.trace.rate and not workload.requests:
-            return self._replay(workload.trace, rate)
-        margin = 0 if workload.requests else 2 * in_flight
-        scored = math.ceil((workload.requests or 0) / self.replicas) or min(max(SAMPLE, 2 * margin), LARGEST_SAMPLE)
-        requests = self._draw(margin) + self._draw(scored) + self._draw(margin)
-        # Dealing a stream out at random brings the squared variation of its gaps, 1 / shape, towards Poisson's 1.
-        shape = 1 / (1 + (1 / workload.burstiness - 1) / self.replicas)
-        gaps = self.random.gamma(shape, size=len(requests))
-        times = np.cumsum(gaps / gaps.mean() / rate)  # so that chance does not change the load itself
-        for request, time in zip(requests, times.tolist(), strict=True):
-            request.sent = time
-        return self._with_bursts(requests, slice(margin, margin + scored))
+            rows = len(workload.trace.prompts)
+            scored = max(min(_whole(rows * self.cell.share), _REPLAYED), min(max(2 * margin, SAMPLE), LARGEST_SAMPLE))
+            traffic = self._replay(workload.trace, rate, margin, scored)
+        else:
+            usual = self.size * min(max(SAMPLE, 2 * margin), LARGEST_SAMPLE)
+            scored = _whole(workload.requests * self.cell.share) if workload.requests else usual
+            requests = draw(margin) + draw(scored) + draw(margin)
+            _send_at(requests, self._arrivals(len(requests), rate))
+            traffic = self._traffic(requests, slice(margin, margin + scored))
+        traffic = self._with_bursts(traffic)
+        if self._is_chained:
+            return replace(traffic, earlier=self._chat(traffic.requests, rate, in_flight / rate, not workload.requests))
+        return replace(traffic, earlier=self._histories(traffic.requests, rate))
 
-    def _replay(self, trace: Trace, rate: float) -> Traffic:
-        """The log's busiest stretch, dealt out to the replicas in turn, with its busiest minute brought to `rate`."""
+    def sample(self, number: int, rate: float, in_flight: float) -> list[Request]:
+        """So many requests of an open loop, from a standing start."""
+        if (trace := self.workload.trace) and trace.rate and not self.workload.requests:
+            traffic = self._replay(trace, rate, margin=0, scored=number)
+        else:
+            traffic = self._traffic(self.drawer.draw(number), slice(0, number))
+            _send_at(traffic.requests, self._arrivals(number, rate))
+        traffic = self._with_bursts(traffic)
+        requests = traffic.requests[traffic.scored.start :]
+        if self._is_chained:
+            self._chat(requests, rate, in_flight / rate, is_steady=False)
+        return requests
+
+    @property
+    def _is_chained(self) -> bool:
+        return self.workload.turns > 1
+
+    def _traffic(self, requests: list[Request], scored: slice) -> Traffic:
+        is_benchmark, seed = bool(self.workload.requests), int(self.random.integers(2**32))
+        return Traffic(requests, scored, common=self.drawer.common, fixed_lengths=is_benchmark, seed=seed)
+
+    def _of_clients(self, requests: list[Request], scored: slice, clients: int) -> Traffic:
+        """In a steady state, the clients are at different points of their chats and their pauses."""
+        workload, is_steady = self.workload, bool(scored.start)
+        if workload.think_time:
+            for request, pause in zip(requests, self.drawer.pauses(len(requests), workload.think_time), strict=True):
+                request.pause = float(pause)
+            _send_at(requests[:clients], np.array([request.pause * is_steady for request in requests[:clients]]))
+        for client in range(clients) if self._is_chained else ():
+            user, own = User(self.drawer, is_steady * client * workload.turns // clients), requests[client::clients]
+            for request, following in zip_longest(own, own[1:]):
+                user.send(request)
+                request.then = following
+        earlier = [_left_by(each.content, each.content[-1][1], 0) for each in requests[:clients] if each.has_history]
+        return replace(self._traffic(requests, scored), clients=clients, earlier=earlier)
+
+    def _arrivals(self, number: int, rate: float) -> NDArray[np.float64]:
+        """Dealing a stream out in turn evens its gaps. At random, it brings their squared variation towards 1."""
+        burstiness, share = self.workload.burstiness, self.cell.share
+        shape = burstiness / share if self.cell.is_dealt_evenly else 1 / (1 + (1 / burstiness - 1) * share)
+        gaps = self.random.gamma(shape, size=number)
+        return np.cumsum(gaps / gaps.mean() / rate)  # so that chance does not change the load itself
+
+    def _replay(self, trace: Trace, rate: float, margin: int, scored: int) -> Traffic:
+        """The log's busiest stretch, with its busiest minute brought to `rate`. A short log is played again and again.
+
+        A cell takes every so many of the times, but rows in their order, which keeps what they have in common.
+        """
         assert trace.arrivals is not None
         assert trace.rate
-        speed = rate * self.replicas / (trace.rate * trace.peak_to_mean)
-        rows = np.arange(len(trace.prompts))[trace.busiest(LARGEST_SAMPLE // 2 * self.replicas)]
-        requests: list[Request] = []
-        for replica in range(min(self.replicas, len(rows))):
-            share = rows[replica :: self.replicas]
-            start = requests[-1].sent + _IDLE_SECONDS if requests else 0.0
-            times = start + (trace.arrivals[share] - trace.arrivals[share[0]]) / speed
-            for request, time in zip(self._from_trace(trace, share), times.tolist(), strict=True):
-                request.sent = time
-                requests.append(request)
-            if len(requests) >= SAMPLE:
-                break
-        return self._with_bursts(requests, slice(0, len(requests)))
+        rows, share = len(trace.prompts), self.cell.share
+        first = trace.busiest(round(scored / share)).start
+        before = max(margin, min(int(first * share), _REPLAYED)) if trace.prefixes else margin  # caches warm slowly
+        offsets = np.arange(-before, scored + margin)
+        laps, timed = np.divmod(first + np.floor(offsets / share).astype(np.intp), rows)
+        times = trace.arrivals[timed] + laps * rows / trace.rate + self.random.uniform(0, trace.tick, len(offsets))
+        times.sort()
+        start = first + int((1 - share) * min(rows - first, scored / share) / 2)
+        requests = self.drawer.from_trace(trace, start + offsets)
+        _send_at(requests, (times - times[0]) * share * trace.rate * trace.peak_to_mean / rate)
+        return self._traffic(requests, slice(before, before + scored))
 
-    def _with_bursts(self, requests: list[Request], scored: slice) -> Traffic:
+    def _with_bursts(self, traffic: Traffic) -> Traffic:
         """Where traffic is thin the burst is repeated, well apart, lest it hide beyond the scored percentile."""
         workload = self.workload
-        if not (size := round(workload.burst / self.replicas)):
-            return Traffic(requests, scored)
-        sent = [request.sent for request in requests[scored]]
+        if not (size := round(workload.burst * self.cell.share)):
+            return traffic
+        sent = [request.sent for request in traffic.requests[traffic.scored]]
         room = (sent[-1] - sent[0]) / (_RECOVERY_SECONDS + 3 * workload.burst_seconds)
-        bursts = 1 if workload.requests else max(1, int(min(room, _BURST_SHARE * len(sent) / size)))
-        extra = self._draw(bursts * size)
+        bursts = 1 if workload.requests else max(self.size, int(min(room, _BURST_SHARE * len(sent) / size)))
+        extra = self.drawer.draw(bursts * size)
         for index, request in enumerate(extra):
             start = sent[int((index // size + 0.25) / bursts * len(sent))]
             request.sent = start + self.random.uniform(0, workload.burst_seconds)
         end = max(sent[-1], *(request.sent for request in extra))
-        merged = sorted(requests + extra, key=lambda request: request.sent)
-        return Traffic(merged, slice(scored.start, sum(request.sent <= end for request in merged)))
+        merged = sorted(traffic.requests + extra, key=lambda request: request.sent)
+        return replace(traffic, requests=merged, scored=slice(traffic.scored.start, sum(r.sent <= end for r in merged)))
 
-    def _draw(self, count: int) -> list[Request]:
-        workload = self.workload
-        if workload.trace:
-            return self._from_trace(workload.trace, workload.trace.rows_at(self._quantiles(count)))
-        prompts = workload.prompts.at(self._quantiles(count)) + workload.shared_prefix
-        return self._requests(prompts, workload.replies.at(self._quantiles(count)), np.zeros_like(prompts))
+    def _chat(self, requests: list[Request], rate: float, latency: float, is_steady: bool) -> list[Request]:
+        """Gives each arrival to the user who has been ready longest, or to a new one. Returns the turns before them."""
+        workload, drawer = self.workload, self.drawer
+        latency *= _SLOW_REPLY
+        past = drawer.draw(self._remembered(rate, latency, workload.mean_turn)) if is_steady else []
+        _send_at(past, np.arange(-len(past), 0) / rate)
+        pauses = drawer.pauses(len(past) + len(requests), workload.think_time).tolist()
+        ready: list[tuple[float, int, User]] = []
+        for order, request, pause in zip(count(), past + requests, pauses, strict=False):
+            if ready and ready[0][0] <= request.sent:
+                user = heapq.heappop(ready)[2]
+            else:
+                user = User(drawer, is_steady * int(self.random.integers(workload.turns)))
+            user.send(request)
+            heapq.heappush(ready, (request.sent + latency * request.reply / workload.mean_output + pause, order, user))
+        return [_left_by(turn.content, turn.prompt + turn.reply, turn.sent) for turn in past]
 
-    def _quantiles(self, count: int) -> NDArray[np.float64]:
-        """Evenly spaced and shuffled, so that even a few requests have the right mean and tail."""
-        return (self.random.permutation(count) + 0.5) / max(count, 1)
+    def _histories(self, requests: list[Request], rate: float) -> list[Request]:
+        """Each is left in a cache a pause before its request. Those of requests that are not drawn take room too."""
+        workload, drawer = self.workload, self.drawer
+        if not (returning := [request for request in requests if request.has_history]):
+            return []
+        open_chats = (workload.conversations or 0) * self.cell.share
+        pause = workload.think_time or open_chats / rate
+        span = requests[-1].sent + 1 / rate
+        since = -self._remembered(rate, pause, workload.mean_length) / rate if pause else 0
+        earlier = []
+        for request, before in zip(returning, drawer.pauses(len(returning), pause).tolist(), strict=True):
+            own_lap, time = divmod(request.sent - before, span)
+            tokens = request.content[-1][1]
+            for lap in range(math.ceil((since - time) / span), 1):
+                is_own = lap == own_lap and not drawer.has_strayed()
+                content = request.content if is_own else (*drawer.common, (drawer.new_key(), tokens))
+                earlier.append(_left_by(content, tokens, time + lap * span))
+        return earlier
 
-    def _from_trace(self, trace: Trace, rows: NDArray[np.intp]) -> list[Request]:
-        still_cached = trace.cached[rows] * (trace.reuse_distance[rows] <= self.pool_tokens)
-        return self._requests(trace.prompts[rows], trace.replies[rows], still_cached)
+    def _remembered(self, rate: float, seconds: float, tokens_each: float) -> int:
+        """How many earlier requests matter: those whose user may yet return, unless no cache would still have them."""
+        returning = rate * _LONGEST_PAUSE * (self.workload.think_time + seconds)
+        return math.ceil(min(returning, 2 * self.cell.cache_tokens / tokens_each, _MOST_EARLIER))
 
-    def _requests(
-        self, prompts: NDArray[np.int64], replies: NDArray[np.int64], cached: NDArray[np.int64]
-    ) -> list[Request]:
-        workload = self.workload
-        if workload.cancellations:
-            # A quantile under the cancelled share is, rescaled, the point at which that reply is cut off.
-            kept = np.minimum(self._quantiles(len(replies)) / workload.cancellations, 1)
-            replies = np.ceil(replies * kept).astype(np.int64)
-        replies = np.minimum(replies, np.maximum(self.max_length - prompts, self.max_length // 2))
-        prompts = np.minimum(prompts, self.max_length - replies)
-        reused = workload.shared_prefix + workload.cache_hit * (prompts - workload.shared_prefix)
-        cached = np.minimum(np.maximum(cached, reused.astype(np.int64)), prompts - 1)
-        return list(map(Request, prompts.tolist(), replies.tolist(), repeat(0.0), cached.tolist()))
+
+def _send_at(requests: list[Request], times: NDArray[np.float64]) -> None:
+    for request, time in zip(requests, times.tolist(), strict=True):
+        request.sent = time
+
+
+def _left_by(content: Content, tokens: int, time: float) -> Request:
+    return Request(tokens, 0, time, content)
+
+
+def _whole(amount: float) -> int:
+    """Rounded up, but not for the last bit of a float."""
+    return math.ceil(round(amount, 6))

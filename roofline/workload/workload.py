@@ -1,11 +1,12 @@
 """One scenario of traffic: how long requests are, and how they arrive."""
 
+import math
 from typing import Annotated
 
 from ...catalog.errors import InputError
-from ..options import Amount, Count, File, Options
+from ..options import Amount, Count, File, Options, Seconds
 from .lengths import Lengths
-from .limits import MAX_BURST, MAX_CLIENTS, MAX_CONVERSATIONS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS
+from .limits import MAX_BURST, MAX_CLIENTS, MAX_CONVERSATIONS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS, MAX_TURNS
 from .trace import Trace
 
 DEFAULT_INPUT_LEN = 1024
@@ -63,15 +64,22 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Count("--conversations", help="Open conversations whose cache must be kept.", most=MAX_CONVERSATIONS),
     ] = None
     shared_prefix: Annotated[int, _tokens("--shared-prefix", help="Leading tokens common to all prompts.", least=0)] = 0
-    cache_hit: Annotated[float, Amount("--cache-hit", help="Share of the rest of a prompt that is cached.", most=1)] = (
-        0.0
-    )
+    cache_hit: Annotated[
+        float, Amount("--cache-hit", help="Share of the rest of a prompt that could be reused, as in a chat.", most=1)
+    ] = 0.0
+    turns: Annotated[
+        int, Count("--turns", help="Requests in a chat. Each adds --input-len tokens to all before it.", most=MAX_TURNS)
+    ] = 1
+    think_time: Annotated[
+        float, Seconds("--think-time", help="Mean pause between a reply and the user's next request.", least=0)
+    ] = 0.0
     retries: Annotated[float, Amount("--retries", help="Extra requests for each one sent: 0.1 is 10%.", most=10)] = 0.0
     cancellations: Annotated[float, Amount("--cancellations", help="Share of replies that are cut off.", most=1)] = 0.0
     growth: Annotated[float, Amount("--growth", help="Expected growth in traffic: 0.3 is 30%.", most=10)] = 0.0
     # It supplies the lengths and, unless a rate or concurrency is given, the arrivals.
     trace: Annotated[Trace | None, File("--trace", help="A request log, as CSV or JSON Lines.")] = None
     seed: Annotated[int, Count("--seed", help="Seed of the simulated traffic.", least=0, most=2**32)] = 0
+    origin: tuple[str, ...] = ()  # sentences on where these figures were read
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,7 +98,15 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def mean_input(self) -> float:
-        return self.trace.mean_prompt if self.trace else self.prompts.mean + self.shared_prefix
+        """Of whole prompts, a chat's earlier turns included."""
+        if self.trace:
+            return self.trace.mean_prompt
+        return self.shared_prefix + self.prompts.mean + (self.turns - 1) / 2 * self.mean_turn
+
+    @property
+    def mean_turn(self) -> float:
+        """What a request adds to its chat."""
+        return self.prompts.mean + self.replies.mean
 
     @property
     def mean_output(self) -> float:
@@ -102,8 +118,29 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def longest(self) -> int:
-        """Prompt plus reply."""
-        return self.trace.longest if self.trace else self.shared_prefix + self.prompts.longest + self.replies.longest
+        """Prompt plus reply. Not every turn of a chat is long, so their excesses add as errors do."""
+        if self.trace:
+            return self.trace.longest
+        excess = self.prompts.longest + self.replies.longest - self.mean_turn
+        return round(self.shared_prefix + self.turns * self.mean_turn + math.sqrt(self.turns) * excess)
+
+    @property
+    def reusable_share(self) -> float:
+        """Of prompt tokens, if no cache ever lost any."""
+        own = self.mean_input - self.shared_prefix
+        earlier = self.cache_hit * own if self.turns == 1 else own - self.prompts.mean
+        return max((self.shared_prefix + earlier) / self.mean_input, self.trace.reusable_share if self.trace else 0)
+
+    @property
+    def has_chats(self) -> bool:
+        """Whether a request can reuse what only one replica has."""
+        return bool(self.turns > 1 or self.cache_hit or (self.trace and self.trace.reusable_share))
+
+    @property
+    def is_varied(self) -> bool:
+        """Whether chance has a part in what clients send."""
+        lengths = (self.length_spread, self.input_p95, self.input_p99, self.output_p95, self.output_p99)
+        return bool(self.trace or any(lengths) or self.cancellations or self.think_time)
 
     @property
     def usual_rate(self) -> float | None:
@@ -142,8 +179,12 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def _check_lengths(self) -> None:
         if self.trace and any(getattr(self, name) for name in LENGTH_FIELDS):
             raise InputError(f"The lengths come from {self.trace.name}: leave out the input and output lengths.")
-        if self.shared_prefix >= self.mean_input:
-            raise InputError(f"The shared prefix is part of the prompt, so it must be under {self.mean_input:,.0f}.")
+        if self.turns > 1 and (self.trace or self.cache_hit):
+            raise InputError("--turns works out what each prompt can reuse: leave out --trace and --cache-hit.")
+        if self.shared_prefix >= (
+            prompt := self.trace.mean_prompt if self.trace else self.input_len or DEFAULT_INPUT_LEN
+        ):
+            raise InputError(f"The shared prefix is part of the prompt, so it must be under {prompt:,.0f}.")
         if not self.trace:
             self.prompts.check("input")
             self.replies.check("output")

@@ -1,0 +1,33 @@
+"""`roofcast traffic`: a workload as a trace that a benchmark can replay."""
+
+import sys
+from typing import Annotated, Any
+
+import msgspec
+
+from ...catalog.errors import InputError
+from ...roofline.options import Count, options_of
+from ...roofline.planning.job import MAX_REPLICAS, OPTIONS, Job
+from ...roofline.workload.export import trace_records
+from ...roofline.workload.files import LogFormat, TrafficFiles
+from ...roofline.workload.workload import Workload
+from ..options.command import among, command
+from ..options.common import Output
+from ..report.output import save
+
+
+@command(options_of(Workload) | options_of(TrafficFiles) | options_of(LogFormat) | among(OPTIONS, "max_model_len"))
+def traffic(
+    replicas: Annotated[int, Count("--replicas", help="Write one share of so many.", most=MAX_REPLICAS)] = 1,
+    output: Output = None,
+    **options: Any,
+) -> None:
+    """Write the requests of a workload as JSON Lines, for `vllm bench serve` or `roofcast simulate` to replay."""
+    job = Job.of("", **options)
+    if len(job.scenarios) > 1:
+        raise InputError("A trace holds one scenario. Give its settings as options, or in a file of their own.")
+    lines = msgspec.json.Encoder().encode_lines(trace_records(job.scenarios[0], replicas, job.setup.max_model_len))
+    if output:
+        save(output, lines)
+    else:
+        sys.stdout.write(lines.decode())

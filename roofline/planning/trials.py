@@ -1,0 +1,191 @@
+"""Simulated runs of a fleet of like replicas. Each is remembered, since a search asks for the same one many times."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+from msgspec.structs import replace
+
+from ..simulation.clock import Clock
+from ..simulation.replica import Server
+from ..simulation.router import RouterName
+from ..workload.metrics import Metrics
+from ..workload.request import Request
+from ..workload.targets import Targets
+from ..workload.traffic import Cell, Source, Traffic
+from ..workload.workload import Workload
+
+# A large fleet is simulated as a cell of its replicas: enough to hold so many requests in flight, within these bounds.
+_IN_A_CELL = 192
+_CELL_REPLICAS = 3, 32
+_REPLICAS_SHARING_A_LOG = 64  # its rows cannot be told that their last turn ran elsewhere
+_DRAW_SIZES = 1, 2, 4  # a verdict that is not clear gets the next draw
+_CLEAR_BY = 3.0  # standard errors
+_SERVED_ALONE = 200
+_BACKLOG = 1.25  # clients, over the requests that can run at once
+_LEAST_IDLE_SHARE = 0.05
+
+
+class Served(Metrics):
+    def __init__(self, clock: Clock, *draws: Traffic) -> None:
+        super().__init__(*draws)
+        self.totals, self.replicas = clock.totals, len(clock.replicas)
+
+
+class Trials:
+    """`headroom` multiplies the rate of an open loop."""
+
+    def __init__(self, server: Server, max_length: int, router: RouterName) -> None:
+        self.server, self.max_length, self.router = server, max_length, router
+        self._served: dict[tuple[Workload, int, float], Served] = {}
+        self._given_up: dict[tuple[Workload, int, float], Clock] = {}
+        self.serve_alone = cache(self._serve_alone)
+        self.best_capacity = cache(self._best_capacity)
+        self._capacity_with_hits = cache(self._measure_with_hits)
+
+    def serve(self, workload: Workload, replicas: int, headroom: float = 1.0) -> Served:
+        """All that has been drawn of this run so far."""
+        if (key := (workload, replicas, headroom)) not in self._served:
+            self._add_a_draw(*key)
+        return self._served[key]
+
+    def seems_to_meet(self, targets: Targets, workload: Workload, replicas: int, headroom: float = 1.0) -> bool:
+        """On one draw, which is put aside as soon as too many requests have missed a target."""
+        if (key := (workload, replicas, headroom)) not in self._served and key not in self._given_up:
+            self._add_a_draw(*key, targets)
+        return key in self._served and not targets.misses(self._served[key])
+
+    def settle(self, targets: Targets, workload: Workload, replicas: int, headroom: float = 1.0) -> Served:
+        """Draws more traffic until the verdict is clear, or is known to be too close to call."""
+        served = self.serve(workload, replicas, headroom)
+        while _can_be_redrawn(workload) and len(served.draws) < len(_DRAW_SIZES) and is_close(targets, served):
+            self._add_a_draw(workload, replicas, headroom)
+            served = self.serve(workload, replicas, headroom)
+        return served
+
+    def capacity(self, workload: Workload, replicas: int, headroom: float = 1.0) -> float:
+        """Requests a second that saturate one replica. With chats, that depends on what the fleet finds cached."""
+        if workload.has_chats and workload.design_rate:
+            return self._capacity_with_hits(workload, replicas, headroom)
+        return self.best_capacity(workload)
+
+    def _add_a_draw(self, workload: Workload, replicas: int, headroom: float, targets: Targets | None = None) -> bool:
+        before = self._served.get(key := (workload, replicas, headroom))
+        draws = before.draws if before else ()
+        if not (clock := self._given_up.pop(key, None)):
+            simulated, traffic = self._traffic(workload, replicas, headroom, len(draws))
+            clock = Clock(self.server, traffic, simulated, self.router, before.totals if before else None)
+        traffic = clock.traffic
+        if ended := clock.run(targets.watch(traffic.requests) if targets else None):
+            self._served[key] = Served(clock, *draws, traffic)
+        else:
+            self._given_up[key] = clock
+        return ended
+
+    def _traffic(self, workload: Workload, replicas: int, headroom: float, draw: int) -> tuple[int, Traffic]:
+        """How many replicas to simulate, and what comes to them."""
+        rate = headroom * (workload.design_rate or 0) / replicas
+        in_flight = self._in_flight(workload, rate) if rate else workload.clients / replicas
+        simulated = min(replicas, self._cell_replicas(workload, in_flight))
+        pool, sticks = self.server.pool, self.router == "prefix" and workload.has_chats
+        token_bytes = self._bytes(workload.mean_length) / workload.mean_length
+        cell = Cell(
+            share=simulated / replicas,
+            is_dealt_evenly=self.router != "random" and not sticks,
+            keeps_chats=sticks,
+            cache_tokens=simulated * max(pool.capacity, pool.host_capacity) / token_bytes,
+        )
+        if simulated == 1 < replicas:
+            cell = Cell(share=1 / replicas)
+        source = Source(workload, self.max_length, cell, draw, _DRAW_SIZES[draw])
+        if rate:
+            return simulated, source.open_loop(rate * simulated, in_flight * simulated)
+        return simulated, source.closed_loop(-(-workload.clients * simulated // replicas))
+
+    def _cell_replicas(self, workload: Workload, in_flight: float) -> int:
+        if workload.trace and workload.trace.prefixes and workload.has_chats:
+            return _REPLICAS_SHARING_A_LOG
+        # A client that sends again at once finds its own replica the least busy, so replicas do not interact.
+        if not (workload.design_rate or workload.think_time) and self.router in ("least-busy", "prefix"):
+            return 1
+        return min(max(_CELL_REPLICAS[0], math.ceil(_IN_A_CELL / in_flight)), _CELL_REPLICAS[1])
+
+    def _in_flight(self, workload: Workload, rate: float) -> float:
+        """Roughly, on one replica, by Little's law."""
+        step_time, prompt = self.server.step_time, round(workload.mean_input)
+        context, most = prompt + workload.mean_output / 2, self._most_running(workload)
+        known = workload.shared_prefix
+        prefill = step_time(0, 0, [(prompt - known, known)])
+        added = max(0, prefill - step_time(0, 0, [(1, 0)]))
+        idle_share, batch = max(_LEAST_IDLE_SHARE, 1 - rate * added), 1.0
+        for _ in range(6):
+            batch = min(
+                most, rate * (prefill + workload.mean_output * step_time(math.ceil(batch), context, ())) / idle_share
+            )
+        return batch
+
+    def _most_running(self, workload: Workload) -> int:
+        """When they are, on average, half way through their replies."""
+        pool, tokens = self.server.pool, round(workload.mean_input + workload.mean_output / 2)
+        prefix = workload.shared_prefix // pool.block_size
+        common = pool.prefix_bytes(prefix)
+        own = max(1, pool.sequence_bytes(max(-(-tokens // pool.block_size), prefix + 1), prefix) - common)
+        return max(1, min((pool.capacity - common) // own, self.server.max_sequences))
+
+    def _bytes(self, tokens: int) -> int:
+        return self.server.pool.sequence_bytes(-(-tokens // self.server.pool.block_size), 0)
+
+    def _serve_alone(self, workload: Workload) -> Served:
+        """One request at a time: what no number of replicas can improve on."""
+        source = Source(replace(workload, think_time=0), self.max_length, Cell())
+        return self._run(source.benchmark_loop(1, workload.turns * math.ceil(_SERVED_ALONE / workload.turns)))
+
+    def _best_capacity(self, workload: Workload) -> float:
+        source = Source(replace(workload, think_time=0, seed=0), self.max_length, Cell())
+        return self._saturate(self._most_running(workload), lambda clients: source.steady_loop(clients, in_step=False))
+
+    def _measure_with_hits(self, workload: Workload, replicas: int, headroom: float) -> float:
+        """Each replica's requests in turn, each again finding what it found."""
+        served = self.serve(workload, replicas, headroom)
+        requests = sorted(served.draws[0].requests[served.draws[0].scored], key=lambda request: request.replica)
+
+        def again(clients: int) -> Traffic:
+            laps = math.ceil(2 * clients / len(requests))
+            scored = slice(clients, clients + laps * len(requests))
+            places = range(-clients, scored.stop + 2 * clients)
+            return Traffic([_again(requests[place % len(requests)]) for place in places], scored, clients)
+
+        return self._saturate(self._most_running(workload), again)
+
+    def _saturate(self, running: int, traffic_of: Callable[[int], Traffic]) -> float:
+        """With always a queue. The first replies are cut to all lengths, as if the run had long been under way."""
+        while True:
+            traffic = traffic_of(clients := min(math.ceil(_BACKLOG * running) + 1, self.server.max_sequences + 1))
+            for place, request in enumerate(traffic.requests[:clients], start=1):
+                request.reply = math.ceil(request.reply * place / clients)
+            served = self._run(traffic)
+            totals = served.totals
+            waited = totals.seconds_short_of_pool + totals.seconds_short_of_slots
+            if 2 * waited > totals.busy_seconds - totals.prefill_seconds or clients > self.server.max_sequences:
+                return served.requests_per_s
+            running *= 2  # they share more blocks than was foreseen
+
+    def _run(self, traffic: Traffic) -> Served:
+        clock = Clock(self.server, traffic)
+        clock.run()
+        return Served(clock, traffic)
+
+
+def is_close(targets: Targets, served: Served) -> bool:
+    return not targets.is_clear(served, _CLEAR_BY)
+
+
+def _can_be_redrawn(workload: Workload) -> bool:
+    """A benchmark or a log is what it is, and equal requests in a closed loop leave nothing to chance."""
+    if workload.requests or (workload.trace and workload.trace.rate and workload.design_rate):
+        return False
+    return bool(workload.design_rate) or workload.is_varied
+
+
+def _again(request: Request) -> Request:
+    return Request(request.prompt, request.reply, 0.0, request.content, known_hit=request.cached, loaded=request.loaded)

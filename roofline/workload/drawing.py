@@ -1,0 +1,97 @@
+"""Draws requests of a workload: their lengths, and what they have in common. One seed always gives the same ones."""
+
+from itertools import count, repeat
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .request import TO_THE_END, Content, Request
+from .trace import Trace
+from .workload import Workload
+
+
+class Drawer:
+    """No request is longer than `max_length`.
+
+    `strays` is the chance that a chat's last turn ran on a replica that is not simulated, and so left nothing to find.
+    """
+
+    def __init__(self, workload: Workload, max_length: int, random: np.random.Generator, strays: float = 0.0) -> None:
+        self.workload, self.max_length, self.random, self.strays = workload, max_length, random, strays
+        self.common: Content = (("prefix", workload.shared_prefix),) if workload.shared_prefix else ()
+        self._keys = count()
+        self._next_row = 0
+
+    def draw(self, number: int) -> list[Request]:
+        workload = self.workload
+        if (trace := workload.trace) and trace.prefixes:  # only rows in their order keep what they share
+            self._next_row += number
+            return self.from_trace(trace, np.arange(self._next_row - number, self._next_row))
+        if trace:
+            return self.from_trace(trace, trace.rows_at(self.quantiles(number)))
+        prompts = workload.prompts.at(self.quantiles(number)) + workload.shared_prefix
+        return self._with_histories(self._requests(prompts, workload.replies.at(self.quantiles(number))), 0)
+
+    def from_trace(self, trace: Trace, places: NDArray[np.intp]) -> list[Request]:
+        """Places beyond either end of the log go round it again."""
+        laps, rows = np.divmod(places, len(trace.prompts))
+        requests = self._requests(trace.prompts[rows], trace.replies[rows])
+        if not trace.prefixes:
+            return self._with_histories(requests, trace.cached[rows])
+        for request, row, lap in zip(requests, rows.tolist(), laps.tolist(), strict=True):
+            request.content = request.content + trace.prefixes.content(row, lap)
+        return requests
+
+    def quantiles(self, number: int) -> NDArray[np.float64]:
+        """Evenly spaced and shuffled, so that even a few requests have the right mean and tail."""
+        return (self.random.permutation(number) + 0.5) / max(number, 1)
+
+    def pauses(self, number: int, mean: float) -> NDArray[np.float64]:
+        return -mean * np.log(self.quantiles(number))
+
+    def new_key(self) -> tuple[str, int]:
+        return "chat", next(self._keys)
+
+    def has_strayed(self) -> bool:
+        return bool(self.strays) and self.random.random() < self.strays
+
+    def _requests(self, prompts: NDArray[np.int64], replies: NDArray[np.int64]) -> list[Request]:
+        if cancellations := self.workload.cancellations:
+            # A quantile under the cancelled share is, rescaled, the point at which that reply is cut off.
+            replies = np.ceil(replies * np.minimum(self.quantiles(len(replies)) / cancellations, 1)).astype(np.int64)
+        replies = np.minimum(replies, np.maximum(self.max_length - prompts, self.max_length // 2))
+        prompts = np.minimum(prompts, self.max_length - replies)
+        return list(map(Request, prompts.tolist(), replies.tolist(), repeat(0.0), repeat(self.common)))
+
+    def _with_histories(self, requests: list[Request], logged: NDArray[np.int64] | int) -> list[Request]:
+        """A reusable share says nothing of where the tokens came from: they are taken for the user's earlier turns."""
+        prefix, share = self.workload.shared_prefix, self.workload.cache_hit
+        if share or np.any(logged):
+            prompts = np.array([request.prompt for request in requests])
+            ends = np.minimum(np.maximum(logged, prefix + share * (prompts - prefix)), prompts - 1).astype(np.int64)
+            for request, end in zip(requests, ends.tolist(), strict=True):
+                if end > prefix:
+                    request.content, request.has_history = (*self.common, (self.new_key(), end)), True
+        return requests
+
+
+class User:
+    """Holds one chat after another."""
+
+    def __init__(self, drawer: Drawer, turn: int = 0) -> None:
+        self._drawer, self._turn = drawer, turn
+        self._context = round(turn * drawer.workload.mean_turn)
+        self._key = drawer.new_key()
+
+    def send(self, request: Request) -> None:
+        """Makes a drawn request the next turn, by putting the chat so far before its own tokens."""
+        drawer = self._drawer
+        if self._turn == drawer.workload.turns:
+            self._turn = self._context = 0
+        room = drawer.max_length - request.prompt - request.reply
+        if not self._turn or self._context > room or drawer.has_strayed():  # cutting a history changes its start
+            self._key = drawer.new_key()
+        request.prompt += min(self._context, room)
+        request.content = (*drawer.common, (self._key, TO_THE_END))
+        self._turn += 1
+        self._context = request.prompt + request.reply - drawer.workload.shared_prefix

@@ -1,0 +1,144 @@
+"""Which column of a request log plays which part."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...catalog.errors import InputError, did_you_mean
+from ...catalog.tables import column_key
+from .timestamps import TimeKind, kind_of, moves_with_the_rows
+
+Samples = Mapping[str, Sequence[Any]]  # some cells of each column
+
+NONE = "none"  # as the column of a role, says that the log has none
+
+_NAMES = {
+    "input": "input_tokens prompt_tokens context_tokens request_tokens input_length input_len prompt_length prompt_len"
+    " tokens_in in_tokens tokens_prompt num_prefill_tokens prompt_token_count input_token_count isl",
+    "output": "output_tokens completion_tokens generated_tokens response_tokens output_length output_len reply_tokens"
+    " tokens_out out_tokens tokens_completion num_decode_tokens completion_token_count output_token_count osl",
+    "cached": "cached_tokens cache_read_tokens cache_read_input_tokens",
+    "cache_written": "cache_creation_input_tokens cache_creation_tokens cache_write_input_tokens cache_write_tokens",
+    "session": "session_id conversation_id",
+    "blocks": "hash_ids",
+    "requests": "num_model_requests num_requests n_requests request_count total_requests api_requests requests count",
+    "time": "timestamp start_time started_at request_time arrival_time arrived_at arrival received_at created_at"
+    " created datetime time ts date",
+    "date": "date day",
+}
+_TIME_SUFFIXES = ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns", "_utc")
+_MAY_BE_DURATIONS = ("time", "request_time", "requesttime")
+# Before a length's name, each of these makes it something else: a limit, a part or a summary.
+_QUALIFYING_WORDS = """max maximum min minimum limit limits ratelimit budget quota remaining allowed requested expected
+    estimated avg average mean median p50 p95 p99 cumulative cached cache uncached ephemeral reasoning thinking audio
+    image text accepted rejected details cost price per"""
+_QUALIFIERS = frozenset(_QUALIFYING_WORDS.split())
+
+
+class LogColumns:
+    def __init__(self, path: Path, chosen: Mapping[str, str], timed: bool) -> None:
+        """`chosen` are the user's own names, by role."""
+        for role in chosen.keys() - _NAMES.keys():
+            raise InputError(f"A trace's columns are {', '.join(_NAMES)}, not {role!r}.")
+        self._path, self._timed = path, timed
+        self._chosen = {role: column_key(name) for role, name in chosen.items()}
+        self._names = {role: names.split() for role, names in _NAMES.items()}
+        self._names["time"] = [name + suffix for name in self._names["time"] for suffix in _TIME_SUFFIXES]
+        self.found: dict[str, str] = {}
+
+    @property
+    def spellings(self) -> list[str]:
+        names = (name for names in self._names.values() for name in names)
+        return [*self._chosen.values(), *(form for name in names for form in (name, _joined(name)))]
+
+    @property
+    def is_mooncake(self) -> bool:
+        return (self.found.get("time"), self.found["input"]) == ("timestamp", "input_length")
+
+    def __str__(self) -> str:
+        return ", ".join(f"{role.replace('_', ' ')} = {column}" for role, column in self.found.items())
+
+    def assign(self, samples: Samples) -> dict[str, str]:
+        """The column of each role that has one."""
+        self.found = {}
+        for role in ("input", "output", "cached", "cache_written", "session", "blocks", "requests"):
+            if column := self._named(role, samples):
+                self.found[role] = column
+            elif role in ("input", "output"):
+                raise self._lacking(role, self._names[role][0], samples)
+        if self._timed and (time := self._named("time", samples) if "time" in self._chosen else self._time(samples)):
+            self.found["time"] = time
+            if kind_of(samples[time]) is TimeKind.CLOCK and (date := self._date(samples)):
+                self.found["date"] = date
+        return self.found
+
+    def _named(self, role: str, samples: Samples) -> str | None:
+        """By the whole name, or else by the whole name after a prefix such as `usage.`."""
+        if (chosen := self._chosen.get(role)) == NONE and NONE not in samples:
+            return None
+        names = [chosen] if chosen else self._names[role]
+        if exact := _exactly(names, samples):
+            return exact[0]
+        prefixed = _after_a_prefix(names, samples, frozenset() if chosen or role.startswith("cache") else _QUALIFIERS)
+        if role == "requests" and not chosen:  # `retry_count` is no count of requests
+            prefixed = _after_a_prefix(names[:3], samples, _QUALIFIERS)
+        if role in ("input", "output") and len({tuple(samples[column]) for column in prefixed}) > 1:
+            raise InputError(
+                f"{self._path}: the {role} length could be {' or '.join(prefixed)}. Say which with --trace-columns"
+                f" {role}=NAME."
+            )
+        if chosen and not prefixed:
+            raise self._lacking(role, chosen, samples)
+        return next(iter(prefixed), None)
+
+    def _time(self, samples: Samples) -> str | None:
+        """The best of the columns that are named like a time, by what they hold."""
+        names, kinds, doubtful = self._names["time"], {}, None
+        for column in _exactly(names, samples):
+            kinds[column] = kind = kind_of(samples[column])
+            may_be_a_duration = column.startswith(_MAY_BE_DURATIONS) and not column.startswith("timestamp")
+            if kind is TimeKind.NUMBER and may_be_a_duration and not moves_with_the_rows(samples[column]):
+                doubtful = column
+                del kinds[column]
+        for column in _after_a_prefix(names, samples, _QUALIFIERS):
+            if (kind := kind_of(samples[column])) is TimeKind.MOMENT and min(
+                kinds.values(), default=TimeKind.DAY
+            ) >= TimeKind.DAY:
+                kinds[column] = kind
+        if doubtful and not kinds:
+            raise InputError(
+                f"{self._path}: {doubtful} does not rise with the rows, so it may be a latency. Say with"
+                f" --trace-columns time={doubtful} that it is the time of arrival, or give time={NONE} and --rate."
+            )
+        return min(kinds, key=kinds.__getitem__, default=None)
+
+    def _date(self, samples: Samples) -> str | None:
+        if "date" in self._chosen:
+            return self._named("date", samples)
+        names = self._names["date"]
+        named = _exactly(names, samples) + _after_a_prefix(names, samples, _QUALIFIERS)
+        return next((column for column in named if kind_of(samples[column]) is TimeKind.DAY), None)
+
+    def _lacking(self, role: str, name: str, samples: Samples) -> InputError:
+        hint = did_you_mean(name, set(samples) - set(self.found.values())) if role in self._chosen else ""
+        return InputError(
+            f"{self._path} has no {role} column among {', '.join(samples)[:200]}.{hint}"
+            " Name them with --trace-columns input=NAME,output=NAME,time=NAME."
+        )
+
+
+def _joined(name: str) -> str:
+    """`PromptTokens` and `prompt_tokens` are one name."""
+    return name.replace("_", "")
+
+
+def _exactly(names: Sequence[str], columns: Samples) -> list[str]:
+    return [column for name in names for column in columns if _joined(column) == _joined(name)]
+
+
+def _after_a_prefix(names: Sequence[str], columns: Samples, barred: frozenset[str]) -> list[str]:
+    endings = {
+        column: {"".join(words[cut:]) for cut in range(1, len(words)) if barred.isdisjoint(words[:cut])}
+        for column, words in ((column, column.split("_")) for column in columns)
+    }
+    return list(dict.fromkeys(column for name in names for column in columns if _joined(name) in endings[column]))
