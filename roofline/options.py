@@ -18,7 +18,7 @@ from ..catalog.errors import InputError
 
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
 _MILLISECONDS = {"": 1, "us": 0.001, "ms": 1, "s": 1000, "sec": 1000, "m": 60_000, "min": 60_000}
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _BYTES = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "mib": 2**20, "mb": 1e6, "t": 2**40, "tib": 2**40, "tb": 1e12}
 _DAY_MILLISECONDS = 86_400_000
 _WEEK_SECONDS = 7 * 86_400
@@ -152,7 +152,7 @@ class Seconds(Amount):
         super().__init__(*flags, help=help, least=least, most=_WEEK_SECONDS)
 
     def _read(self, text: str) -> float:
-        return with_unit(text, _SECONDS)
+        return with_unit(text, _SECONDS if self.least else _SECONDS | {"ms": 0.001})  # which suits only a pause
 
     def _wanted(self) -> str:
         return f"a time {'above 0 and ' * bool(self.least)}within a week, such as 90s, 10m or 2h"

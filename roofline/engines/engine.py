@@ -64,7 +64,7 @@ class Engine(ABC):
             "memory_fraction": setup.memory_fraction,
             "max_num_seqs": setup.max_num_seqs,
             "max_num_batched_tokens": setup.max_num_batched_tokens,
-            "kv_offload": setup.kv_offload,
+            "kv_offload": round(setup.kv_offload, 2),
         }
         flags = {
             "--model": as_argument(model.name),

@@ -17,7 +17,9 @@ _SHORT, _LONG_PROMPT, _LONG_REPLY = 128, 8192, 2048  # tokens
 _TRACE_FILE = "planned-load.jsonl"
 
 
-def benchmarks(deployment: Deployment, memory: Memory, workload: Workload, replicas: int) -> dict[str, str]:
+def benchmarks(
+    deployment: Deployment, memory: Memory, workload: Workload, replicas: int, hit_share: float
+) -> dict[str, str]:
     """Each has its own seed, or it would find the prompts of the one before in the server's prefix cache."""
     engine = deployment.engine
     tool = engine.benchmark_tool(deployment, memory)
@@ -32,7 +34,7 @@ def benchmarks(deployment: Deployment, memory: Memory, workload: Workload, repli
     short = max(1, min(_SHORT, deployment.max_model_len // 8))
     long = max(1, min(_LONG_PROMPT, deployment.max_model_len - 2 * short))
     rising = bench(*usual, "--max-concurrency $users --num-prompts $((10 * users))", seed="$users")
-    load = _planned_load(deployment, memory, workload, replicas)
+    load = _planned_load(deployment, memory, workload, replicas, hit_share)
     is_one_user = load == bench(*usual, users(1), seed=1)
     replayed = {"the same, drawn as it was planned": _replay(deployment, memory, workload, replicas)}
     return {
@@ -45,9 +47,10 @@ def benchmarks(deployment: Deployment, memory: Memory, workload: Workload, repli
     }
 
 
-def _planned_load(deployment: Deployment, memory: Memory, workload: Workload, replicas: int) -> str:
+def _planned_load(deployment: Deployment, memory: Memory, workload: Workload, replicas: int, hit_share: float) -> str:
     """As near as a random dataset comes. Only vLLM's tool has these settings, so it stands in for another's."""
-    engine, prefix = deployment.engine, round(workload.reusable_share * workload.mean_input)
+    engine = deployment.engine
+    prefix = round(hit_share * workload.mean_input) if workload.has_chats else workload.shared_prefix
     prefix = min(prefix, round(workload.mean_input) - 1)
     rate = (workload.design_rate or 0) / replicas
     shape = {

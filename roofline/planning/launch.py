@@ -25,7 +25,7 @@ class Instructions(msgspec.Struct, frozen=True):
 
 
 def instructions(
-    deployment: Deployment, memory: Memory, workload: Workload, serving: int, sizing: Sizing
+    deployment: Deployment, memory: Memory, workload: Workload, serving: int, sizing: Sizing, hit_share: float
 ) -> Instructions:
     engine, nodes = deployment.engine, math.ceil(deployment.parallelism.gpus / sizing.gpus_per_node)
     advice = [
@@ -37,7 +37,7 @@ def instructions(
         " and the precision, in that order.",
     ]
     command, tool = engine.command(deployment, memory, nodes), engine.benchmark_tool(deployment, memory)
-    return Instructions(command, tool, benchmarks(deployment, memory, workload, serving), advice)
+    return Instructions(command, tool, benchmarks(deployment, memory, workload, serving, hit_share), advice)
 
 
 def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[str]:

@@ -27,7 +27,7 @@ class Need:
     def guess(self) -> float:
         """The replicas that the load and the open conversations need, whatever the latency."""
         rate = (self.workload.design_rate or 0) * self.headroom
-        return max(rate and rate / self.replica.trials.best_capacity(self.workload), self._for_room)
+        return max(rate and rate / self.replica.trials.cold_capacity(self.workload), self._for_room)
 
     def is_hopeless(self, most: int) -> bool:
         """Without simulating anything."""
@@ -96,7 +96,7 @@ class Need:
 
     @property
     def _least(self) -> int:
-        """With chats, a fleet may find more in its caches than one saturated replica does."""
+        """With chats, what the caches save is known only from a run."""
         return max(1, math.ceil(self._for_room if self.workload.has_chats else self.guess))
 
     @property
@@ -112,9 +112,10 @@ class Need:
         return self._for_conversations
 
     def _is_overloaded(self, replicas: int) -> bool:
-        if not (rate := self.workload.design_rate):
+        each, trials = (self.workload.design_rate or 0) * self.headroom / replicas, self.replica.trials
+        if not each or each <= trials.cold_capacity(self.workload):
             return False
-        return rate * self.headroom > replicas * self.replica.trials.capacity(self.workload, replicas, self.headroom)
+        return each > trials.capacity(self.workload, replicas, self.headroom)
 
     def _seems_enough(self, replicas: int) -> bool:
         rates = self._rates if self.workload.burst else self._rates[:1]

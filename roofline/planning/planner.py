@@ -119,7 +119,9 @@ class _Planner:
             fleet=fleet,
             cost=self._cost(replica, fleet, scenarios[0]),
             sweep=_sweep(replica, workload) if self.job.sweep else [],
-            launch=instructions(deployment, memory, workload, best.serving, self.sizing),
+            launch=instructions(
+                deployment, memory, workload, best.serving, self.sizing, binding.forecast.cache_hit_share
+            ),
             problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
             notes=list(dict.fromkeys(self.notes)),
             warnings=list(dict.fromkeys([*self.constants.warnings, *warnings])),

@@ -23,6 +23,7 @@ _DRAW_SIZES = 1, 2, 4  # a verdict that is not clear gets the next draw
 _CLEAR_BY = 3.0  # standard errors
 _SERVED_ALONE = 200
 _BACKLOG = 1.25  # clients, over the requests that can run at once
+_QUEUED_SHARE = 0.05  # of their wait for a reply, which shows that there was a queue
 _LEAST_IDLE_SHARE = 0.05
 
 
@@ -40,7 +41,7 @@ class Trials:
         self._served: dict[tuple[Workload, int, float], Served] = {}
         self._given_up: dict[tuple[Workload, int, float], Clock] = {}
         self.serve_alone = cache(self._serve_alone)
-        self.best_capacity = cache(self._best_capacity)
+        self.cold_capacity = cache(self._cold_capacity)
         self._capacity_with_hits = cache(self._measure_with_hits)
 
     def serve(self, workload: Workload, replicas: int, headroom: float = 1.0) -> Served:
@@ -67,7 +68,7 @@ class Trials:
         """Requests a second that saturate one replica. With chats, that depends on what the fleet finds cached."""
         if workload.has_chats and workload.design_rate:
             return self._capacity_with_hits(workload, replicas, headroom)
-        return self.best_capacity(workload)
+        return self.cold_capacity(workload)
 
     def _add_a_draw(self, workload: Workload, replicas: int, headroom: float, targets: Targets | None = None) -> bool:
         before = self._served.get(key := (workload, replicas, headroom))
@@ -140,9 +141,17 @@ class Trials:
         source = Source(replace(workload, think_time=0), self.max_length, Cell())
         return self._run(source.benchmark_loop(1, workload.turns * math.ceil(_SERVED_ALONE / workload.turns)))
 
-    def _best_capacity(self, workload: Workload) -> float:
+    def _cold_capacity(self, workload: Workload) -> float:
+        """If no chat were ever found in a cache."""
         source = Source(replace(workload, think_time=0, seed=0), self.max_length, Cell())
-        return self._saturate(self._most_running(workload), lambda clients: source.steady_loop(clients, in_step=False))
+
+        def cold(clients: int) -> Traffic:
+            traffic = source.steady_loop(clients, in_step=False)
+            for request in traffic.requests if workload.has_chats else ():
+                request.content, request.has_history = traffic.common, False
+            return traffic
+
+        return self._saturate(self._most_running(workload), cold)
 
     def _measure_with_hits(self, workload: Workload, replicas: int, headroom: float) -> float:
         """Each replica's requests in turn, each again finding what it found."""
@@ -164,9 +173,8 @@ class Trials:
             for place, request in enumerate(traffic.requests[:clients], start=1):
                 request.reply = math.ceil(request.reply * place / clients)
             served = self._run(traffic)
-            totals = served.totals
-            waited = totals.seconds_short_of_pool + totals.seconds_short_of_slots
-            if 2 * waited > totals.busy_seconds - totals.prefill_seconds or clients > self.server.max_sequences:
+            queued = served.statistic("queue_ms", "mean") / served.statistic("latency_ms", "mean")
+            if queued > _QUEUED_SHARE or clients > self.server.max_sequences:
                 return served.requests_per_s
             running *= 2  # they share more blocks than was foreseen
 

@@ -136,7 +136,7 @@ def _decode_leniently(path: Path, number: int, line: str) -> Any:
 
 def _counts(path: Path, cells: Sequence[Any], lines: Sequence[int]) -> NDArray[np.int64]:
     try:
-        counts = np.array(cells, dtype=np.float64).reshape(len(cells))
+        counts = np.fromiter(cells, np.float64)
     except (TypeError, ValueError, OverflowError):
         counts = np.array([_count(cell) for cell in cells])
     for row in np.flatnonzero((counts < 0) | (counts > MAX_TOKENS))[:1]:

@@ -1,48 +1,67 @@
 """What the requests of a log have in common, where it says: by the ids of their blocks, or of their conversations."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .request import TO_THE_END, Content
 
-_ROWS_SAMPLED = 20_000
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-@dataclass(frozen=True)
 class BlockIds:
     """Mooncake's form: an id for each block of a prompt. Equal leading ids are equal tokens."""
 
-    ids: NDArray[np.int64]  # of all rows, end to end
-    starts: NDArray[np.int64]
-    counts: NDArray[np.int64]
-    prompts: NDArray[np.int64]
-    block_size: int
-
-    @classmethod
-    def of(
-        cls, ids: NDArray[np.int64], starts: NDArray[np.int64], counts: NDArray[np.int64], prompts: NDArray[np.int64]
-    ) -> "BlockIds":
-        """A log does not state its block size: it is the power of two that suits the prompts with most ids."""
+    def __init__(
+        self, ids: NDArray[np.int64], starts: NDArray[np.int64], counts: NDArray[np.int64], prompts: NDArray[np.int64]
+    ) -> None:
+        """`ids` are those of all rows, end to end."""
+        self._ids, self._starts, self._counts, self._prompts = ids, starts, counts, prompts
+        # A log does not state its block size: it is the power of two that suits the prompts with most ids.
         fullest = counts >= np.median(counts[counts > 0])
-        size = 2 ** int(np.ceil(np.log2(max(1, np.median(prompts[fullest] / counts[fullest])))))
-        return cls(ids, starts, counts, prompts, size)
+        self.block_size = 2 ** int(np.ceil(np.log2(max(1, np.median(prompts[fullest] / counts[fullest])))))
 
     def content(self, row: int, lap: int) -> Content:
         """A log that is played again brings new text each `lap`."""
-        ids, prompt = self.ids[self.starts[row] :][: self.counts[row]].tolist(), int(self.prompts[row])
-        keys = list(accumulate(ids, lambda before, block: hash((before, block)), initial=lap))
-        return tuple((keys[n], min(n * self.block_size, prompt)) for n in range(1, len(keys)))
+        spans = self._spans
+        own = slice(*spans.first_of_row[row : row + 2])
+        return tuple(
+            ((lap, key), end) for key, end in zip(spans.keys[own].tolist(), spans.ends[own].tolist(), strict=True)
+        )
 
     def reusable_share(self) -> float:
-        seen: set[object] = set()
-        reused, rows = 0, min(len(self.prompts), _ROWS_SAMPLED)
-        for content in (self.content(row, 0) for row in range(rows)):
-            reused += max((end for key, end in content if key in seen), default=0)
-            seen.update(key for key, _ in content)
-        return reused / int(self.prompts[:rows].sum())
+        return self._spans.repeated_tokens / int(self._prompts.sum())
+
+    @cached_property
+    def _spans(self) -> "_Spans":
+        """Blocks that the same requests share make one span, and those that none shares make none."""
+        counts, firsts = self._counts, np.cumsum(self._counts) - self._counts
+        rows = np.repeat(np.arange(len(counts)), counts)
+        places = np.arange(len(rows)) - firsts[rows]
+        mixed = (
+            self._ids[self._starts[rows] + places].view(np.uint64) * _MIXER + places.view(np.uint64) + np.uint64(1)
+        ) * _MIXER
+        mixed ^= mixed >> np.uint64(29)
+        sums = np.cumsum(mixed := mixed * _MIXER)
+        keys = sums - (sums - mixed)[firsts[rows]]  # a hash of each id with all before it in its row
+        _, first_seen, kinds, sharers = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+        sharers, ends = sharers[kinds], np.minimum((places + 1) * self.block_size, self._prompts[rows])
+        is_last = (sharers > 1) & ((sharers != np.roll(sharers, -1)) | (places == counts[rows] - 1))
+        tokens = np.maximum(0, ends - places * self.block_size)
+        repeated = int(tokens.sum() - tokens[first_seen].sum())
+        return _Spans(
+            keys[is_last], ends[is_last], np.searchsorted(rows[is_last], np.arange(len(counts) + 1)), repeated
+        )
+
+
+class _Spans(NamedTuple):
+    keys: NDArray[np.uint64]
+    ends: NDArray[np.int64]
+    first_of_row: NDArray[np.intp]
+    repeated_tokens: int
 
 
 @dataclass(frozen=True)

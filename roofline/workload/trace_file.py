@@ -137,7 +137,7 @@ class _Log:
     def _prefixes(self, prompts: NDArray[np.int64], replies: NDArray[np.int64]) -> BlockIds | Sessions | None:
         if (counts := self.counts.get("blocks")) is not None and counts[self.kept].any():
             starts = np.cumsum(counts) - counts
-            return BlockIds.of(np.frombuffer(self.block_ids, np.int64), starts[self.kept], counts[self.kept], prompts)
+            return BlockIds(np.frombuffer(self.block_ids, np.int64), starts[self.kept], counts[self.kept], prompts)
         if "session" not in self.cells:
             return None
         numbers: dict[str, int] = {}

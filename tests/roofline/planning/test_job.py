@@ -19,7 +19,7 @@ CHOSEN = {"tp": 2, "rate": 3.5, "ttft_ms": 900, "spare": 1, "gpu_hour": 2.0}
 
 def test_every_field_of_a_job_is_an_option_of_the_commands():
     parts = api.Setup, api.Workload, api.Targets, api.Sizing, api.Prices
-    assert {field for part in parts for field in part.__struct_fields__} - OPTIONS.keys() == {"name"}
+    assert {field for part in parts for field in part.__struct_fields__} - OPTIONS.keys() == {"name", "origin"}
     assert OPTIONS.keys() <= plan.options.keys()
     assert OPTIONS.keys() - compare.options.keys() == {"spec", "sweep", "replicas", "api_input", "api_output"}
 

@@ -227,7 +227,20 @@ def test_a_sweep_trades_latency_for_throughput():
 def test_arithmetic_rules_out_only_what_a_simulation_would(gpu, tp, pp, prompt):
     job = api.Job.of("Qwen3-8B", tp=tp, pp=pp, input_len=prompt, output_len=2)
     replica, (workload,) = api.solve(job, gpu).chosen.replica, job.scenarios
-    capacity, tpot = replica.capacity(workload), replica.serve_alone(workload).statistic("tpot_ms", "mean")
+    capacity, tpot = (
+        replica.trials.cold_capacity(workload),
+        replica.trials.serve_alone(workload).statistic("tpot_ms", "mean"),
+    )
     assert not replica.is_swamped(workload, capacity)
     assert replica.is_swamped(workload, 30 * capacity)
     assert [replica.is_too_slow(api.Targets(tpot_ms=share * tpot), workload) for share in (1, 0.4)] == [False, True]
+
+
+@pytest.mark.parametrize(("model", "engine"), [(SMALL, "vllm"), (SMALL, "sglang"), ("Qwen3-30B-A3B", "vllm")])
+@pytest.mark.parametrize(("prompt", "reply"), [(30, 400), (700, 100), (9000, 4)])
+def test_arithmetic_never_rules_out_a_rate_at_which_tpot_is_met(model, engine, prompt, reply):
+    options = {"tp": 1, "pp": 1, "engine": engine, "input_len": prompt, "output_len": reply}
+    rate = 0.9 * api.solve(api.Job.of(model, **options, rate=0.01), "h100-sxm").plan.fleet.replica_capacity
+    job = api.Job.of(model, **options, rate=rate, replicas=1)
+    result, chosen = api.solve(job, "h100-sxm")
+    assert not chosen.replica.is_too_slow(Targets(tpot_ms=result.tpot_ms.p50), job.scenarios[0], rate)

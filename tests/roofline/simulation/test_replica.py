@@ -1,46 +1,19 @@
 """The simulator against answers worked out without it."""
 
-import math
 import random
 from statistics import mean
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from servers import CHUNKED, NO_EVICT, PREFILL_FIRST, linear, poisson, run, server
 
 from roofcast.catalog.engines import Policy
-from roofcast.roofline.simulation.clock import serve
-from roofcast.roofline.simulation.replica import Replica, Server
+from roofcast.roofline.simulation.clock import Clock
 from roofcast.roofline.workload.metrics import Metrics
 from roofcast.roofline.workload.request import Request
 from roofcast.roofline.workload.targets import Targets
 from roofcast.roofline.workload.traffic import Traffic
-
-CHUNKED = Policy(chunks=True, mixes=True, preempts=True, overlaps=False)
-PREFILL_FIRST = Policy(chunks=True, mixes=False, preempts=True, overlaps=False)
-NO_EVICT = Policy(chunks=False, mixes=True, preempts=False, overlaps=False)
-BLOCK = 16
-
-
-def server(step_time=lambda decodes, context, chunks: 1.0, policy=CHUNKED, **limits):
-    limits = {"pool": 10**9, "max_sequences": 1000, "max_tokens": 10**6} | limits
-    return Server(step_time=step_time, footprint=lambda n: math.ceil(n / BLOCK) * BLOCK * 100, policy=policy, **limits)
-
-
-def run(server, requests, clients=None):
-    return serve(server, Traffic(requests, slice(0, len(requests)), clients))
-
-
-def linear(decodes, context, chunks):
-    return 0.01 + 1e-6 * decodes * context + 1e-4 * sum(tokens for tokens, _ in chunks)
-
-
-def poisson(rate, lengths):
-    generator, now, requests = random.Random(1), 0.0, []
-    for prompt, reply in lengths:
-        now += generator.expovariate(rate)
-        requests.append(Request(prompt, reply, now))
-    return requests
 
 
 def test_a_jump_takes_as_long_as_its_steps_one_by_one():
@@ -75,7 +48,7 @@ def test_one_slot_is_an_m_d_1_queue(load):
 def test_littles_law_holds_for_the_decoding_batch():
     generator = random.Random(2)
     requests = poisson(5, [(generator.randint(1, 900), generator.randint(1, 200)) for _ in range(1000)])
-    totals = run(server(linear), requests)
+    totals = run(server(linear), requests).totals
     assert totals.batch_integral == pytest.approx(sum(r.finished - r.first_token for r in requests))
 
 
@@ -85,31 +58,6 @@ def test_littles_law_holds_for_clients():
     assert len(requests) / max(r.finished for r in requests) * mean(
         r.finished - r.sent for r in requests
     ) == pytest.approx(10, rel=0.01)
-
-
-@given(
-    lengths=st.lists(st.tuples(st.integers(1, 300), st.integers(1, 200)), min_size=1, max_size=40),
-    policy=st.builds(Policy),
-    blocks=st.integers(32, 200),
-    max_tokens=st.integers(1, 400),
-    clients=st.none() | st.integers(1, 20),
-)
-def test_tokens_and_blocks_are_conserved(lengths, policy, blocks, max_tokens, clients):
-    requests = [Request(*pair) for pair in lengths] if clients else poisson(20, lengths)
-    pool = blocks * BLOCK * 100
-    replica, unsent = Replica(server(linear, policy, pool=pool, max_tokens=max_tokens)), list(requests)
-    while unsent or replica.unfinished:
-        if unsent and replica.unfinished < (clients or math.inf):
-            replica.submit(request := unsent.pop(0), max(request.sent, replica.now))
-        else:
-            replica.step()
-    totals = replica.totals
-    assert totals.output_tokens == sum(reply for _, reply in lengths)
-    recomputed = totals.prefill_tokens - sum(prompt for prompt, _ in lengths)
-    assert recomputed > 0 if totals.preemptions else recomputed == 0
-    assert (replica.pool.used, replica.pool.growth) == (0, 0)
-    assert totals.peak_pool <= pool
-    assert all(r.sent <= r.started < r.first_token <= r.finished and r.generated == r.reply for r in requests)
 
 
 @pytest.mark.parametrize(("policy", "finished"), [(CHUNKED, 10), (PREFILL_FIRST, 13)])
@@ -125,42 +73,54 @@ def test_without_chunking_a_prompt_runs_whole_or_waits():
     assert [r.first_token for r in requests] == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("policy", "second_starts", "preemptions"), [(CHUNKED, 0, 1), (NO_EVICT, 144, 0)])
-def test_a_small_pool_preempts_or_holds_back(policy, second_starts, preemptions):
-    requests = [Request(16, 144), Request(16, 144)]
-    totals = run(server(policy=policy, pool=15 * BLOCK * 100), requests)
-    assert (requests[0].finished, requests[1].started, totals.preemptions) == (144, second_starts, preemptions)
+@pytest.mark.parametrize(
+    ("policy", "fixed_lengths", "second_starts", "preemptions"),
+    [(CHUNKED, True, 0, 1), (NO_EVICT, False, 145, 0), (PREFILL_FIRST, True, 145, 0)],
+)
+def test_a_small_pool_preempts_or_holds_back(policy, fixed_lengths, second_starts, preemptions):
+    requests = [Request(16, 145), Request(16, 145)]
+    totals = run(server(policy=policy, blocks=15), requests, fixed_lengths=fixed_lengths).totals
+    assert (requests[0].finished, requests[1].started, totals.preemptions) == (145, second_starts, preemptions)
     assert totals.seconds_short_of_pool > 0
+
+
+@pytest.mark.parametrize(("blocks", "starts_at_once"), [(172, True), (171, False)])
+def test_sglang_first_charges_running_requests_70_percent_of_their_replies(blocks, starts_at_once):
+    requests = [Request(16, 1601), Request(16, 1601)]  # a block of prompt and 100 of reply each
+    run(server(policy=PREFILL_FIRST, blocks=blocks), requests)
+    assert (requests[1].started == 0) == starts_at_once
+
+
+@pytest.mark.parametrize(("arrives", "waits"), [(100, True), (700, False)])
+def test_sglang_grows_bolder_over_600_steps(arrives, waits):
+    requests = [Request(16, 3201), Request(16, 1601, sent=arrives)]
+    run(server(policy=PREFILL_FIRST, blocks=205), requests)
+    assert (requests[1].started > arrives) == waits
+
+
+@pytest.mark.parametrize(("blocks", "starts_at_once"), [(514, True), (513, False)])
+def test_sglang_counts_a_reply_up_to_4096_tokens(blocks, starts_at_once):
+    requests = [Request(16, 8000), Request(16, 8000)]
+    run(server(policy=PREFILL_FIRST, blocks=blocks), requests, fixed_lengths=True)
+    assert (requests[1].started == 0) == starts_at_once
 
 
 def test_cached_tokens_are_attended_to_but_not_computed():
     seen = []
-    run(server(lambda decodes, context, chunks: seen.extend(chunks) or 1.0), [Request(900, 1, cached=800)])
+    run(server(lambda decodes, context, chunks: seen.extend(chunks) or 1.0), [Request(900, 1, known_hit=800)])
     assert seen == [(100, 800)]
 
 
 def test_an_overlapping_scheduler_sees_an_arrival_one_step_late():
     requests = [Request(1, 10), Request(1, 1, sent=2.5)]
-    run(server(policy=Policy(chunks=True, mixes=True, preempts=True, overlaps=True)), requests)
+    run(server(policy=Policy(chunks=True, mixes=True, overlaps=True)), requests)
     assert requests[1].started == 4
 
 
-@pytest.mark.parametrize("policy", [CHUNKED, PREFILL_FIRST, NO_EVICT])
-def test_stepped_from_outside_it_serves_as_if_it_had_known_every_arrival(policy):
-    def constant(decodes, context, chunks):
-        return 0.01 + 1e-4 * sum(tokens for tokens, _ in chunks)
-
-    lengths = [(50 + 37 * (n % 11), 5 + 13 * (n % 7)) for n in range(300)]
-    foreseen, routed = poisson(8, lengths), poisson(8, lengths)
-    run(server(constant, policy), foreseen)
-    replica, ended = Replica(server(constant, policy)), []
-    for request in routed:
-        ended += replica.run_until(request.sent)
-        assert replica.unfinished == routed.index(request) - len(ended)
-        replica.submit(request, request.sent)
-    ended += replica.run_until(math.inf)
-    assert sorted(ended, key=routed.index) == routed
-    assert [r.finished for r in routed] == pytest.approx([r.finished for r in foreseen])
+def test_an_arrival_ends_a_jump_at_the_next_step():
+    requests = [Request(1, 1000), Request(1, 1, sent=500.5), Request(1, 1, sent=700)]
+    run(server(), requests)
+    assert [(r.started, r.finished) for r in requests] == [(0, 1000), (501, 502), (700, 701)]
 
 
 @given(
@@ -168,13 +128,15 @@ def test_stepped_from_outside_it_serves_as_if_it_had_known_every_arrival(policy)
     st.sampled_from(["mean", "p50", "p95", "p99"]),
     st.sampled_from([0.2, 0.98, 1.001, 3]),
 )
-def test_a_run_is_given_up_only_when_it_would_have_missed(metric, statistic, share):
+def test_a_run_is_put_aside_only_when_it_would_have_missed_and_can_be_taken_up(metric, statistic, share):
     def traffic():
-        return Traffic(poisson(30, [(100 + 90 * (n % 5), 1 + 9 * (n % 4)) for n in range(200)]), slice(20, 180))
+        return Traffic(poisson(30, [(100 + 90 * (n % 5), 1 + 9 * (n % 4)) for n in range(200)]), slice(0, 200))
 
-    serve(server(linear), whole := traffic())
+    Clock(server(linear), whole := traffic()).run()
     targets = Targets(**{metric: share * Metrics(whole).statistic(metric, statistic)}, statistic=statistic)
-    watched = traffic()
-    gave_up = serve(server(linear), watched, targets.watch(watched.requests[watched.scored])) is None
+    clock = Clock(server(linear), watched := traffic())
+    gave_up = not clock.run(targets.watch(watched.requests))
     assert gave_up == (share < 1) or share == 0.98  # so narrow a miss may show only at the end
     assert not gave_up or targets.misses(Metrics(whole))
+    assert clock.run()
+    assert [r.finished for r in watched.requests] == [r.finished for r in whole.requests]

@@ -8,15 +8,15 @@ import pytest
 from roofcast.catalog.errors import InputError
 from roofcast.roofline.workload import log_formats, trace_file
 from roofcast.roofline.workload.trace_file import read_trace
-from roofcast.roofline.workload.traffic import Source
+from roofcast.roofline.workload.traffic import Cell, Source
 from roofcast.roofline.workload.workload import Workload
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, columns=None, name="log.txt"):
+    def read(text, columns=None, name="log.txt", **how):
         (path := tmp_path / name).write_bytes(text.encode())
-        return read_trace(path, columns)
+        return read_trace(path, columns, **how)
 
     return read
 
@@ -68,12 +68,13 @@ def test_a_gateway_names_its_own_columns(read):
         ("isl,osl\n10,5\n-3,5\n", "line 3: '-3' is not a count"),
         ("isl,osl\n10,many\n", "line 2.*not a number"),
         ("time,isl,osl\n1,10,5\n2,10", "truncated"),
-        ("time,isl,osl\n1,10,5\n,10,5\n", "have no time"),
+        ("time,isl,osl\n1,10,5\n,10,5\n,10,5\n", "have no time"),
         ("time,isl,osl\nsoon,10,5\n", "'soon' is not a time"),
         ("time,isl,osl\n01/02/2024 10:00,10,5\n02/02/2024 10:00,10,5\n", "day first or month first"),
         ('{"isl": 10, "osl": 5}\n{"isl": 10, "o', "line 2: the file is truncated"),
-        ('{"isl": NaN, "osl": 5}\n', "not a count"),
-        ('{"time": NaN, "isl": 10, "osl": 5}\n', "nan is not a time"),
+        ('{"isl": Infinity, "osl": 5}\n', "not a count"),
+        ('{"time": Infinity, "isl": 10, "osl": 5}\n', "inf is not a time"),
+        ('{"isl": 10, "osl": 5, "hash_ids": [[1]]}\n', "list of numbers or strings"),
         ('{"a": 1}\n', "no input column"),
         ('{"isl": 10, "osl": 5}\n[1]\n', "line 2.*JSON object"),
     ],
@@ -108,22 +109,29 @@ def test_a_log_without_times_needs_a_load(read):
         Workload(trace=read("isl,osl\n10,5\n"))
 
 
-@pytest.mark.parametrize(("pool_tokens", "hit"), [(10**6, 1024), (2000, 0)])
-def test_a_repeated_prefix_is_a_hit_until_the_pool_would_have_evicted_it(read, pool_tokens, hit):
-    prompts = [(1100, [1, 2, 3]), (2000, [4, 5, 6, 7]), (1500, [1, 2, 8])]
-    records = [
-        {"timestamp": 1000 * n, "input_length": length, "output_length": 5, "hash_ids": blocks}
-        for n, (length, blocks) in enumerate(prompts)
-    ]
-    traffic = Source(Workload(trace=read(lines(*records))), 1, 4096, pool_tokens).open_loop(1, in_flight=1)
-    assert [request.cached for request in traffic.requests] == [0, 0, hit]
+def shared_tokens(trace, one, other):
+    spans = dict(trace.prefixes.content(one, 0))
+    return max((min(end, spans[key]) for key, end in trace.prefixes.content(other, 0) if key in spans), default=0)
+
+
+def test_only_equal_leading_ids_are_equal_tokens(read):
+    prompts = [(1100, [1, 2, 3]), (2000, [4, 2, 3, 7]), (1500, [1, 2, 8]), (600, [1, 9]), (1100, [1, 2, 3])]
+    trace = read(lines(*({"input_length": n, "output_length": 5, "hash_ids": ids} for n, ids in prompts)))
+    assert [shared_tokens(trace, 0, row) for row in (1, 2, 3, 4)] == [0, 1024, 512, 1100]
+    assert trace.reusable_share == (1024 + 512 + 1100) / 6300
+
+
+def test_a_turn_keeps_as_much_of_its_session_as_its_length_allows(read):
+    trace = read("session_id,isl,osl\na,100,50\nb,500,9\na,160,40\n,700,1\n,800,1\na,170,10\na,30,10\n")
+    assert trace.reusable_share == (150 + 160) / trace.prompts.sum()
+    assert [shared_tokens(trace, *rows) for rows in ((0, 1), (2, 5), (3, 4), (5, 6))] == [0, 160, 0, 0]
 
 
 def test_the_busiest_minute_sets_the_design_rate_and_is_what_is_replayed(read):
     times = [*range(0, 30_000, 10), *(30_000 + n / 10 for n in range(600)), *range(30_100, 60_000, 10)]
     workload = Workload(trace=read("time_s,isl,osl\n" + "".join(f"{time},10,5\n" for time in times)))
     assert workload.design_rate == pytest.approx(10)
-    sent = [request.sent for request in Source(workload, 2, 4096, 10**6).open_loop(5, in_flight=1).requests]
+    sent = [request.sent for request in Source(workload, 4096, Cell(share=0.5)).open_loop(5, in_flight=1).requests]
     assert sum(later - earlier == pytest.approx(0.2) for earlier, later in pairwise(sent)) >= 299
 
 

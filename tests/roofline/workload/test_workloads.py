@@ -1,4 +1,5 @@
 import math
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
@@ -7,12 +8,12 @@ from hypothesis import strategies as st
 
 from roofcast.catalog.errors import InputError
 from roofcast.roofline.workload.scenarios import read_scenarios
-from roofcast.roofline.workload.traffic import Source
+from roofcast.roofline.workload.traffic import Cell, Source
 from roofcast.roofline.workload.workload import Workload
 
 
-def scored(workload, rate=None, max_length=10**6, replicas=1):
-    source = Source(workload, replicas, max_length, pool_tokens=10**6)
+def scored(workload, rate=None, max_length=10**6):
+    source = Source(workload, max_length, Cell())
     traffic = source.open_loop(rate, in_flight=10) if rate else source.closed_loop(workload.clients)
     return traffic.requests[traffic.scored]
 
@@ -61,7 +62,7 @@ def test_peak_growth_and_retries_multiply():
 @given(st.integers(2, 5000))
 def test_no_request_exceeds_the_context(max_length):
     requests = scored(Workload(input_p95=3000, output_p95=900, concurrency=2, requests=50), max_length=max_length)
-    assert all(r.reply >= 1 and r.cached < r.prompt <= max_length - r.reply for r in requests)
+    assert all(r.reply >= 1 and 0 < r.prompt <= max_length - r.reply for r in requests)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,8 @@ def test_no_request_exceeds_the_context(max_length):
         ({"burst": 40}, "--rate"),
         ({"input_len": 700, "input_p95": 500}, "must rise"),
         ({"input_len": 100, "input_p95": 50_000}, "longest 5%"),
+        ({"turns": 3, "cache_hit": 0.5}, "--turns"),
+        ({"turns": 10**6}, "turns must be between"),
         ({"input_len": 100, "shared_prefix": 100}, "part of the prompt"),
     ],
 )
@@ -123,3 +126,27 @@ def test_an_option_that_every_scenario_overrides_is_refused(tmp_path):
     (path := tmp_path / "day.toml").write_text("[quiet]\nrate = 1\n[busy]\nrate = 9\n")
     with pytest.raises(InputError, match=r"Every scenario .* sets rate"):
         read_scenarios(path, {"rate": 100})
+
+
+@pytest.mark.parametrize("load", [{"concurrency": 6}, {"rate": 5}])
+def test_a_chat_s_prompt_is_all_that_came_before_and_its_new_tokens(load):
+    workload = Workload(turns=4, think_time=3, input_len=150, shared_prefix=50, output_len=20, **load)
+    requests = scored(workload, rate=load.get("rate"))
+    counts = Counter(request.prompt for request in requests)
+    assert sorted(counts) == [150, 270, 390, 510]
+    assert np.mean([request.prompt for request in requests]) == pytest.approx(workload.mean_input, rel=0.03)
+    assert workload.longest == 530
+    chats = defaultdict(list)
+    for request in requests:
+        chats[request.content].append(request.prompt)
+    assert all(set(np.diff(prompts)) <= {120} for prompts in chats.values())
+
+
+def test_a_chat_goes_on_after_its_reply_and_about_the_think_time():
+    requests = Source(Workload(turns=5, think_time=10, rate=20), 10**6, Cell(), size=8).open_loop(20, 40).requests
+    chats = defaultdict(list)
+    for request in requests:
+        chats[request.content].append(request.sent)
+    gaps = np.concatenate([np.diff(times) for times in chats.values()])
+    assert gaps.min() >= 40 / 20
+    assert gaps.mean() == pytest.approx(10 + 40 / 20, rel=0.3)
