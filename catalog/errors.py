@@ -14,6 +14,10 @@ class InputError(RoofcastError):
     exit_code = 2
 
 
+class UnsupportedError(InputError):
+    """It makes no sense for one card, though it may for another."""
+
+
 class InfeasibleError(RoofcastError):
     """A true "no": the model does not fit, or the target cannot be met."""
 

@@ -2,13 +2,17 @@
 
 import re
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from .dtypes import MATH_UNIT, Dtype, MathUnit
-from .errors import InputError, did_you_mean
-from .files import MIB, read_data
+from .errors import InputError, UnsupportedError, did_you_mean
+from .files import MIB, read_data, read_toml
+
+Link = Literal["nvlink", "bridge", "pcie3", "pcie4", "pcie5"]
 
 # What the driver keeps from CUDA where no figure was reported: the middle of the cards that have one.
 _USUAL_RESERVE_MIB = 550
@@ -16,6 +20,8 @@ _USUAL_RESERVE_MIB = 550
 _SAME_MEMORY_WITHIN = 0.12
 _PCIE_3_LANE_BANDWIDTH = 0.985e9  # each generation doubles it
 _MEMORY_SLICES = 8  # MIG deals out memory, its bandwidth and the L2 cache together, in eighths or quarters
+_ECC_CAPACITY = 15 / 16
+_ECC_BANDWIDTH = 0.86  # of cloud L40S cards with it on, over others with it off
 MIG = " MIG "  # in a device's name, between the card and the slice
 
 
@@ -35,6 +41,10 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     nvlink_bridge: bool = False  # the link needs an optional bridge, so plans do not count on it
     pcie_generation: int = 4
     pcie_width: int = 16
+    nvlink_gpus: int | None = None  # the most that its bridge joins
+    ecc: bool | None = None  # None where it costs nothing, or cannot be had
+    memory_fraction: float | None = None  # the most that an engine can take, where the host shares the memory
+    note: str | None = None  # what to doubt in these figures
 
     @property
     def has_nvlink(self) -> bool:
@@ -47,11 +57,53 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def link_bandwidth(self) -> float:
-        """Bytes a second, in one direction, to another card of the host."""
-        return self.nvlink_bandwidth / 2 if self.nvlink_bandwidth and self.has_nvlink else self.pcie_bandwidth
+        return self.bandwidth_among(2)
+
+    @property
+    def is_slice(self) -> bool:
+        return MIG in self.name
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether several can serve one replica. CPUs and MIG slices cannot."""
+        return self.compute_capability is not None and not self.is_slice
+
+    @property
+    def share_after_ecc(self) -> float:
+        """Of its bandwidth."""
+        return _ECC_BANDWIDTH if self.ecc else 1.0
+
+    def joins_by_nvlink(self, gpus: int) -> bool:
+        return self.has_nvlink and gpus <= (self.nvlink_gpus or gpus)
+
+    def bandwidth_among(self, gpus: int) -> float:
+        """Bytes a second, in one direction, from one of so many cards of a host to the others."""
+        return (
+            self.nvlink_bandwidth / 2 if self.nvlink_bandwidth and self.joins_by_nvlink(gpus) else self.pcie_bandwidth
+        )
+
+    def installed(self, link: Link | None, ecc: bool | None) -> "Gpu":
+        """As a host has it. A link runs no faster than the card's own, and ECC that costs nothing changes nothing."""
+        gpu = self
+        if link in ("nvlink", "bridge"):
+            if not self.nvlink_bandwidth:
+                raise UnsupportedError(f"{self.name} has no NVLink. Give --link pcie{self.pcie_generation}, or none.")
+            gpu = replace(gpu, nvlink_bridge=False, nvlink_gpus=self.nvlink_gpus or (2 if link == "bridge" else None))
+        elif link:
+            generation = min(int(link[-1]), self.pcie_generation)
+            gpu = replace(gpu, nvlink_bridge=bool(self.nvlink_bandwidth), pcie_generation=generation)
+        if None not in (ecc, self.ecc) and ecc != self.ecc:
+            reserve = _USUAL_RESERVE_MIB * MIB
+            total = (self.memory_bytes + reserve) * (_ECC_CAPACITY if ecc else 1 / _ECC_CAPACITY)
+            gpu = replace(gpu, ecc=ecc, memory_bytes=round(total - reserve))
+        return gpu
 
     def is_native(self, dtype: Dtype) -> bool:
         return MATH_UNIT[dtype] in self.peaks
+
+    def dequantises(self, dtype: Dtype) -> bool:
+        """Whether weights of `dtype` are widened to 16 bits inside the kernel."""
+        return dtype == "int4" or not (dtype == "fp32" or self.is_native(dtype))
 
     def peak(self, dtype: Dtype) -> float:
         """FLOP/s on `dtype`. Without a unit for it the card computes at 16 bits, or for FP32 in TF32 at half that."""
@@ -60,7 +112,31 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 
 @cache
 def load_gpus() -> dict[str, Gpu]:
-    return {gpu_id: _from_sheet(gpu_id, sheet) for gpu_id, sheet in read_data("gpus.toml").items()}
+    sheets = {gpu_id: msgspec.convert(sheet, _Sheet) for gpu_id, sheet in read_data("gpus.toml").items()}
+    cards = {gpu_id: sheet.gpu(gpu_id) for gpu_id, sheet in sheets.items()}
+    slices = (
+        replace(_slice(cards[gpu_id], profile, sm_count, mib * MIB), id=f"{gpu_id}-mig-{profile}")
+        for gpu_id, sheet in sheets.items()
+        for profile, (sm_count, mib) in sheet.mig.items()
+    )
+    return cards | {each.id: each for each in slices}
+
+
+def read_gpu(path: Path) -> Gpu:
+    """A card that the user describes with the catalog's keys. `like` names one whose figures fill in the rest."""
+    own = {key.casefold().replace("-", "_"): value for key, value in read_toml(path).items()}
+    like = find_gpu(str(own.pop("like"))) if "like" in own else None
+    inherited = read_data("gpus.toml").get(like.id, {}) if like else {}
+    kept = {key: value for key, value in inherited.items() if key not in ("nvml_names", "marketing_gb", "mig")}
+    for key in own.keys() - set(_Sheet.__struct_fields__):
+        raise InputError(f"{path}: there is no key {key!r}.{did_you_mean(key, _Sheet.__struct_fields__)}")
+    if isinstance(capability := own.get("compute_capability"), float | str):
+        own["compute_capability"] = str(capability).split(".")
+    try:
+        sheet = msgspec.convert(kept | {"name": path.stem} | own, _Sheet, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} does not describe a card: {error}. docs/profiles.md has an example.") from error
+    return sheet.gpu(f"{slug(path.stem)}.toml")
 
 
 def lookup_gpu(name: str) -> Gpu | None:
@@ -76,7 +152,11 @@ def find_gpu(name: str) -> Gpu:
 
 def suggest_gpus(name: str) -> str:
     """A clause that offers the variants of a family such as `h100`, or else the nearest spelling."""
-    variants = [gpu_id for gpu_id in load_gpus() if f"-{slug(name)}-" in f"-{gpu_id}-"]
+    variants = [
+        gpu_id for gpu_id, gpu in load_gpus().items() if f"-{slug(name)}-" in f"-{gpu_id}-" and not gpu.is_slice
+    ]
+    if "-mig" in slug(name):
+        return " For a MIG slice that is not listed, run `roofcast probe` on it, or describe it in a TOML file."
     return f" Did you mean {' or '.join(map(repr, variants))}?" if variants else did_you_mean(name, load_gpus())
 
 
@@ -94,18 +174,21 @@ def match_slice(name: str, sm_count: int | None, memory_bytes: int | None) -> Gp
     card = lookup_gpu(card_name)
     if not (is_slice and card and card.sm_count and sm_count and memory_bytes):
         return None
+    return replace(_slice(card, profile, sm_count, memory_bytes), id=slug(name), names=(name,))
+
+
+def _slice(card: Gpu, profile: str, sm_count: int, memory_bytes: int) -> Gpu:
     memory_share = max(round(_MEMORY_SLICES * memory_bytes / card.memory_bytes), 1) / _MEMORY_SLICES
-    return msgspec.structs.replace(
+    return replace(
         card,
-        id=slug(name),
         name=f"{card.name}{MIG}{profile}",
-        names=(name,),
+        names=tuple(f"{name}{MIG}{profile}" for name in card.names),
         sm_count=sm_count,
         l2_bytes=int(memory_share * (card.l2_bytes or 0)),
         marketing_gb=round(memory_share * card.marketing_gb),
         memory_bytes=memory_bytes,
         bandwidth=memory_share * card.bandwidth,
-        peaks={unit: rate * sm_count / card.sm_count for unit, rate in card.peaks.items()},
+        peaks={unit: rate * sm_count / (card.sm_count or sm_count) for unit, rate in card.peaks.items()},
         tdp_w=None,
         nvlink_bandwidth=None,
     )
@@ -121,21 +204,55 @@ def _spellings() -> dict[str, Gpu]:
     return {slug(name): gpu for gpu in load_gpus().values() for name in (gpu.id, gpu.name, *gpu.names)}
 
 
-def _from_sheet(gpu_id: str, sheet: dict[str, Any]) -> Gpu:
-    return Gpu(
-        id=gpu_id,
-        name=sheet["name"],
-        names=tuple(sheet["nvml_names"]),
-        compute_capability=tuple(sheet["compute_capability"]),
-        sm_count=sheet["sm_count"],
-        l2_bytes=sheet["l2_mib"] * MIB,
-        marketing_gb=sheet["marketing_gb"],
-        memory_bytes=(sheet["memory_mib"] - sheet.get("reserved_mib", _USUAL_RESERVE_MIB)) * MIB,
-        bandwidth=sheet["bandwidth_gbps"] * 1e9,
-        peaks={unit: rate * 1e12 for unit, rate in sheet["tflops"].items()},
-        tdp_w=sheet["tdp_w"],
-        nvlink_bandwidth=sheet["nvlink_gbps"] * 1e9 if "nvlink_gbps" in sheet else None,
-        nvlink_bridge=sheet.get("nvlink_bridge", False),
-        pcie_generation=sheet["pcie"][0],
-        pcie_width=sheet["pcie"][1],
-    )
+def _within(least: float, most: float) -> msgspec.Meta:
+    return msgspec.Meta(ge=least, le=most)
+
+
+class _Sheet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """An entry of gpus.toml, which explains the keys. The bounds catch a figure in the wrong unit."""
+
+    name: str
+    compute_capability: tuple[Annotated[int, _within(5, 99)], Annotated[int, _within(0, 9)]]
+    memory_mib: Annotated[int, _within(1024, 2**24)]
+    bandwidth_gbps: Annotated[float, _within(20, 100_000)]
+    tflops: dict[MathUnit, Annotated[float, _within(1, 1_000_000)]]
+    nvml_names: tuple[str, ...] = ()
+    sm_count: Annotated[int, _within(1, 10_000)] | None = None
+    l2_mib: Annotated[int, _within(1, 10_000)] | None = None
+    marketing_gb: int | None = None
+    reserved_mib: Annotated[int, _within(0, 1000)] = _USUAL_RESERVE_MIB
+    memory_fraction: Annotated[float, _within(0.1, 1)] | None = None
+    ecc: bool | None = None
+    tdp_w: Annotated[float, _within(5, 10_000)] | None = None
+    nvlink_gbps: Annotated[float, _within(10, 100_000)] | None = None
+    bridge_gpus: Annotated[int, _within(2, 8)] | None = None
+    pcie: tuple[Annotated[int, _within(1, 8)], Annotated[int, _within(1, 32)]] = (4, 16)
+    mig: dict[str, tuple[int, int]] = {}
+    note: str | None = None
+
+    def __post_init__(self) -> None:
+        if "bf16" not in self.tflops:
+            raise ValueError("`tflops` needs `bf16`, the dense 16-bit peak")
+
+    def gpu(self, gpu_id: str) -> Gpu:
+        return Gpu(
+            id=gpu_id,
+            name=self.name,
+            names=self.nvml_names,
+            compute_capability=self.compute_capability,
+            sm_count=self.sm_count,
+            l2_bytes=self.l2_mib and self.l2_mib * MIB,
+            marketing_gb=self.marketing_gb or round(self.memory_mib / 1024),
+            memory_bytes=(self.memory_mib - self.reserved_mib) * MIB,
+            bandwidth=self.bandwidth_gbps * 1e9,
+            peaks={unit: rate * 1e12 for unit, rate in self.tflops.items()},
+            tdp_w=self.tdp_w,
+            nvlink_bandwidth=self.nvlink_gbps and self.nvlink_gbps * 1e9,
+            nvlink_bridge=bool(self.bridge_gpus),
+            nvlink_gpus=self.bridge_gpus,
+            pcie_generation=self.pcie[0],
+            pcie_width=self.pcie[1],
+            ecc=self.ecc,
+            memory_fraction=self.memory_fraction,
+            note=self.note,
+        )

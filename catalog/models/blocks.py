@@ -150,6 +150,7 @@ class Experts(_Block, frozen=True):
     ffn: Size
     gated: bool = True
     bias: bool = False
+    biased: bool = False  # picked by a sigmoid and a balancing bias, not by a softmax
     latent: Size | None = None  # the experts' input width, where it is projected down from the hidden size
     ranks: Size = 1  # GPUs that they are spread over, under expert parallelism
 

@@ -107,6 +107,8 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
     head_format: WeightFormat | None = None
     kv_dtype: KvDtype | None = None  # declared by the checkpoint
     checkpoint_bytes: int | None = None  # what an engine loads, counted from the real tensors
+    remote_code: bool = False  # its config names code in the checkpoint, which engines run only if told to
+    mtp_layers: Count = 0  # for multi-token prediction, which an engine loads only to speculate
     estimated: str | None = None  # why the architecture is a guess
 
     @cached_property

@@ -26,7 +26,8 @@ def describe(name: str, config: Config) -> Model:
         text = {**recipe["nested_defaults"], **text}
     model = build(name, model_type or _class_of(config), recipe, text)
     towers, tower_doubt = _towers(config, model_type, model.hidden)
-    return replace(model, towers=towers, estimated=family_doubt or model.estimated or tower_doubt)
+    doubt = family_doubt or model.estimated or tower_doubt
+    return replace(model, towers=towers, remote_code="auto_map" in config, estimated=doubt)
 
 
 def build(name: str, family: str, recipe: Recipe, config: Config) -> Model:

@@ -7,7 +7,7 @@ from ...roofline.options import File, Flag, Seconds, Text
 from .command import Positional
 
 MODEL_HELP = "A catalog name, a Hub id, a folder, a config.json or a size (70b)."
-GPU_HELP = "A catalog id, an NVML name, a stored profile's name or a profile file."
+GPU_HELP = "A catalog id, an NVML name, a stored profile's name, a profile file, or a datasheet in TOML."
 
 ModelName = Annotated[str, Positional(metavar="MODEL", help=MODEL_HELP)]
 DeviceName = Annotated[str | None, Text("--device", metavar="cuda:N|cpu", help="By default, the first GPU.")]

@@ -1,9 +1,9 @@
 """What stands in for a timing that nobody made: a kindred kernel, or the nearest measured card."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain, product
-from math import log2
+from math import inf, log2
 
 from msgspec.structs import replace
 
@@ -16,6 +16,9 @@ from .surface import Law
 _RATE_WITH_POWER = 2 / 3  # an exponent: voltage falls with the clock, so rate falls more slowly than power
 _UNCAPPED_SHARE = 0.9  # what the best bursts in the shipped profiles reach
 _HALF_RATE = 0.55  # of the donor's peak for each SM, with room for a higher clock
+# A PCIe table describes its host as much as its card. This one's share of the link's rate agrees with published serving
+# on L4 and L40S hosts; that of the L40S's own table is a fifth of it beyond two cards.
+_USUAL_PCIE_HOST = "rtx-pro-6000-server"
 _WEIGHTED = ("gemm", "moe")
 _DECODING = ("decode_attention", "mla_decode")
 _PLAIN: tuple[Dtype, ...] = ("bf16", "fp16", "fp32")
@@ -45,27 +48,58 @@ def equivalents(name: str, dtype: Dtype) -> tuple[Dtype, ...]:
 def stand_ins(name: str, dtype: Dtype, gpu: Gpu, own: Sequence[Evidence]) -> Iterator[tuple[Evidence, str, Dtype]]:
     """Where to look, best first, for an operation that the card's own profiles lack."""
     alike = equivalents(name, dtype) + _KINDRED_DTYPES.get(dtype, ())
-    if name in _WEIGHTED and dtype not in _PLAIN and not gpu.is_native(dtype):
-        alike = ("int4",)  # as there, the kernel dequantises the weights
+    dequantises = name in _WEIGHTED and gpu.dequantises(dtype)
+    if dequantises:
+        alike = (dtype, "int4")
     elif name in _WEIGHTED and dtype == "int8":
         alike = ("fp8",)  # the only INT8 timings on offer are of a torch kernel that engines do not run
     if any(evidence.profile.device.kind == "cpu" for evidence in own):
         alike += _PLAIN  # any timing of a CPU tells more about it than a GPU's does
     for operation, dtypes in product((name, *_KINDRED_OPERATIONS.get(name, ())), (alike, _PLAIN)):
-        for evidence in chain(own, map(shipped_evidence, donors(gpu, over_links=name == "all_reduce"))):
-            yield from ((evidence, operation, other) for other in dtypes)
+        for evidence in chain(own, map(shipped_evidence, donors(gpu))):
+            unlike = [dtype] if dequantises and not evidence.gpu.dequantises(dtype) else []
+            yield from ((evidence, operation, other) for other in dtypes if other not in unlike)
 
 
-def donors(gpu: Gpu, over_links: bool = False) -> list[str]:
-    """The other measured cards, nearest first: by architecture, then by bandwidth."""
+def donors(gpu: Gpu) -> list[str]:
+    """The other measured cards: the nearest, then those that it borrows from, so that like cards stay alike."""
+    first = load_gpus()[gpu.id if gpu.id in shipped_ids() else min(shipped_ids(), key=partial(_distance, gpu))]
+    return sorted(set(shipped_ids()) - {gpu.id}, key=partial(_distance, first))
 
-    def distance(gpu_id: str) -> tuple[bool, float]:
-        donor = load_gpus()[gpu_id]
-        architecture = abs(_generation(gpu) - _generation(donor)) if gpu.compute_capability else 0
-        unlike_link = over_links and donor.has_nvlink != gpu.has_nvlink
-        return unlike_link, architecture + abs(log2(gpu.bandwidth / donor.bandwidth)) / 2
 
-    return sorted(set(shipped_ids()) - {gpu.id}, key=distance)
+def lesser_cards(gpu: Gpu) -> list[Gpu]:
+    """The best of the catalog's cards that `gpu` matches in every rate, among those that share each one's timings."""
+    lesser = [other for other in load_gpus().values() if other.id != gpu.id and _matches(gpu, other)]
+    origins = {other.id: other.id if other.id in shipped_ids() else donors(other)[0] for other in lesser}
+    best: list[Gpu] = []
+    for other in sorted(lesser, key=lambda other: (-other.bandwidth, -other.peaks["bf16"], -(other.tdp_w or inf))):
+        if not any(origins[kept.id] == origins[other.id] and _matches(kept, other) for kept in best):
+            best.append(other)
+    return best
+
+
+def _matches(gpu: Gpu, other: Gpu) -> bool:
+    return (
+        gpu.bandwidth * gpu.share_after_ecc >= other.bandwidth * other.share_after_ecc
+        and gpu.peaks["bf16"] >= other.peaks["bf16"]
+        and (gpu.tdp_w or inf) >= (other.tdp_w or 0)
+    )
+
+
+def link_donor(gpu: Gpu, gpus: int) -> Evidence:
+    """Whose collectives stand for those of so many cards that nobody probed together."""
+    if not gpu.joins_by_nvlink(gpus):
+        return shipped_evidence(_USUAL_PCIE_HOST)
+    linked = (gpu_id for gpu_id in (gpu.id, *donors(gpu)) if gpu_id in shipped_ids() and load_gpus()[gpu_id].has_nvlink)
+    return shipped_evidence(next(linked))
+
+
+def _distance(gpu: Gpu, donor_id: str) -> float:
+    """By architecture, then by kind of memory and its bandwidth."""
+    donor = load_gpus()[donor_id]
+    architecture = abs(_generation(gpu) - _generation(donor)) if gpu.compute_capability else 0
+    other_memory = (gpu.ecc is None) != (donor.ecc is None)
+    return architecture + (other_memory + abs(log2(gpu.bandwidth / donor.bandwidth))) / 2
 
 
 def comparable_peaks(gpu: Gpu, own: Sequence[Evidence], donor: Evidence) -> Gpu:
@@ -73,17 +107,22 @@ def comparable_peaks(gpu: Gpu, own: Sequence[Evidence], donor: Evidence) -> Gpu:
 
     BF16 matmuls are the yardstick: whatever holds those back on this card holds back a borrowed kernel too.
     """
-    measured = next(filter(None, map(_matmul_law, own)), None)
-    nearest = donor if measured else shipped_evidence(donors(gpu)[0])
-    ours, theirs = measured or _matmul_law(nearest), _matmul_law(donor)
+    measured = next(filter(_matmul_law, own), None)
+    nearest = measured or shipped_evidence(donors(gpu)[0])
+    ours, theirs = _matmul_law(nearest), _matmul_law(donor)
     if not (ours and theirs):
         return gpu
     share = 1 / ours.compute_stretch if measured else _share_of_peak(gpu, nearest.gpu, 1 / ours.compute_stretch)
     return replace(
         gpu,
-        bandwidth=gpu.bandwidth * theirs.memory_stretch / ours.memory_stretch,
+        bandwidth=with_ecc(gpu, nearest.gpu).bandwidth * theirs.memory_stretch / ours.memory_stretch,
         peaks={unit: rate * share * theirs.compute_stretch for unit, rate in gpu.peaks.items()},
     )
+
+
+def with_ecc(gpu: Gpu, measured: Gpu) -> Gpu:
+    """Peaks that allow for ECC being in another mode than where the timings were made."""
+    return replace(gpu, bandwidth=gpu.bandwidth * gpu.share_after_ecc / measured.share_after_ecc)
 
 
 def _matmul_law(evidence: Evidence) -> Law | None:

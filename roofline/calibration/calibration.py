@@ -2,23 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import product
 from operator import sub
 from typing import Literal
+
+from msgspec.structs import replace
 
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError
 from ...catalog.gpus import Gpu
-from ..operations import Gemm, Operation, is_cache_hit
+from ..operations import Collective, Gemm, Moe, Operation, is_cache_hit
 from ..profiles.datasheet import datasheet_of, hardware_of, ideal_seconds, ideal_times
 from ..profiles.profile import Profile
 from ..profiles.store import shipped_ids
-from .borrowing import comparable_peaks, equivalents, shipped_evidence, stand_ins
+from .borrowing import comparable_peaks, equivalents, lesser_cards, link_donor, shipped_evidence, stand_ins, with_ecc
 from .evidence import Evidence, FittedSurface, source_of_rows
 
 Provenance = Literal["probed", "published", "borrowed", "spec"]
 
 _REMEMBERED_OPERATIONS = 2**16
+_MOST_OF_PIN_RATE = 0.95  # that a kernel is believed to reach unless it was probed: refresh takes the rest
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,15 @@ class Calibration:
             )
         self.gpu = gpu
         self.spec = spec
-        self.warnings = [] if spec else list(warnings)
+        self.warnings = ([] if spec else list(warnings)) + ([f"Of {gpu.name}, {gpu.note}."] if gpu.note else [])
         self.has_datasheet = not profiles or datasheet_of(profiles[0].device) is not None
         self._label = label
         self._profiles = profiles
         self.evidence = [Evidence(profile) for profile in profiles]
         if self.has_datasheet and gpu.id in shipped_ids():
             self.evidence.append(shipped_evidence(gpu.id))
-        self._bases: dict[tuple[type, Dtype], _Basis | None] = {}
+        self._bases: dict[tuple[type, Dtype, bool], _Basis | None] = {}
+        self._installed: dict[str, Calibration] = {}
         self.seconds = lru_cache(_REMEMBERED_OPERATIONS)(self._seconds)
         self._busy = lru_cache(_REMEMBERED_OPERATIONS)(self._shares_of_peak)
 
@@ -72,6 +77,15 @@ class Calibration:
     def datasheet(self) -> "Calibration":
         """The same card at its peaks."""
         return self if self.spec else Calibration(self.gpu, self._profiles, spec=True)
+
+    def of(self, gpu: Gpu) -> "Calibration":
+        """The same timings for this card as it is installed, with another link or ECC mode."""
+        if gpu == self.gpu:
+            return self
+        if (key := repr(gpu)) not in self._installed:
+            self._installed[key] = other = Calibration(gpu, self._profiles, spec=self.spec, label=self._label)
+            other.warnings, other.evidence = self.warnings, self.evidence
+        return self._installed[key]
 
     @property
     def profile(self) -> Profile | None:
@@ -107,6 +121,11 @@ class Calibration:
         basis = self._basis(op)
         return basis.origin if basis else "spec"
 
+    def provider_of(self, op: Operation) -> str:
+        """The kernel that most of the timings behind `seconds(op)` are of."""
+        basis = self._basis(op)
+        return basis.fit.provider if basis else ""
+
     def includes_cast(self, op: Gemm) -> bool:
         """Whether `seconds(op)` already pays for quantising the activations."""
         basis = self._basis(op)
@@ -124,28 +143,69 @@ class Calibration:
         return [time / self.seconds(op) for time in ideal_times(op, self.gpu)]
 
     def _seconds(self, op: Operation) -> float:
+        """Tables of experts that are dequantised hold one model's shapes, and stretch badly to another's.
+
+        That kernel is the same on every card, so unless it was probed, it is no slower here than on a lesser one.
+        """
+        seconds = self._estimate(op)
+        if isinstance(op, Moe) and self.gpu.dequantises(op.dtype) and self.source_of(op) in ("published", "borrowed"):
+            return min([seconds, *(other._estimate(op) for other in self._lesser if other.gpu.dequantises(op.dtype))])
+        return seconds
+
+    @cached_property
+    def _lesser(self) -> list["Calibration"]:
+        return [] if self._profiles else [Calibration(gpu) for gpu in lesser_cards(self.gpu)]
+
+    def _estimate(self, op: Operation) -> float:
         basis = self._basis(op)
         if basis is None:
             return ideal_seconds(op, self.gpu)
         seconds = basis.fit.surface.seconds(op, basis.peaks)
         if op.flops and not self.has_datasheet:  # its peaks are the best that it ever did
             return max(seconds, ideal_seconds(op, self.gpu))
-        return op.traffic / self.gpu.bandwidth if is_cache_hit(op, seconds, self.gpu.bandwidth) else seconds
+        most = self.gpu.bandwidth * (1 if basis.source == "probed" else _MOST_OF_PIN_RATE)
+        return op.traffic / most if is_cache_hit(op, seconds, most) else seconds
 
     def _basis(self, op: Operation) -> _Basis | None:
-        key = type(op), op.dtype
+        key = type(op), op.dtype, isinstance(op, Collective) and self.gpu.joins_by_nvlink(op.gpus)
         if key not in self._bases:
             kind = op.name, op.dtype
-            self._bases[key] = None if self.spec else self._measured(*kind) or self._borrowed(*kind)
+            if self.spec:
+                self._bases[key] = None
+            elif isinstance(op, Collective):
+                self._bases[key] = self._over_links(op)
+            else:
+                self._bases[key] = self._measured(*kind) or self._borrowed(*kind)
         return self._bases[key]
 
+    def _over_links(self, op: Collective) -> _Basis:
+        """The user's own timings stand for their host, and the others for any host with that kind of link."""
+        donor, link = link_donor(self.gpu, op.gpus), self.gpu.bandwidth_among(op.gpus)
+        own = [*self.evidence[: len(self._profiles)], *([donor] if donor in self.evidence else [])]
+        alike = [evidence for evidence in own if evidence.gpu.bandwidth_among(op.gpus) == link]
+        # A ring's all-gather or all-to-all moves its bytes as each half of an all-reduce does.
+        for evidence, name in product((*alike, donor), (op.name, "all_reduce")):
+            if fit := next(filter(None, (evidence.fit(name, dtype) for dtype in equivalents(name, op.dtype))), None):
+                if evidence in alike and name == op.name:
+                    return _Basis(fit, self.gpu, fit.source, self._origin(evidence, fit))
+                return _Basis(fit, self.gpu, "borrowed", f"borrowed from {evidence.gpu.name}")
+        raise AssertionError("every shipped profile times an all-reduce")
+
+    def _origin(self, evidence: Evidence, fit: FittedSurface) -> str:
+        rank = self.evidence.index(evidence)
+        fallback = "an earlier probe" if rank < len(self._profiles) else "the shipped profile"
+        return f"taken from {fallback}" if rank else fit.source
+
     def _measured(self, name: str, dtype: Dtype) -> _Basis | None:
-        for rank, evidence in enumerate(self.evidence):
+        for evidence in self.evidence:
             for equivalent in equivalents(name, dtype):
                 if fit := evidence.fit(name, equivalent):
-                    fallback = "an earlier probe" if rank < len(self._profiles) else "the shipped profile"
-                    return _Basis(fit, evidence.gpu, fit.source, f"taken from {fallback}" if rank else fit.source)
+                    return _Basis(fit, self._as_installed(evidence.gpu), fit.source, self._origin(evidence, fit))
         return None
+
+    def _as_installed(self, measured: Gpu) -> Gpu:
+        installed = replace(measured, ecc=self.gpu.ecc, pcie_generation=self.gpu.pcie_generation)
+        return with_ecc(installed, measured)
 
     def _borrowed(self, name: str, dtype: Dtype) -> _Basis | None:
         for evidence, other_name, other_dtype in stand_ins(name, dtype, self.gpu, self.evidence):
@@ -154,7 +214,7 @@ class Calibration:
                 lender = [] if own else [evidence.gpu.name]
                 if other_name != name or other_dtype not in equivalents(name, dtype):
                     lender += [other_dtype, other_name.replace("_", " ")]
-                peaks = self.gpu if own else comparable_peaks(self.gpu, self.evidence, evidence)
+                peaks = with_ecc(self.gpu, evidence.gpu) if own else comparable_peaks(self.gpu, self.evidence, evidence)
                 return _Basis(fit, peaks, "borrowed", f"borrowed from {' '.join(lender)}")
         return None
 

@@ -9,7 +9,7 @@ from typing import get_args
 from ...catalog.gpus import Gpu
 from ..operations import (
     ACTIVATION_BYTES,
-    AllReduce,
+    Collective,
     DecodeAttention,
     Elementwise,
     Gemm,
@@ -52,7 +52,7 @@ def coordinates(op: Operation) -> tuple[Shape, float]:
         case Moe():
             sparsity = op.experts / op.top_k
             return (log2(op.hidden) / 3, log2(op.expert_ffn) / 3, log2(sparsity) / 3), log2(op.tokens / sparsity)
-        case AllReduce():
+        case Collective():
             return (log2(op.gpus),), log2(op.bytes)
         case Elementwise():
             return _KERNEL_SHAPES[op.kernel], log2(op.bytes)

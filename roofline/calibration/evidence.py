@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import mode
 
 from msgspec.structs import replace
 
@@ -22,6 +23,7 @@ _HEAD_START = 2.5e-6  # the constant lead over Humming, on an H100, of a W4A16 t
 class FittedSurface:
     surface: Surface
     source: Source
+    provider: str  # of most of its timings
     includes_cast: bool  # an engine's linear layer was timed whole, with the quantising of its input
 
 
@@ -68,7 +70,10 @@ class Evidence:
 
     def _fitted(self, rows: Rows) -> FittedSurface:
         by_engines = sum(traits_of(row.impl).whole_layer for row in rows)
-        return FittedSurface(Surface(rows, self.gpu), source_of_rows(rows), includes_cast=2 * by_engines > len(rows))
+        usual = mode(row.impl for row in rows)
+        return FittedSurface(
+            Surface(rows, self.gpu), source_of_rows(rows), usual, includes_cast=2 * by_engines > len(rows)
+        )
 
     def _without_cache_hits(self, rows: Rows) -> list[Measurement]:
         """A provider that exceeded pin bandwidth left its operands in L2, so its other small timings are suspect."""

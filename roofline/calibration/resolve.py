@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import is_file
-from ...catalog.gpus import Gpu, lookup_gpu, slug, suggest_gpus
+from ...catalog.gpus import Gpu, lookup_gpu, read_gpu, slug, suggest_gpus
 from ..profiles.datasheet import hardware_of
 from ..profiles.profile import Device, Profile
 from ..profiles.store import load_profile, search_store, shipped_profile, store_folder, stored_profiles
@@ -22,7 +22,7 @@ class _Found:
 
 
 def calibrate(gpu: str, spec: bool = False) -> Calibration:
-    """Calibrate a catalog id, an NVML name, a stored profile's name or a profile file.
+    """Calibrate a catalog id, an NVML name, a stored profile's name, a profile file or a card described in TOML.
 
     For a card the order is: the user's newest complete profile of it, the shipped one, the nearest measured card's.
     """
@@ -71,6 +71,8 @@ def _state_of_files(name: str) -> tuple[object, ...]:
 
 
 def _find(name: str) -> tuple[Gpu, _Found]:
+    if name.casefold().endswith(".toml"):
+        return read_gpu(Path(name)), _Found()
     card = None if name.startswith((".", "/")) else lookup_gpu(name)
     path = None if card else _profile_file(name)
     found = _Found({path.stem: load_profile(path)}) if path else _search(card, name)

@@ -11,7 +11,7 @@ from ..calibration import Calibration, Provenance, calibrate, can_plan, find_pro
 from ..calibration.evidence import Evidence, source_of_rows
 from ..profiles.datasheet import hardware_of
 from ..profiles.profile import Device, Profile
-from .summary import Figure, summarize, summarize_card
+from .summary import Figure, as_planned, summarize, summarize_card
 
 _READERS = ("read", "decode_attention", "thin_matmul")
 
@@ -22,6 +22,7 @@ class Card:
     gpu: Gpu
     profile: Profile | None  # None where everything is borrowed
     calibration: Calibration | None  # None for a profile too thin to plan from
+    reader: str | None = None  # the figure that stands for its bandwidth, if not the fastest
 
     @classmethod
     def named(cls, gpu: str) -> "Card":
@@ -72,7 +73,16 @@ class Card:
             else figure
             for figure in (summarize_card(self.calibration) if self.calibration else own)
         ]
-        return {figure.key: figure for figure in (*_bandwidth(figures), *figures)}
+        if calibration := self.calibration:
+            figures = [as_planned(figure, calibration) for figure in figures]
+        readers = [figure for figure in figures if figure.key == self.reader] or figures
+        return {figure.key: figure for figure in (*_bandwidth(readers), *figures)}
+
+
+def common_reader(cards: Sequence[Card]) -> str | None:
+    """A plain read is faster than any real kernel, so it stands for bandwidth only if every card was timed on one."""
+    reads = (card.figures.get("read") for card in cards)
+    return None if all(read and read.source != "borrowed" for read in reads) else "thin_matmul.bf16"
 
 
 def _bandwidth(figures: Sequence[Figure]) -> list[Figure]:

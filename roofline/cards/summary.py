@@ -107,6 +107,19 @@ def summarize_card(calibration: Calibration) -> list[Figure]:
     return figures
 
 
+def as_planned(figure: Figure, calibration: Calibration) -> Figure:
+    """The rate that plans use, on one shape for every card. Profiles differ in their largest shapes and kernels."""
+    headline = next(each for each in _headlines() if each.key == figure.key)
+    op, profile = headline.typical, calibration.profile
+    if not (op.flops or isinstance(op, AllReduce)) or (profile and profile.device.kind == "cpu"):
+        return figure
+    if calibration.source_of(op) == "borrowed":
+        return _inferred(headline, calibration)
+    measured = headline.value(op, calibration.seconds(op))
+    burst = figure.burst if figure.burst and figure.burst > measured else None
+    return msgspec.structs.replace(figure, measured=measured, burst=burst, provider=calibration.provider_of(op))
+
+
 def matmul_efficiency(calibration: Calibration) -> list[dict[str, Any]]:
     """What plans use for square weights, for each dtype, by rows."""
     curves = []

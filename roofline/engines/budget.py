@@ -100,7 +100,9 @@ def _step_limits(deployment: Deployment) -> tuple[int, int]:
 def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     model, gpu, engine, length = deployment.model, deployment.gpu, deployment.engine, deployment.max_model_len
     tokens, sequences = _step_limits(deployment)
-    fraction = deployment.setup.memory_fraction or engine.default_fraction(deployment, tokens)
+    fraction = deployment.setup.memory_fraction or min(
+        engine.default_fraction(deployment, tokens), gpu.memory_fraction or 1
+    )
     kv_dtype = model.cache_dtype(deployment.setup.kv_dtype)
     claims = claims_on(gpu, model, stage, deployment.parallelism, engine.sheet, tokens=tokens, sequences=sequences)
     room = round(engine.pool_bytes(fraction, gpu.memory_bytes, claims))

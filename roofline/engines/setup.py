@@ -1,12 +1,13 @@
 """How the user asks for an engine to be run, and one replica as it would then be launched."""
 
-from typing import Annotated, get_args
+from typing import Annotated, Literal, get_args
 
 import msgspec
 
 from ...catalog.dtypes import SPELLINGS, Dtype
 from ...catalog.engines import engine_names, find_sheet
-from ...catalog.gpus import Gpu
+from ...catalog.errors import UnsupportedError
+from ...catalog.gpus import Gpu, Link
 from ...catalog.models import KvDtype, Model
 from ..options import Amount, Choice, Count, Flag, Gibibytes, Options, Text
 from ..parallel.parallelism import ONE_GPU, Parallelism, parallelisms
@@ -81,6 +82,23 @@ class Setup(Options, frozen=True, kw_only=True):
         int | None, _tokens("--max-num-batched-tokens", "--chunked-prefill-size", help="Most tokens in a step.")
     ] = None
 
+    link: Annotated[
+        Link | None,
+        Choice(
+            "--link",
+            among=get_args(Link),
+            help="Between a host's cards; by default NVLink if built in, else the card's PCIe.",
+        ),
+    ] = None
+    ecc: Annotated[
+        Literal["on", "off"] | None,
+        Choice(
+            "--ecc",
+            among=("on", "off"),
+            spellings={"true": "on", "false": "off"},
+            help="It costs GDDR6 cards memory and bandwidth; by default, as probed or as the card ships.",
+        ),
+    ] = None
     kv_offload: Annotated[
         float,
         Gibibytes(
@@ -96,9 +114,16 @@ class Setup(Options, frozen=True, kw_only=True):
     def parallelisms(self, model: Model, widest_tp: int) -> list[Parallelism]:
         return parallelisms(model, widest_tp, self.tp, self.pp, self.expert_parallel)
 
+    def install(self, gpu: Gpu) -> Gpu:
+        if gpu.is_slice and self.parallelism.gpus > 1:
+            raise UnsupportedError(
+                "MIG slices have no link between them, so a replica is one slice: leave out --tp and --pp."
+            )
+        return gpu.installed(self.link, None if self.ecc is None else self.ecc == "on")
+
     def deploy(self, model: Model, gpu: Gpu, longest_request: int) -> "Deployment":
         length = self.max_model_len or round_length(min(longest_request, model.max_context or longest_request), model)
-        return Deployment(model, gpu, self, length, self.parallelism)
+        return Deployment(model, self.install(gpu), self, length, self.parallelism)
 
 
 class Deployment(msgspec.Struct, frozen=True):

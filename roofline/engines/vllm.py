@@ -35,7 +35,7 @@ class Vllm(Engine):
             "--pipeline-parallel-size": beyond_one(parallelism.pp),
             "--enable-expert-parallel": parallelism.expert_parallel,
             **self._precision_flags(deployment, memory, {"fp8": "fp8", **PLAIN_DTYPES}),
-            "--gpu-memory-utilization": deployment.setup.memory_fraction if takes_all else memory.memory_fraction,
+            "--gpu-memory-utilization": None if takes_all and memory.memory_fraction == 1 else memory.memory_fraction,
             "--max-model-len": deployment.max_model_len,
             "--max-num-seqs": memory.max_num_seqs,
             "--max-num-batched-tokens": memory.max_num_batched_tokens,
@@ -45,7 +45,7 @@ class Vllm(Engine):
         return command_line(["vllm", "serve", as_argument(deployment.model.name)], flags)
 
     def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
-        if self.since(*_TAKES_ALL_MEMORY_SINCE) and memory.memory_fraction < 1:
+        if self.since(*_TAKES_ALL_MEMORY_SINCE) and memory.memory_fraction < (deployment.gpu.memory_fraction or 1):
             yield "This vLLM sizes its pool safely by itself: a memory fraction below 1 only wastes KV space."
 
 

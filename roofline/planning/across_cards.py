@@ -11,12 +11,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...catalog.errors import InfeasibleError, InputError, did_you_mean
+from ...catalog.errors import InfeasibleError, InputError, UnsupportedError, did_you_mean
 from ...catalog.files import is_file
 from ...catalog.gpus import lookup_gpu, slug
 from ...catalog.models import load_model
 from ..calibration import Calibration
-from ..cards.card import Card
+from ..cards.card import Card, common_reader
 from ..cards.compare import Comparison, compare
 from ..engines.setup import Deployment
 from .answer import Plan
@@ -78,6 +78,8 @@ def compare_cards(
         raise InputError(f"That is {len(gpus):,} cards, and a comparison holds from 1 to at most {MOST_CARDS}.")
     counts, names = zip(*map(count_and_name, gpus), strict=True)
     by_name = _told_apart({name: Card.named(name) for name in names})
+    reader = common_reader(list(by_name.values()))
+    by_name = {name: changed(card, reader=reader) for name, card in by_name.items()}
     hourly = (prices or (job.prices if job else Prices())).for_cards(len(gpus))
     offers = [Offer(by_name[name], count, price) for name, count, price in zip(names, counts, hourly, strict=True)]
     if job is None and any(counts):
@@ -95,13 +97,14 @@ def outcome_of(job: Job, offer: Offer) -> Outcome:
     if (calibration := offer.card.calibration) is None:
         return Outcome(offer, None, ["Its profile is too thin to plan from. Probe it without --only."])
     job, longest = replace(job, prices=Prices(gpu_hour=offer.price)), max(each.longest for each in job.scenarios)
-    deployments = [
-        job.setup.deploy(load_model(job.model, weights), calibration.gpu, longest) for weights in job.precisions
-    ]
-    fits_on = _fewest_gpus(deployments, job.sizing.gpus_per_node)
+    fits_on = None
     try:
+        deployments = [
+            job.setup.deploy(load_model(job.model, each), calibration.gpu, longest) for each in job.precisions
+        ]
+        fits_on = _fewest_gpus(deployments, job.sizing.gpus_per_node)
         solution = solve(_on_exactly(job, offer, deployments[0], calibration) if offer.count else job, calibration)
-    except InfeasibleError as refusal:
+    except (InfeasibleError, UnsupportedError) as refusal:
         return Outcome(offer, None, [str(refusal)], fits_on)
     return Outcome(offer, solution, solution.plan.problems, fits_on)
 

@@ -57,7 +57,7 @@ def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[st
 def _about_the_layout(deployment: Deployment, nodes: int) -> Iterator[str]:
     if nodes > 1:
         yield f"A replica spans {nodes} machines: {deployment.engine.across_nodes}."
-    if deployment.parallelism.tp > 1 and not deployment.gpu.has_nvlink:
+    if deployment.parallelism.tp > 1 and not deployment.gpu.joins_by_nvlink(deployment.parallelism.tp):
         yield "With no NVLink, every layer's all-reduce crosses PCIe: weigh --pp, or replicas of one GPU."
 
 

@@ -14,7 +14,7 @@ _MOST_STAGES_OF_A_COUNT = 8
 
 def smallest_layout(deployment: Deployment) -> Deployment:
     """The smallest TP within one host that holds a request of `max_model_len`. Or else InfeasibleError."""
-    allowed = deployment.setup.parallelisms(deployment.model, GPUS_PER_HOST)
+    allowed = deployment.setup.parallelisms(deployment.model, GPUS_PER_HOST if deployment.gpu.has_peers else 1)
     layouts = [deployment.under(way) for way in allowed if way.pp == deployment.parallelism.pp]
     require_fit(layout := next(filter(fits, layouts), layouts[-1]))
     return layout
@@ -28,7 +28,7 @@ def smallest_layout_for_nodes(deployment: Deployment, gpus_per_node: int) -> Dep
 
 def layouts_to_search(deployment: Deployment, gpus_per_node: int) -> list[Deployment]:
     """Each TP with the fewest pipeline stages that fit, and a few more. Only the widest TP may outgrow a node."""
-    if deployment.gpu.compute_capability is None:  # a CPU has no peers
+    if not deployment.gpu.has_peers:
         return [smallest_layout(deployment)]
     allowed = deployment.setup.parallelisms(deployment.model, gpus_per_node)
     depths = _NVLINK_DEPTHS if deployment.gpu.has_nvlink else _PCIE_DEPTHS
@@ -44,7 +44,7 @@ def layouts_to_search(deployment: Deployment, gpus_per_node: int) -> list[Deploy
 def ways_to_use_all(deployment: Deployment, count: int, gpus_per_node: int) -> list[Parallelism]:
     """Those whose replicas take exactly `count` cards between them, the smallest first."""
     deepest = deployment.setup.pp or _MOST_STAGES_OF_A_COUNT
-    largest = count if deployment.gpu.compute_capability else 1
+    largest = count if deployment.gpu.has_peers else 1
     allowed = deployment.setup.parallelisms(deployment.model, gpus_per_node)
     even = (way for way in allowed if count % way.gpus == 0 and way.gpus <= largest and way.pp <= deepest)
     return sorted(even, key=lambda way: way.gpus)

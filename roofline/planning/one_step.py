@@ -19,6 +19,7 @@ def time_step(
 ) -> dict[str, Any]:
     """What `step --json` prints. `context` is the tokens that each sequence has cached, or has in its prompt."""
     setup = setup or Setup()
+    calibration = calibration.of(setup.install(calibration.gpu))
     stepper = StepTimer(load_model(model, setup.weights), calibration, setup.parallelism, setup.kv_dtype)
     work = Batch(batch, context) if phase == "decode" else Batch(chunks=(Chunk(context, count=batch),))
     costs = stepper.breakdown(work)

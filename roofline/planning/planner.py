@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from ...catalog.errors import InfeasibleError, InputError
+from ...catalog.errors import InfeasibleError, InputError, UnsupportedError
 from ...catalog.models import Model, load_model
 from ..calibration import Calibration, calibrate
 from ..calibration.resolve import newest_profile_name
@@ -161,7 +161,7 @@ class _Planner:
             for model in self.models:
                 try:
                     candidates += [Candidate(replica, card, price) for replica in self._replicas(model, timings)]
-                except InfeasibleError as refusal:
+                except (InfeasibleError, UnsupportedError) as refusal:
                     refusals.append(refusal)
         if not candidates:
             raise InfeasibleError(f"None of these fits. For one: {refusals[-1]}") if refusals[1:] else refusals[0]

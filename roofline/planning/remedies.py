@@ -33,7 +33,7 @@ def require_fit(deployment: Deployment) -> Memory:
 
 def remedies(deployment: Deployment) -> Iterator[str]:
     """Each is tried before it is offered."""
-    if layout := _fewest_gpus(deployment):
+    if deployment.gpu.has_peers and (layout := _fewest_gpus(deployment)):
         pipeline = f" --pp {layout.pp}" if layout.pp > 1 or deployment.parallelism.pp > 1 else ""
         yield f"more GPUs (--tp {layout.tp}{pipeline})"
     if precision := _highest_precision(deployment):

@@ -34,7 +34,7 @@ class ReplicaModel:
         self, deployment: Deployment, calibration: Calibration, overheads: Overheads, router: RouterName = "least-busy"
     ) -> None:
         self.deployment = deployment
-        self.calibration = calibration
+        self.calibration = calibration = calibration.of(deployment.gpu)
         self.overheads = Overheads() if calibration.spec else overheads
         self.memory = budget(deployment)
         self.gpus = deployment.parallelism.gpus

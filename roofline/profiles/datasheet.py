@@ -29,7 +29,7 @@ STREAMS = (Read, Write, Copy, Triad)
 def ideal_times(op: Operation, gpu: Gpu) -> tuple[float, float]:
     """Seconds to move the operation's bytes, and seconds to do its arithmetic."""
     if isinstance(op, Collective):
-        return op.link_bytes / gpu.link_bandwidth, 0.0
+        return op.link_bytes / gpu.bandwidth_among(op.gpus), 0.0
     if isinstance(op, PeerCopy):
         return op.bytes / gpu.link_bandwidth, 0.0
     if isinstance(op, HostToDevice | DeviceToHost):
@@ -58,6 +58,7 @@ def hardware_of(profile: Profile) -> Gpu:
     """
     device = profile.device
     if sheet := datasheet_of(device):
+        sheet = sheet.installed(link=None, ecc=device.ecc)
         return replace(sheet, memory_bytes=device.memory_bytes or sheet.memory_bytes)
     pins = device.pin_bandwidth or float("inf")
     rows = [row for row in profile.measurements if not is_cache_hit(row.op, row.seconds, pins)]

@@ -114,8 +114,12 @@ class StepTimer:
                 second_hand[origin][_kind(cost.op)] = None
         caveats = [f"Efficiency is {origin} for {', '.join(kinds)}." for origin, kinds in second_hand.items()]
         links = {cost.source for cost in costs if cost.name == "all-reduce"}
-        if links - {"probed", "spec"} and not gpu.has_nvlink:
-            caveats.append("All-reduce over PCIe was timed on another host, and depends heavily on its topology.")
+        if links - {"probed", "spec"} and not gpu.joins_by_nvlink(self.tp):
+            bridge = " With NVLink bridges, give --link bridge." * (self.tp <= (gpu.nvlink_gpus or 0))
+            caveats.append(
+                f"All-reduce is timed as on a well-wired PCIe {gpu.pcie_generation} host. Beyond two cards, some hosts"
+                f" take five times as long: probe yours.{bridge}"
+            )
         if self.model.weights != "fp32" and not gpu.is_native(self.model.weights):
             caveats.append(f"{gpu.name} keeps {self.model.weights} weights small but computes on them at 16 bits.")
         if self.tp > GPUS_PER_HOST:
