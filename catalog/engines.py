@@ -57,6 +57,32 @@ class EngineSheet(msgspec.Struct, frozen=True, kw_only=True):
     lowest_tier_cards: tuple[str, ...] = ()
     copies_shared_expert_of: tuple[str, ...] = ()  # families whose shared expert it copies once for each GPU
     memory_fraction: float | None = None  # None: the engine works it out
+    pcie_collectives_gib: float = 0.3  # with no NVLink to map buffers over
+    graph_tokens: int = 0  # the most in a step with a prompt that is still replayed from CUDA graphs
+    state_in_blocks: bool = False  # recurrent state is kept in the pool's own blocks
+    state_share: float = 0  # or else this share of the pool is set apart for it,
+    state_slots: int = 1  # of which each running request takes so many slots
+    window_share: float = 0  # the tokens that windowed layers get, over those of full ones; 0 where it is not fixed
+    window_shares: dict[str, float] = {}  # for families that differ
+    counts_steps_in_flight: bool = False  # when it checks that windowed layers have room for one request
+    expert_multiples: tuple[int, int] = (1, 1)  # to which MXFP4 experts' width and hidden size are padded
+    least_capability: dict[str, tuple[int, int]] = {}  # by the precision of the weights
+    refuses_fp16: tuple[str, ...] = ()  # families
+    sparse_attention_on: tuple[int, ...] | None = None  # major compute capabilities; None where that is not known
+    flashinfer_for_experts_on: tuple[int, int] | None = None  # a compute capability where its default garbles them
+    benchmark_module: str = ""
+    features: dict[str, str] = {}  # the release that brought each, or "never". Any other, it has always had
+
+    def has(self, feature: str) -> bool:
+        first = self.features.get(feature, "0")
+        return first != "never" and self.version.release >= Version(first).release
+
+    def arrival_of(self, feature: str) -> str:
+        """A sentence, for one that it lacks."""
+        first = self.features[feature]
+        return (
+            "Choose another --engine." if first == "never" else f"That came in {first}: give a later --engine-version."
+        )
 
     @property
     def version_warning(self) -> str | None:

@@ -20,6 +20,7 @@ _USUAL_RESERVE_MIB = 550
 _SAME_MEMORY_WITHIN = 0.12
 _PCIE_3_LANE_BANDWIDTH = 0.985e9  # each generation doubles it
 _MEMORY_SLICES = 8  # MIG deals out memory, its bandwidth and the L2 cache together, in eighths or quarters
+_FIRST_WITH_BF16 = (8, 0)
 _ECC_CAPACITY = 15 / 16
 _ECC_BANDWIDTH = 0.86  # of cloud L40S cards with it on, over others with it off
 MIG = " MIG "  # in a device's name, between the card and the slice
@@ -62,6 +63,10 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_slice(self) -> bool:
         return MIG in self.name
+
+    @property
+    def has_bf16(self) -> bool:
+        return not self.compute_capability or self.compute_capability >= _FIRST_WITH_BF16
 
     @property
     def has_peers(self) -> bool:

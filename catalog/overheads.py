@@ -25,6 +25,16 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True):
     prefill_factor: Factor = 1.0
     moe_prefill_factor: Factor = 1.0
     routing_skew: Amount = 0.7
+    delay_ms: Amount = 0.0
+    pcie_us: Amount = 0.0
+    routing_us: Amount = 0.0
+    routing_launch_us: Amount = 0.0
+    launch_overlap_share: Factor = 1.0
+    pipeline_bubble: Amount = 0.0
+    attention_prefill_factor: Factor = 1.0
+    experts_factor: Factor = 1.0
+    int4_experts_factor: Factor = 1.0
+    scan_factor: Factor = 1.0
 
 
 class ErrorRange(msgspec.Struct, frozen=True):

@@ -49,7 +49,7 @@ def _show_gpus(gpus: list[Entry]) -> None:
             f"{gpu['memory_bytes'] / GIB:.1f}",
             figure(gpu["bandwidth"] / 1e9),
             *(figure(gpu["peaks"][unit] / 1e12) if unit in gpu["peaks"] else "" for unit in ("bf16", "fp8", "fp4")),
-            f"{gpu['tdp_w']:,.0f}",
+            f"{gpu['tdp_w']:,.0f}" if gpu["tdp_w"] else "",
         ]
         for gpu in gpus
     ]

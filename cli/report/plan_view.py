@@ -114,6 +114,7 @@ def _memory(plan: Plan) -> Section:
         "Activations": memory.activation_bytes,
         "Runtime": memory.runtime_bytes,
         "KV pool": memory.kv_pool_bytes,
+        **({"Recurrent state": memory.state_pool_bytes} if memory.state_pool_bytes else {}),
         "Left free": memory.unused_bytes,
         "Total": memory.total_bytes,
     }

@@ -13,7 +13,7 @@ from ..profiles.store import shipped_ids, shipped_profile
 from .evidence import Evidence
 from .surface import Law
 
-_RATE_WITH_POWER = 2 / 3  # an exponent: voltage falls with the clock, so rate falls more slowly than power
+_CLOCK_WITH_POWER = 1 / 3  # an exponent: voltage falls with the clock, so power falls with its cube
 _UNCAPPED_SHARE = 0.9  # what the best bursts in the shipped profiles reach
 _HALF_RATE = 0.55  # of the donor's peak for each SM, with room for a higher clock
 # A PCIe table describes its host as much as its card. This one's share of the link's rate agrees with published serving
@@ -133,13 +133,13 @@ def _matmul_law(evidence: Evidence) -> Law | None:
 def _share_of_peak(gpu: Gpu, donor: Gpu, donor_share: float) -> float:
     """How much of its peak an unmeasured card sustains, given that power limits large matmuls.
 
-    Less than the donor's share if it has fewer watts; more if its tensor cores run at half rate and so need fewer.
+    Less than the donor's share if it has fewer watts for each FLOP; more if its tensor cores run at half rate and so need fewer.
     """
     if not (gpu.tdp_w and donor.tdp_w and gpu.sm_count and donor.sm_count):
         return donor_share
     peak_ratio = gpu.peaks["bf16"] / donor.peaks["bf16"]
     half_rate = peak_ratio < _HALF_RATE * gpu.sm_count / donor.sm_count
-    powered: float = donor_share / peak_ratio * (gpu.tdp_w / donor.tdp_w) ** _RATE_WITH_POWER
+    powered: float = donor_share * (gpu.tdp_w / donor.tdp_w / peak_ratio) ** _CLOCK_WITH_POWER
     return min(powered, _UNCAPPED_SHARE if half_rate else donor_share)
 
 

@@ -22,7 +22,7 @@ class Card:
     gpu: Gpu
     profile: Profile | None  # None where everything is borrowed
     calibration: Calibration | None  # None for a profile too thin to plan from
-    reader: str | None = None  # the figure that stands for its bandwidth, if not the fastest
+    reader: str | None = None  # the figure that stands for its bandwidth, if not a plain read
 
     @classmethod
     def named(cls, gpu: str) -> "Card":
@@ -75,7 +75,8 @@ class Card:
         ]
         if calibration := self.calibration:
             figures = [as_planned(figure, calibration) for figure in figures]
-        readers = [figure for figure in figures if figure.key == self.reader] or figures
+        reader = self.reader or "read"
+        readers = [f for f in figures if f.key == reader and (self.reader or f.source != "borrowed")] or figures
         return {figure.key: figure for figure in (*_bandwidth(readers), *figures)}
 
 

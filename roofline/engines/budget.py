@@ -6,12 +6,14 @@ from math import ceil, inf
 import msgspec
 
 from ...catalog.dtypes import Dtype
-from ...catalog.errors import InputError
+from ...catalog.errors import InfeasibleError, InputError
 from ...catalog.files import GIB
 from ..memory.claims import claims_on
-from ..memory.paging import Paging, paging
+from ..memory.paging import Paging
 from ..parallel.sharding import Stage, cut_group, shard
+from .pools import lay_out
 from .setup import Deployment
+from .support import check_support
 
 _COMFORTABLE_CARD_OVER_WEIGHTS = 1.3
 
@@ -24,9 +26,11 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     activation_bytes: int
     runtime_bytes: int  # CUDA context, graphs, library and NCCL buffers
     kv_pool_bytes: int
+    state_pool_bytes: int = 0  # where the engine sets a part aside for recurrent state
     unused_bytes: int
     kv_pool_tokens: int  # in requests of the longest length, which matters where there are windows or state
-    shortfall_bytes: int  # what the pool lacks to hold one request of the longest length
+    longest_bytes: int = 0  # what one request of the longest length needs, for the engine to start
+    shortfall_bytes: int  # what the pool lacks of that
     kv_dtype: Dtype
     memory_fraction: float
     max_num_seqs: int
@@ -52,21 +56,28 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
         """Of `tokens` each, prompt and reply together. A request always has at least its last token to itself."""
         shared_prefix = min(shared_prefix, tokens - 1)
         room = max(0, self.kv_pool_bytes - self.prefix_bytes(shared_prefix))
-        return room // self.sequence_bytes(tokens, shared_prefix)
+        count = room // self.sequence_bytes(tokens, shared_prefix)
+        return min(count, self.max_num_seqs) if self.state_pool_bytes else count
 
 
 def budget(deployment: Deployment) -> Memory:
     """A model that does not fit is no error here: see `Memory.fits`."""
     _check(deployment)
+    check_support(deployment)
     stages = shard(deployment.model, deployment.parallelism)
     budgets = [_stage_budget(deployment, stage) for stage in dict.fromkeys(stages)]
     caching = [memory for memory in budgets if memory.sequence_bytes(1) or not memory.fits]
     tightest = min(caching, key=lambda memory: (-memory.shortfall_bytes, memory.kv_pool_tokens))
+    tightest = msgspec.structs.replace(tightest, max_num_seqs=min(memory.max_num_seqs for memory in budgets))
     return msgspec.structs.replace(tightest, warnings=tuple(_warnings(deployment, tightest)))
 
 
 def fits(deployment: Deployment) -> bool:
-    return budget(deployment).fits
+    """And starts."""
+    try:
+        return budget(deployment).fits
+    except InfeasibleError:
+        return False
 
 
 def _check(deployment: Deployment) -> None:
@@ -106,17 +117,31 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     kv_dtype = model.cache_dtype(deployment.setup.kv_dtype)
     claims = claims_on(gpu, model, stage, deployment.parallelism, engine.sheet, tokens=tokens, sequences=sequences)
     room = round(engine.pool_bytes(fraction, gpu.memory_bytes, claims))
-    pool, pages = max(0, room), paging(stage, kv_dtype, engine.sheet.block_size)
-    longest = pages.sequence_bytes(length)
+    pool = lay_out(deployment, stage, kv_dtype, max(0, room), tokens)
+    pages, shortfall = pool.paging, max(0, pool.longest - pool.bytes - min(0, room))
+    if pool.most_running == 0:
+        shortfall = max(shortfall, 1)
+    if not shortfall and pool.startable and (deployment.setup.max_num_seqs or 0) > pool.startable:
+        raise InfeasibleError(
+            f"{engine.title} will not start with --max-num-seqs {sequences:,}: each needs a block for its recurrent"
+            f" state, and the pool has {pool.startable:,}. Give at most {pool.most_running:,}, or leave it out."
+        )
+    if pool.most_running and not (pool.startable and deployment.setup.max_num_seqs):
+        sequences = min(sequences, pool.most_running)
     return Memory(
         total_bytes=gpu.memory_bytes,
         weight_bytes=claims.weights,
         activation_bytes=claims.activations,
         runtime_bytes=claims.runtime,
-        kv_pool_bytes=pool,
-        unused_bytes=max(0, gpu.memory_bytes - claims.total - pool),
-        kv_pool_tokens=pool * ceil(length / pages.block_size) // max(1, longest) * pages.block_size,
-        shortfall_bytes=max(0, longest - room),
+        kv_pool_bytes=pool.bytes,
+        state_pool_bytes=pool.state_bytes,
+        unused_bytes=max(0, gpu.memory_bytes - claims.total - max(0, room)),
+        kv_pool_tokens=pool.bytes
+        * ceil(length / pages.block_size)
+        // max(1, pages.sequence_bytes(length))
+        * pages.block_size,
+        shortfall_bytes=shortfall,
+        longest_bytes=pool.longest,
         kv_dtype=kv_dtype,
         memory_fraction=fraction,
         max_num_seqs=sequences,
@@ -128,7 +153,8 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
 def _warnings(deployment: Deployment, memory: Memory) -> Iterator[str]:
     if not memory.fits:
         return
-    claimed = memory.weight_bytes + memory.activation_bytes + memory.runtime_bytes + memory.kv_pool_bytes
+    claimed = memory.weight_bytes + memory.activation_bytes + memory.runtime_bytes
+    claimed += memory.kv_pool_bytes + memory.state_pool_bytes
     if (excess := claimed - memory.total_bytes) > 0:
         yield (
             f"A memory fraction of {memory.memory_fraction:g} leaves {excess / GIB:.1f} GiB too little for activations "

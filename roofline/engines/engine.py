@@ -15,13 +15,10 @@ if TYPE_CHECKING:
 
 PLAIN_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
-_FIRST_WITH_BF16 = (8, 0)
-
 
 class Engine(ABC):
     """One version of one engine. `sheet` holds its defaults, its scheduling policy and its overheads."""
 
-    across_nodes: str  # how to start a replica that spans machines
     port = 8000
     router = "vllm-router"  # the command that starts one
     converts_at_load = True  # it casts an unquantised checkpoint, or quantises it to FP8
@@ -30,6 +27,11 @@ class Engine(ABC):
     def __init__(self, sheet: EngineSheet) -> None:
         self.sheet = sheet
         self.name, self.title, self.version = sheet.name, sheet.title, sheet.version
+
+    @property
+    @abstractmethod
+    def across_nodes(self) -> str:
+        """How to start a replica that spans machines."""
 
     @abstractmethod
     def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
@@ -64,10 +66,13 @@ class Engine(ABC):
             "memory_fraction": setup.memory_fraction,
             "max_num_seqs": setup.max_num_seqs,
             "max_num_batched_tokens": setup.max_num_batched_tokens,
+            "link": setup.link,
+            "ecc": setup.ecc,
             "kv_offload": round(setup.kv_offload, 2),
         }
         flags = {
             "--model": as_argument(model.name),
+            "--trust-remote-code": model.remote_code,
             "--port": self.port if self.port != Engine.port else None,
             "--dataset-name": dataset,
             "--ignore-eos": True,
@@ -83,16 +88,20 @@ class Engine(ABC):
             self.converts_at_load and model.converted_from in PLAIN_DTYPES and model.weights in ("fp8", *PLAIN_DTYPES)
         )
 
-    def since(self, *release: int) -> bool:
-        return self.version.release >= release
+    def has(self, feature: str) -> bool:
+        return self.sheet.has(feature)
+
+    def graph_tokens(self, deployment: "Deployment", memory: "Memory") -> int:
+        return self.sheet.graph_tokens
 
     def _precision_flags(self, deployment: "Deployment", memory: "Memory", kv_spellings: Mapping[str, str]) -> Flags:
         """As vLLM names them. A quantised checkpoint is detected, and a cache follows the model unless told."""
         model, converts = deployment.model, self.makes_weights(deployment)
         dtype = PLAIN_DTYPES.get(model.weights) if converts else None
-        if model.dtype == "bf16" and (deployment.gpu.compute_capability or _FIRST_WITH_BF16) < _FIRST_WITH_BF16:
+        if model.dtype == "bf16" and deployment.runs_in_fp16:
             dtype = PLAIN_DTYPES["fp16"]
         return {
+            "--trust-remote-code": model.remote_code,
             "--dtype": dtype,
             "--quantization": "fp8" if converts and model.weights == "fp8" else None,
             "--kv-cache-dtype": kv_spellings.get(memory.kv_dtype)

@@ -139,6 +139,10 @@ class Deployment(msgspec.Struct, frozen=True):
     def engine(self) -> Engine:
         return find_engine(self.setup.engine, self.setup.engine_version)
 
+    @property
+    def runs_in_fp16(self) -> bool:
+        return self.model.weights == "fp16" or (self.model.weights != "fp32" and not self.gpu.has_bf16)
+
     def under(self, parallelism: Parallelism) -> "Deployment":
         return msgspec.structs.replace(self, parallelism=parallelism)
 

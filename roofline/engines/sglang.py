@@ -10,8 +10,9 @@ from .engine import Engine
 from .setup import Deployment
 from .shell import as_argument, beyond_one, command_line
 
-_RENAMED_FLAGS_IN = (1, 0)
-_WORKSTATION_BLACKWELL = (12, 0)
+_REFUSE_FLASHINFER = ("gpt_oss", "llama4", "gemma4", "olmo", "exaone")  # families, by how their names begin
+_USUAL_TOWER_PARAMS = 12 * 24 * 1024**2  # in the layers of the encoder that it measures others by
+_LATENT_GRAPH_TOKENS = 2048
 _LARGER_GRAPHS_FROM_TP = 4
 _LEAST_FRACTION = 0.001
 # The reserve that it leaves by default, in MiB: a base, and so much for each of these.
@@ -36,7 +37,17 @@ class Sglang(Engine):
             _LATENT_PREFILL_GRAPHS if deployment.model.has_latent_attention else _A_PREFILL_GRAPH * tier.prefill_graphs
         )
         reserve = max(_BASE + _A_STEP_TOKEN * step_tokens + _A_GPU * parallelism.gpus + graphs, tier.least_reserve_mib)
-        return max(_LEAST_FRACTION, round(1 - reserve * MIB / deployment.gpu.memory_bytes, 3))
+        fraction = 1 - reserve * MIB / deployment.gpu.memory_bytes
+        if towers := deployment.model.towers:
+            fraction *= 0.95 * min(max(1.1 - 0.1 * towers[0].split_params / _USUAL_TOWER_PARAMS, 0.8), 1.05)
+        return max(_LEAST_FRACTION, round(fraction, 3))
+
+    def graph_tokens(self, deployment: Deployment, memory: Memory) -> int:
+        return (
+            min(self.sheet.graph_tokens, _LATENT_GRAPH_TOKENS)
+            if deployment.model.has_latent_attention
+            else self.sheet.graph_tokens
+        )
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
         parallelism = deployment.parallelism
@@ -46,25 +57,26 @@ class Sglang(Engine):
             "--tp-size": parallelism.tp,
             "--pp-size": beyond_one(parallelism.pp),
             "--ep-size": parallelism.tp if parallelism.expert_parallel else None,
+            "--enable-ep-moe": parallelism.expert_parallel and not self.has("ep_size_alone"),
             **self._precision_flags(deployment, memory, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
             "--mem-fraction-static": memory.memory_fraction,
             "--context-length": deployment.max_model_len,
             "--max-running-requests": deployment.setup.max_num_seqs,
             "--chunked-prefill-size": memory.max_num_batched_tokens,
             **({"--enable-hierarchical-cache": True, "--hicache-size": host_gb} if host_gb else {}),
-            "--attention-backend": "flashinfer"
-            if deployment.gpu.compute_capability == _WORKSTATION_BLACKWELL
-            else None,
+            "--attention-backend": "flashinfer" if self._needs_flashinfer(deployment) else None,
             **({"--nnodes": nodes, "--node-rank": 0, "--dist-init-addr": "HEAD:20000"} if nodes > 1 else {}),
         }
         return command_line(["python", "-m", "sglang.launch_server"], flags)
 
     def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
         yield "SGLang's memory fraction covers weights and KV pool only. Do not copy vLLM's into it."
-        if deployment.gpu.compute_capability == _WORKSTATION_BLACKWELL:
-            yield "Keep FlashInfer: on this architecture, Triton attention is reported to garble MoE models."
+        if self._needs_flashinfer(deployment):
+            yield "Keep FlashInfer: in this version and on this card, Triton attention is reported to garble MoE models."
+        if memory.state_pool_bytes:
+            yield f"Recurrent state holds the batch to {memory.max_num_seqs:,}. --mamba-full-memory-ratio moves that split."
         if (tp := deployment.parallelism.tp) > 1 and deployment.model.has_latent_attention:
-            flag = f"--attn-dp-size {tp}" if self.since(*_RENAMED_FLAGS_IN) else f"--enable-dp-attention --dp-size {tp}"
+            flag = f"--attn-dp-size {tp}" if self.has("attn_dp_size") else f"--enable-dp-attention --dp-size {tp}"
             yield f"Every GPU holds the whole latent cache. `{flag}` spreads it, which is not modelled here."
 
     def benchmark_tool(self, deployment: Deployment, memory: Memory) -> str:
@@ -74,7 +86,11 @@ class Sglang(Engine):
             "--random-range-ratio": 1,
             "--output-file": "results.jsonl",
         }
-        return command_line(["python", "-m", "sglang.bench_serving", "--backend", "sglang"], flags)
+        return command_line(["python", "-m", self.sheet.benchmark_module, "--backend", "sglang"], flags)
+
+    def _needs_flashinfer(self, deployment: Deployment) -> bool:
+        model, on_card = deployment.model, deployment.gpu.compute_capability == self.sheet.flashinfer_for_experts_on
+        return on_card and model.is_moe and not model.family.startswith(_REFUSE_FLASHINFER)
 
 
 ENGINE = Sglang

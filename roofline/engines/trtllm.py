@@ -22,6 +22,7 @@ class Trtllm(Engine):
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
         parallelism = deployment.parallelism
         flags = {
+            "--trust_remote_code": deployment.model.remote_code,
             "--tp_size": parallelism.tp,
             "--pp_size": beyond_one(parallelism.pp),
             "--ep_size": parallelism.tp if parallelism.expert_parallel else None,

@@ -7,29 +7,35 @@ from ..memory.claims import Claims
 from .budget import Memory
 from .engine import PLAIN_DTYPES, Engine
 from .setup import Deployment
-from .shell import as_argument, beyond_one, command_line
+from .shell import Flags, as_argument, beyond_one, command_line
 
-_COUNTS_GRAPHS_SINCE = (0, 20)  # unverified for 0.20 to 0.23
-_TAKES_ALL_MEMORY_SINCE = (0, 34)
+_NO_MEDIA = '{"image":0,"video":0,"audio":0}'
 _LEAST_MARGIN_BYTES = GIB
 _MARGIN_OVER_ACTIVATIONS = 0.75
 
 
 class Vllm(Engine):
-    across_nodes = "join them in a Ray cluster, then run this on one"
+    @property
+    def across_nodes(self) -> str:
+        if self.has("nnodes"):
+            return "run this on each, with its own --node-rank and the first one's address for HEAD; all but the first add --headless"
+        return "join them in a Ray cluster, then run this on one"
+
+    def graph_tokens(self, deployment: Deployment, memory: Memory) -> int:
+        return min(self.sheet.graph_tokens, 2 * memory.max_num_seqs)
 
     def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
         """The fraction is of the whole card, and covers all but the CUDA context."""
         pool = fraction * card - claims.weights - claims.activations - claims.buffers
-        if self.since(*_COUNTS_GRAPHS_SINCE):
+        if self.has("counts_graphs"):
             pool -= claims.graphs
-        if self.since(*_TAKES_ALL_MEMORY_SINCE):
+        if self.has("takes_all_memory"):
             margin = max(_LEAST_MARGIN_BYTES, _MARGIN_OVER_ACTIVATIONS * claims.activations)
             pool = min(pool, card - claims.total - margin)
         return pool
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
-        parallelism, takes_all = deployment.parallelism, self.since(*_TAKES_ALL_MEMORY_SINCE)
+        parallelism, takes_all = deployment.parallelism, self.has("takes_all_memory")
         flags = {
             "--tensor-parallel-size": parallelism.tp,
             "--pipeline-parallel-size": beyond_one(parallelism.pp),
@@ -40,13 +46,30 @@ class Vllm(Engine):
             "--max-num-seqs": memory.max_num_seqs,
             "--max-num-batched-tokens": memory.max_num_batched_tokens,
             "--kv-offloading-size": deployment.setup.kv_offload or None,
-            "--distributed-executor-backend": "ray" if nodes > 1 else None,
+            **(self._text_only_flags if deployment.model.towers else {}),
+            **(self._node_flags(nodes) if nodes > 1 else {}),
         }
         return command_line(["vllm", "serve", as_argument(deployment.model.name)], flags)
 
     def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
-        if self.since(*_TAKES_ALL_MEMORY_SINCE) and memory.memory_fraction < (deployment.gpu.memory_fraction or 1):
+        if self.has("takes_all_memory") and memory.memory_fraction < (deployment.gpu.memory_fraction or 1):
             yield "This vLLM sizes its pool safely by itself: a memory fraction below 1 only wastes KV space."
+        if deployment.model.towers:
+            yield (
+                f"The plan is for text. Without {next(iter(self._text_only_flags))}, the vision or audio encoder's"
+                " activations take memory from the pool: about 10 GiB for video on Qwen3-VL."
+            )
+
+    @property
+    def _text_only_flags(self) -> Flags:
+        return (
+            {"--language-model-only": True} if self.has("language_model_only") else {"--limit-mm-per-prompt": _NO_MEDIA}
+        )
+
+    def _node_flags(self, nodes: int) -> Flags:
+        if self.has("nnodes"):
+            return {"--nnodes": nodes, "--node-rank": 0, "--master-addr": "HEAD"}
+        return {"--distributed-executor-backend": "ray"}
 
 
 ENGINE = Vllm

@@ -1,5 +1,7 @@
 """Everything on a GPU but the KV pool."""
 
+from math import ceil, prod
+
 import msgspec
 
 from ...catalog.dtypes import BYTES_PER_ELEMENT
@@ -14,6 +16,7 @@ CUDA_CONTEXT_BYTES = GIB // 2
 # A straight line through vLLM's logs, for stages of 8 to 80 layers.
 _GRAPH_POOL_GIB = 0.37
 _GRAPH_GIB_PER_LAYER = 0.0175
+_LARGEST_GRAPH = 512  # as in those logs
 _LIVE_HIDDEN_STATES = 4  # the input, the residual, the normed input and the output
 _STAGE_HIDDEN_STATES = 2  # the hidden state and the residual that pass between pipeline stages
 
@@ -39,12 +42,22 @@ def claims_on(
 ) -> Claims:
     """`tokens` and `sequences` are the most in one step."""
     weights = stage.weight_bytes + _rotary_bytes(model) + _copied_expert_bytes(model, stage, engine, parallelism.tp)
+    weights += _padded_expert_bytes(stage, engine)
     activations = _activation_bytes(model, stage, engine, tokens=tokens, sequences=sequences, pp=parallelism.pp)
     if gpu.compute_capability is None:
         return Claims(weights, activations)
-    buffers = engine.buffers_gib + (parallelism.tp > 1) * engine.collectives_gib
-    graphs = _GRAPH_POOL_GIB + _GRAPH_GIB_PER_LAYER * len(stage.layers)
+    collectives = engine.collectives_gib if gpu.joins_by_nvlink(parallelism.tp) else engine.pcie_collectives_gib
+    buffers = engine.buffers_gib + (parallelism.tp > 1) * collectives
+    graphs = (
+        (_GRAPH_POOL_GIB + _GRAPH_GIB_PER_LAYER * len(stage.layers)) * _graphs(2 * sequences) / _graphs(_LARGEST_GRAPH)
+    )
     return Claims(weights, activations, CUDA_CONTEXT_BYTES, round(buffers * GIB), round(graphs * GIB))
+
+
+def _graphs(largest: int) -> float:
+    """How many batch sizes vLLM captures: 1, 2 and 4, then by eights to 256 and by sixteens beyond."""
+    largest = min(largest, _LARGEST_GRAPH)
+    return 3 + min(largest, 256) / 8 + max(0, largest - 256) / 16
 
 
 def _rotary_bytes(model: Model) -> int:
@@ -60,6 +73,17 @@ def _copied_expert_bytes(model: Model, stage: Stage, engine: EngineSheet, tp: in
     if model.family not in engine.copies_shared_expert_of:
         return 0
     return (tp - 1) * sum(count * linear.bytes for layer, count in stage.kinds for linear in layer.expert_linears)
+
+
+def _padded_expert_bytes(stage: Stage, engine: EngineSheet) -> int:
+    """What rounding MXFP4 experts up to a kernel's tiles adds."""
+    added = 0.0
+    for layer, count in stage.kinds:
+        if layer.experts and (down := layer.expert_linears[-1]).dtype == "mxfp4":
+            sizes = zip((down.k, down.n), engine.expert_multiples, strict=True)
+            growth = prod(ceil(size / multiple) * multiple / size for size, multiple in sizes) - 1
+            added += growth * count * layer.experts.held * sum(linear.bytes for linear in layer.expert_linears)
+    return round(added)
 
 
 def _activation_bytes(model: Model, stage: Stage, engine: EngineSheet, *, tokens: int, sequences: int, pp: int) -> int:

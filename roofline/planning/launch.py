@@ -50,6 +50,8 @@ def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[st
             f"Name a checkpoint with {model.weights} weights in the command: {engine.title} does not make them from"
             f" {model.converted_from} at load."
         )
+    if model.remote_code:
+        yield "--trust-remote-code runs the publisher's own Python from the checkpoint. Read it first, or try without."
     if memory.kv_dtype in engine.unset_kv_dtypes:
         yield f"The command does not set the {memory.kv_dtype} KV cache: see how {engine.title} enables one."
 

@@ -13,6 +13,7 @@ from ..engines.budget import Memory, budget, fits
 from ..engines.setup import LENGTH_STEP, Deployment
 from ..parallel.parallelism import Parallelism, parallelisms
 
+_SMALL_STEP = 2048
 _LOWER_PRECISIONS: tuple[Dtype, ...] = ("fp8", "int4")
 
 
@@ -26,7 +27,7 @@ def require_fit(deployment: Deployment) -> Memory:
     raise InfeasibleError(
         f"{deployment.model.name} does not fit on {gpus} × {deployment.gpu.name}: each GPU is "
         f"{memory.shortfall_bytes / GIB:,.2f} GiB short, with {memory.weight_bytes / GIB:,.1f} GiB of weights and "
-        f"{memory.sequence_bytes(length) / GIB:,.2f} GiB of cache for one request of {length:,} tokens. "
+        f"{memory.longest_bytes / GIB:,.2f} GiB of cache for one request of {length:,} tokens. "
         + (f"It would fit with {changes}." if changes else "No single change makes it fit: choose a larger card.")
     )
 
@@ -44,6 +45,10 @@ def remedies(deployment: Deployment) -> Iterator[str]:
         yield f"a shorter context (--max-model-len {length})"
     if deployment.setup.memory_fraction and fits(deployment.set(memory_fraction=None)):
         yield "the engine's default memory fraction"
+    if not (deployment.setup.max_num_batched_tokens or deployment.setup.max_num_seqs) and fits(
+        deployment.set(max_num_batched_tokens=_SMALL_STEP)
+    ):
+        yield f"smaller steps (--max-num-batched-tokens {_SMALL_STEP})"
     if fits(deployment.set(max_num_batched_tokens=None, max_num_seqs=None)):
         yield "the engine's default --max-num-batched-tokens and --max-num-seqs"
 

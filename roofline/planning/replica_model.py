@@ -13,7 +13,7 @@ from ..operations import HostToDevice
 from ..simulation.pool import PoolShape
 from ..simulation.replica import Server
 from ..simulation.router import RouterName
-from ..step.stepper import Batch, Chunk, StepTimer
+from ..step.stepper import Batch, Chunk
 from ..workload.metrics import Throughput
 from ..workload.targets import Targets
 from ..workload.workload import Workload
@@ -38,9 +38,10 @@ class ReplicaModel:
         self.overheads = Overheads() if calibration.spec else overheads
         self.memory = budget(deployment)
         self.gpus = deployment.parallelism.gpus
-        self.parallelism, skew = deployment.parallelism, self.overheads.routing_skew
-        self.stepper = StepTimer(deployment.model, calibration, self.parallelism, deployment.setup.kv_dtype, skew)
-        self.times = StepTimes(self.stepper, self.overheads)
+        self.parallelism = deployment.parallelism
+        graph_tokens = deployment.engine.graph_tokens(deployment, self.memory)
+        self.times = StepTimes(deployment, calibration, self.overheads, graph_tokens)
+        self.stepper = self.times.stepper
         self.trials = Trials(self._server(), deployment.max_model_len, router)
 
     def __str__(self) -> str:
@@ -163,12 +164,16 @@ class ReplicaModel:
         def sequence_bytes(blocks: int, found: int) -> int:
             return paging.sequence_bytes(blocks * block, found * block) + prefix_bytes(found)
 
+        def passing_bytes(blocks: int) -> int:
+            return paging.passing_bytes(blocks, -(-memory.max_num_batched_tokens // block))
+
         host_bytes = round(deployment.setup.kv_offload * GIB / self.gpus)
         pool = PoolShape(
             capacity=memory.kv_pool_bytes,
             block_size=block,
             sequence_bytes=sequence_bytes,
             prefix_bytes=prefix_bytes,
+            passing_bytes=None if deployment.engine.sheet.window_share else cache(passing_bytes),
             host_capacity=host_bytes,
             host_rate=HOST_TRANSFER.bytes / self.calibration.seconds(HOST_TRANSFER) if host_bytes else math.inf,
         )
@@ -180,4 +185,5 @@ class ReplicaModel:
             policy=deployment.engine.sheet.policy,
             microbatches=self.parallelism.pp,
             intake_seconds=self.overheads.request_ms / 1e3,
+            delay_seconds=self.overheads.delay_ms / 1e3,
         )

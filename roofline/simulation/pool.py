@@ -16,6 +16,7 @@ class PoolShape:
     block_size: int
     sequence_bytes: Callable[[int, int], int]  # of so many blocks, of which so many were found in the cache
     prefix_bytes: Callable[[int], int]  # of the first so many blocks, kept for others to find
+    passing_bytes: Callable[[int], int] | None = None  # more, only while so many blocks of a prompt are computed
     host_capacity: int = 0
     host_rate: float = math.inf  # bytes a second, to the GPU
 
@@ -51,6 +52,8 @@ class KvPool:
         if (final := bytes_of(-(-total // size), found)) > self.capacity:  # a hit's own window or state is on top
             found, shared, final = 0, 0, bytes_of(-(-total // size), 0)
         needed = bytes_of(-(-min(length + reply_tokens, total) // size), found) - shared
+        if self.used and self.shape.passing_bytes:
+            needed += self.shape.passing_bytes(-(-length // size) - found)
         if self.used + needed + max(self.next_growth, for_others) > self.capacity:
             return False
         request.hit_blocks = request.findable_blocks = found

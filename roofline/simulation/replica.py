@@ -33,6 +33,7 @@ class Server:
     policy: Policy
     microbatches: int = 1  # in flight at once, each with its own token budget: one for each pipeline stage
     intake_seconds: float = 0.0  # the front end takes in one request at a time
+    delay_seconds: float = 0.0  # on the way in, holding up no other request
 
 
 @dataclass(slots=True)
@@ -78,7 +79,8 @@ class Replica:
         """In order of time. It may bring `due` forward."""
         request.sent = time
         taken_up = time if time > self._intake_free else self._intake_free
-        request.queued = self._intake_free = taken_up + self.server.intake_seconds
+        self._intake_free = taken_up + self.server.intake_seconds
+        request.queued = self._intake_free + self.server.delay_seconds
         self._arriving.append(request)
         if self.due == math.inf:
             self.due = request.queued

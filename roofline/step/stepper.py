@@ -1,7 +1,7 @@
 """The GPU time of one forward pass over a mixed batch. Nothing that the engine does on the host is in it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
 import msgspec
@@ -67,7 +67,10 @@ class StepTimer:
         parallelism: Parallelism = ONE_GPU,
         kv_dtype: Dtype | None = None,
         routing_skew: float = PROBE_ROUTING_SKEW,
+        stretch: Callable[[Work], float] = lambda _: 1.0,
     ) -> None:
+        """`stretch` is how much longer an engine's kernel takes than the one that was timed."""
+        self._stretch = stretch
         self.model = model
         self.calibration = calibration
         self.parallelism, self.tp = parallelism, parallelism.tp
@@ -93,7 +96,7 @@ class StepTimer:
                 counts[work] += count
         counts.update(work for stage in self.stages for work in self._exit_work(stage, batch))
         seconds, source = self._in_a_step, self.calibration.source_of
-        return [OperationTime(name, op, count, count * seconds(op), source(op)) for (name, op), count in counts.items()]
+        return [OperationTime(*work, count, count * seconds(work), source(work.op)) for work, count in counts.items()]
 
     def joules(self, batch: Batch) -> float | None:
         """Over all the GPUs while they work, if the card's power was measured."""
@@ -166,10 +169,10 @@ class StepTimer:
         return narrow and not self.calibration.includes_cast(gemm)
 
     def _total(self, works: Iterable[Work]) -> float:
-        return sum(self._in_a_step(work.op) for work in works)
+        return sum(map(self._in_a_step, works))
 
-    def _in_a_step(self, op: Operation) -> float:
-        seconds = self.calibration.seconds(op)
+    def _in_a_step(self, work: Work) -> float:
+        seconds = self.calibration.seconds(work.op) * self._stretch(work)
         return seconds if self.calibration.spec else max(seconds, SHORTEST_KERNEL)
 
 

@@ -6,7 +6,7 @@ from roofcast.catalog.gpus import find_gpu, load_gpus, match_device
 
 
 def test_every_card_is_found_by_each_of_its_names():
-    assert len(load_gpus()) == 29
+    assert len(load_gpus()) == 44
     for gpu in load_gpus().values():
         assert {find_gpu(name).id for name in (gpu.id, gpu.id.upper(), gpu.name, *gpu.names)} == {gpu.id}
 

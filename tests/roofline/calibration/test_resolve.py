@@ -87,7 +87,7 @@ def test_borrowing_respects_the_power_limit_and_half_rate_cores():
 
 def test_all_reduce_is_borrowed_from_a_card_with_the_same_kind_of_link():
     op = AllReduce("bf16", 2**24, 2)
-    assert calibrate("h100-pcie").origin_of(op) == "borrowed from L40S"
+    assert calibrate("h100-pcie").origin_of(op) == "borrowed from RTX PRO 6000 Server"
     assert calibrate("b300").origin_of(op) == "borrowed from B200"
 
 

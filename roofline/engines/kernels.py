@@ -1,0 +1,33 @@
+"""How much longer an engine's kernels take than the best that were timed."""
+
+from ...catalog.overheads import Overheads
+from ..operations import Collective, Moe, PrefillAttention
+from ..step.forward import Work
+from .setup import Deployment
+
+_FUSES_CASTS = (9, 10)  # major compute capabilities
+
+
+class KernelFactors:
+    def __init__(self, deployment: Deployment, overheads: Overheads) -> None:
+        weights, gpu, self._overheads = deployment.model.weights, deployment.gpu, overheads
+        fuses = weights == "fp8" and (gpu.compute_capability or (0, 0))[0] in _FUSES_CASTS
+        self._any = overheads.kernel_factor * (overheads.fp8_factor if fuses else 1)
+
+    def decoding(self, work: Work) -> float:
+        overheads = self._overheads
+        if isinstance(work.op, Moe):
+            return self._any * (overheads.int4_experts_factor if work.op.dtype == "int4" else overheads.experts_factor)
+        return 1.0 if isinstance(work.op, Collective) else self._any
+
+    def prefilling(self, work: Work) -> float:
+        """In a step that holds a prompt."""
+        overheads = self._overheads
+        if isinstance(work.op, PrefillAttention):
+            return self._any * overheads.attention_prefill_factor
+        own = overheads.moe_prefill_factor if isinstance(work.op, Moe) else 1
+        return (
+            self.decoding(work)
+            * overheads.prefill_factor
+            * (overheads.scan_factor if work.name == "recurrent scan" else own)
+        )

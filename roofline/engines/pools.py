@@ -1,0 +1,73 @@
+"""How an engine lays out its pool for layers that slide or recur."""
+
+from math import ceil
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ...catalog.dtypes import Dtype
+from ..memory.paging import CacheGroup, Paging, paging
+from ..parallel.sharding import Stage
+from .setup import Deployment
+
+_BLOCK_MULTIPLE = 16  # of attention kernels
+
+
+class Pool(NamedTuple):
+    paging: Paging
+    bytes: int
+    longest: int  # what it must hold for the engine to start
+    state_bytes: int = 0  # set apart for recurrent state
+    most_running: int | None = None
+    startable: int | None = None  # the highest --max-num-seqs that it starts with
+
+
+def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, step_tokens: int) -> Pool:
+    sheet, length = deployment.engine.sheet, deployment.max_model_len
+    pages = paging(stage, kv_dtype, sheet.block_size)
+    if sheet.state_in_blocks and pages.state_bytes and pages.groups:
+        return _with_state_in_blocks(deployment, stage, kv_dtype, room)
+    if sheet.window_share:
+        pages = _with_fixed_windows(pages, sheet.window_shares.get(deployment.model.family, sheet.window_share))
+    if sheet.state_share and pages.state_bytes and pages.groups:
+        state = round(room * sheet.state_share)
+        running = state // pages.state_bytes // sheet.state_slots
+        pages = replace(pages, state_bytes=0)
+        return Pool(pages, room - state, pages.sequence_bytes(length), state, running)
+    # A window's old blocks are let go only after the steps in flight have ended.
+    in_flight = step_tokens * (deployment.parallelism.pp + 1 if sheet.counts_steps_in_flight else 1)
+    held = 0 if sheet.window_share else ceil(in_flight / pages.block_size)
+    groups = tuple(replace(group, most_blocks=group.most_blocks and group.most_blocks + held) for group in pages.groups)
+    return Pool(pages, room, replace(pages, groups=groups).sequence_bytes(length))
+
+
+def _with_state_in_blocks(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int) -> Pool:
+    """Every layer has pages of one size, so a block grows until a layer's state fits in it, and the state is padded."""
+    caching = [(layer.kv_bytes(1, kv_dtype), count) for layer, count in stage.kinds if layer.kv_bytes(1)]
+    recurring = [(layer.state_bytes, count) for layer, count in stage.kinds if layer.state_bytes]
+    token_bytes, state_bytes = max(caching)[0], max(recurring)[0]
+    block_size = max(
+        deployment.engine.sheet.block_size, _BLOCK_MULTIPLE * ceil(state_bytes / token_bytes / _BLOCK_MULTIPLE)
+    )
+    counts = [sum(count for _, count in kinds) for kinds in (caching, recurring)]
+    block_bytes = block_size * token_bytes * min(counts)
+    pages = replace(paging(stage, kv_dtype, block_size), state_bytes=ceil(counts[1] / min(counts)) * block_bytes)
+    startable = room // block_bytes if deployment.engine.has("state_block_check") else None
+    return Pool(
+        pages, room, pages.sequence_bytes(deployment.max_model_len), 0, room // pages.sequence_bytes(1), startable
+    )
+
+
+def _with_fixed_windows(pages: Paging, share: float) -> Paging:
+    """Windowed layers get `share` of the tokens that full ones do, whatever the window.
+
+    A request that is within the window then takes more of their part than of the rest.
+    """
+    full, windowed = (sum(g.block_bytes for g in pages.groups if bool(g.most_blocks) == kind) for kind in (False, True))
+    if not (full and windowed) or share == 1:
+        return replace(pages, groups=(CacheGroup(full + windowed, None),)) if windowed else pages
+    block_bytes = round(full + share * windowed)
+    window = min(group.most_blocks for group in pages.groups if group.most_blocks)
+    return replace(
+        pages, groups=(CacheGroup(block_bytes, None), CacheGroup(round(block_bytes * (1 / share - 1)), window))
+    )
