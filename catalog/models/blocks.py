@@ -3,6 +3,7 @@
 A block lists its linear layers for a given hidden size. Its `small_params` are the rest: norms, sinks, convolutions.
 """
 
+from math import ceil
 from typing import Annotated, Literal
 
 import msgspec
@@ -75,6 +76,8 @@ class LatentAttention(_Block, frozen=True):
     index_heads: Count = 0
     index_dim: Count = 0
     index_top_k: Size | None = None
+    index_pool: Size = 1  # tokens that share one of the indexer's keys
+    gated: bool = False  # a gate on the output, as wide as the values
 
     @property
     def window(self) -> None:
@@ -82,29 +85,92 @@ class LatentAttention(_Block, frozen=True):
 
     @property
     def cached_per_token(self) -> int:
-        return self.kv_rank + self.rope_dim + self.index_dim
+        return self.kv_rank + self.rope_dim + ceil(self.index_dim / self.index_pool)
 
     @property
     def small_params(self) -> int:
-        return (self.q_rank or 0) + self.kv_rank + 2 * self.index_dim
+        positions = self.index_pool if self.index_pool > 1 else 0
+        return (self.q_rank or 0) + self.kv_rank + (2 + positions) * self.index_dim
 
     def linears(self, hidden: int) -> tuple[Linear, ...]:
         query_source = self.q_rank or hidden
         compressed = (self.q_rank or 0) + self.kv_rank + self.rope_dim
+        gate = [Linear("latent.gate", self.heads * self.v_head_dim, hidden)] if self.gated else []
         attention = (
             Linear("latent.down", compressed, hidden, modules=2 if self.q_rank else 1),
             Linear("latent.q_up", self.heads * (self.nope_dim + self.rope_dim), query_source),
             Linear("latent.kv_up", self.heads * (self.nope_dim + self.v_head_dim), self.kv_rank),
+            *gate,
             Linear("attention.out", hidden, self.heads * self.v_head_dim),
         )
         if not self.index_heads:
             return attention
+        pool = [Linear("indexer.pool", self.index_dim, hidden, quantizable=False)] if self.index_pool > 1 else []
         return (
             *attention,
             Linear("indexer.q", self.index_heads * self.index_dim, query_source),
             Linear("indexer.k", self.index_dim, hidden),
+            *pool,
             Linear("indexer.weights", self.index_heads, hidden, quantizable=False),
         )
+
+
+class CompressedAttention(_Block, frozen=True):
+    """All heads share one vector as key and value. The latest tokens keep theirs; older ones are pooled in runs.
+
+    An indexer, with pooled keys of its own, may pick the runs to attend to.
+    """
+
+    heads: Size
+    head_dim: Size
+    q_rank: Size
+    out_groups: Size  # of heads, each projected to `out_rank` on the way out
+    out_rank: Size
+    recent: Size  # tokens
+    pool: Size | None = None  # tokens in a run; None where only the recent ones are kept
+    overlaps: bool = False  # a run also draws on the one before it
+    index_heads: Count = 0
+    index_dim: Count = 0
+    index_top_k: Size | None = None  # runs
+
+    @property
+    def window(self) -> None:
+        """Every run stays cached. The recent tokens count as state, since they never grow."""
+
+    @property
+    def cached_per_token(self) -> int:
+        return ceil((self.head_dim + self.index_dim) / self.pool) if self.pool else 0
+
+    @property
+    def state_bytes(self) -> int:
+        """The recent tokens at 16 bits, and at 32 the values and scores of those that are still to be pooled."""
+        waiting = (self.pool or 0) * (1 + self.overlaps)
+        return 2 * self.recent * self.head_dim + 4 * waiting * 2 * self.pooled_width
+
+    @property
+    def pooled_width(self) -> int:
+        """What each token gives to the runs that it is part of."""
+        return (1 + self.overlaps) * (self.head_dim + self.index_dim) if self.pool else 0
+
+    @property
+    def small_params(self) -> int:
+        pooling = self.pool * self.pooled_width + self.head_dim + self.index_dim if self.pool else 0
+        return self.q_rank + self.head_dim + self.heads + pooling
+
+    def linears(self, hidden: int) -> tuple[Linear, ...]:
+        narrowed = self.out_groups * self.out_rank
+        linears = [
+            Linear("compressed.down", self.q_rank + self.head_dim, hidden, modules=2),
+            Linear("compressed.q_up", self.heads * self.head_dim, self.q_rank),
+            Linear("compressed.narrow", narrowed, ceil(self.heads * self.head_dim / self.out_groups)),
+            Linear("compressed.out", hidden, narrowed),
+        ]
+        if self.pool:
+            linears.append(Linear("compressed.pool", 2 * self.pooled_width, hidden, quantizable=False))
+        if self.index_heads:
+            linears.append(Linear("indexer.q", self.index_heads * self.index_dim, self.q_rank))
+            linears.append(Linear("indexer.weights", self.index_heads, hidden, quantizable=False))
+        return tuple(linears)
 
 
 class Recurrent(_Block, frozen=True):
@@ -152,6 +218,7 @@ class Experts(_Block, frozen=True):
     bias: bool = False
     biased: bool = False  # picked by a sigmoid and a balancing bias, not by a softmax
     latent: Size | None = None  # the experts' input width, where it is projected down from the hidden size
+    plain_latent: bool = False  # the projections to and from that width are never quantised
     ranks: Size = 1  # GPUs that they are spread over, under expert parallelism
 
     def __post_init__(self) -> None:
@@ -167,7 +234,11 @@ class Experts(_Block, frozen=True):
         router = Linear("router", self.experts, hidden, self.bias, quantizable=False)
         if self.latent is None:
             return (router,)
-        return router, Linear("experts.enter", self.latent, hidden), Linear("experts.leave", hidden, self.latent)
+        return (
+            router,
+            Linear("experts.enter", self.latent, hidden, quantizable=not self.plain_latent),
+            Linear("experts.leave", hidden, self.latent, quantizable=not self.plain_latent),
+        )
 
     def one_expert(self, hidden: int) -> tuple[Linear, ...]:
         return _up_and_down("experts", self.latent or hidden, self.ffn, self.gated, self.bias)
@@ -180,6 +251,6 @@ def _up_and_down(role: str, hidden: int, ffn: int, gated: bool, bias: bool) -> t
     )
 
 
-Mixer = Attention | LatentAttention | Recurrent
+Mixer = Attention | LatentAttention | CompressedAttention | Recurrent
 Mlp = DenseMlp | Experts
 Block = Mixer | Mlp

@@ -34,7 +34,7 @@ def look_up(name: str) -> Model | None:
 @cache
 def catalog_model(name: str) -> Model:
     entry = load_recipes("catalog")[name]
-    model = build(name, entry["family"], entry, {})
+    model = replace(build(name, entry["family"], entry, {}), unchecked=entry["unchecked"])
     if "tower" in entry:
         model = replace(model, towers=(Tower(**entry["tower"]),))
     return quantize(model, msgspec.convert(entry["scheme"], Scheme)) if "scheme" in entry else model

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..dtypes import BYTES_PER_ELEMENT, Dtype
-from .blocks import Block, Count, Experts, LatentAttention, Mixer, Mlp, Recurrent, Size
+from .blocks import Block, CompressedAttention, Count, Experts, LatentAttention, Mixer, Mlp, Recurrent, Size
 from .formats import FORMATS, Linear, WeightFormat
 
 KvDtype = Literal["bf16", "fp16", "fp8", "int8"]
@@ -60,8 +60,8 @@ class Layer(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
 
     @property
     def state_bytes(self) -> int:
-        """Recurrent state for one sequence, whatever its length."""
-        return sum(mixer.state_bytes for mixer in self.mixers if isinstance(mixer, Recurrent))
+        """What one sequence keeps, whatever its length."""
+        return sum(mixer.state_bytes for mixer in self.mixers if isinstance(mixer, Recurrent | CompressedAttention))
 
     def kv_bytes(self, context: int, kv_dtype: Dtype = "bf16") -> int:
         """The cache of one sequence, capped at the window."""
@@ -110,6 +110,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
     remote_code: bool = False  # its config names code in the checkpoint, which engines run only if told to
     mtp_layers: Count = 0  # for multi-token prediction, which an engine loads only to speculate
     estimated: str | None = None  # why the architecture is a guess
+    unchecked: bool = False  # a catalog entry that has not been compared with its published config
 
     @cached_property
     def kinds(self) -> tuple[tuple[Layer, int], ...]:
@@ -126,7 +127,9 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
 
     @property
     def has_latent_attention(self) -> bool:
-        return any(isinstance(mixer, LatentAttention) for layer, _ in self.kinds for mixer in layer.mixers)
+        """Whether all heads share one cached vector, which tensor parallelism therefore cannot divide."""
+        mixers = (mixer for layer, _ in self.kinds for mixer in layer.mixers)
+        return any(isinstance(mixer, LatentAttention | CompressedAttention) for mixer in mixers)
 
     @cached_property
     def weights(self) -> Dtype:

@@ -6,18 +6,24 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..errors import InputError
-from .blocks import Attention, DenseMlp, Experts, LatentAttention, Mixer, Mlp, Recurrent
+from .blocks import Attention, CompressedAttention, DenseMlp, Experts, LatentAttention, Mixer, Mlp, Recurrent
 from .description import Layer, Model, Tower
 from .recipes import Config, Formulas, Recipe, load_recipes
+from .unread import unread_doubt
 
 MAX_LAYERS = 1024
 TEXT_CONFIG_KEYS = ("text_config", "language_config", "llm_config")
-_MIXERS: dict[str, type[Mixer]] = {"attention": Attention, "latent": LatentAttention, "recurrent": Recurrent}
+_MIXERS: dict[str, type[Mixer]] = {
+    "attention": Attention,
+    "latent": LatentAttention,
+    "compressed": CompressedAttention,
+    "recurrent": Recurrent,
+}
 _MLPS: dict[str, type[Mlp]] = {"dense": DenseMlp, "experts": Experts}
 
 
 def describe(name: str, config: Config) -> Model:
-    """The unquantised model. Where its family or an encoder is not recognised, it is marked as estimated."""
+    """The unquantised model. Where its family, a field or an encoder is not recognised, it is marked as estimated."""
     model_type = str(config.get("model_type") or "").lower()
     nested = text_config(config)
     text = config if nested is None else _inherit(config, nested)
@@ -26,7 +32,8 @@ def describe(name: str, config: Config) -> Model:
         text = {**recipe["nested_defaults"], **text}
     model = build(name, model_type or _class_of(config), recipe, text)
     towers, tower_doubt = _towers(config, model_type, model.hidden)
-    doubt = family_doubt or model.estimated or tower_doubt
+    unread = unread_doubt(recipe, text, {} if nested is None else config)
+    doubt = "; ".join(filter(None, (family_doubt or model.estimated or tower_doubt, unread))) or None
     return replace(model, towers=towers, remote_code="auto_map" in config, estimated=doubt)
 
 

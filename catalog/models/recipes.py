@@ -20,7 +20,8 @@ Recipe = Mapping[str, Any]
 T = TypeVar("T")
 
 _KEYS_SHOWN = 4
-_NOT_INHERITED: Recipe = {"aliases": (), "nested_defaults": {}}
+_LOOKED_UP = ("let", "defaults", "nested_defaults")  # tables that count only where a formula names them
+_NOT_INHERITED: Recipe = {"aliases": (), "nested_defaults": {}, "unchecked": False}
 
 
 @cache
@@ -46,11 +47,12 @@ class Formulas:
         self.layer = 0
         self._recipe, self._config = recipe, config
         self._keys_read: dict[str, Any] = {}
+        self._layer_read = False
         functions = {"bool": bool, "int": int, "len": len, "max": max, "min": min, "own_value": self._own_value}
         self._evaluator = EvalWithCompoundTypes(names=lambda node: self._look_up(node.id), functions=functions)
 
     def value(self, section: str, field: str) -> Any:
-        self._keys_read = {}
+        self._keys_read, self._layer_read = {}, False
         try:
             return self._evaluate(self._recipe.get(section, {}).get(field))
         except (ArithmeticError, AttributeError, InvalidExpression, LookupError, TypeError, ValueError):
@@ -71,10 +73,27 @@ class Formulas:
             self.value(section, field[1])
             raise self.refusal(section, field[1]) from None
 
+    def words(self) -> set[str]:
+        """Every name and quoted word that the recipe may look up, but for sections that no config can switch on."""
+        sections = (name for name, section in self._recipe.items() if isinstance(section, dict))
+        live = (name for name in sections if name not in _LOOKED_UP and not self._is_ruled_out(name))
+        pending = [formula for name in live for formula in self._recipe[name].values()]
+        definitions = {**self._recipe.get("defaults", {}), **self._recipe.get("let", {})}
+        found: set[str] = set()
+        while pending:
+            if isinstance(formula := pending.pop(), str):
+                new = _words_in(formula) - found
+                found |= new
+                pending += map(definitions.get, new)
+        return found - set(self._recipe.get("let", {}))
+
     def refusal(self, section: str, field: str) -> InputError:
         """An error that shows the config keys behind the formula evaluated last."""
         facts = ", ".join(f"{key} is {_brief(value)}" for key, value in list(self._keys_read.items())[-_KEYS_SHOWN:])
         return InputError(f"{section}.{field} cannot be worked out where {facts}. Correct the key that is wrong.")
+
+    def _is_ruled_out(self, section: str) -> bool:
+        return not (self.applies(section) or self._keys_read or self._layer_read)
 
     def _evaluate(self, formula: Any) -> Any:
         return self._evaluator.eval(formula, _parse(formula)) if isinstance(formula, str) else formula
@@ -85,6 +104,7 @@ class Formulas:
 
     def _look_up(self, name: str) -> Any:
         if name == "i":
+            self._layer_read = True
             return self.layer
         if name in self._recipe.get("let", {}):
             return self._evaluate(self._recipe["let"][name])
@@ -97,6 +117,13 @@ class Formulas:
 @cache
 def _parse(formula: str) -> ast.expr:
     return ast.parse(f"({formula})", mode="eval").body
+
+
+@cache
+def _words_in(formula: str) -> frozenset[str]:
+    nodes = list(ast.walk(_parse(formula)))
+    quoted = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    return frozenset(node.id for node in nodes if isinstance(node, ast.Name)).union(quoted)
 
 
 def _brief(value: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from ..dtypes import Dtype
-from .blocks import Attention, Block, DenseMlp, Experts, LatentAttention, Recurrent
+from .blocks import Attention, Block, CompressedAttention, DenseMlp, Experts, LatentAttention, Recurrent
 from .description import Model
 
 USUAL_CONTEXT = 4096
@@ -21,6 +21,7 @@ class Sizes(msgspec.Struct):
     model: str
     family: str
     estimated: bool
+    unchecked: bool
     params_total: int
     params_active: int
     params_encoders: int
@@ -45,6 +46,7 @@ def size_model(model: Model, context: int | None = None, kv_dtype: Dtype = "bf16
         model=model.name,
         family=model.family,
         estimated=model.estimated is not None,
+        unchecked=model.unchecked,
         params_total=model.params_total,
         params_active=model.params_active,
         params_encoders=model.tower_params,
@@ -67,6 +69,11 @@ def size_model(model: Model, context: int | None = None, kv_dtype: Dtype = "bf16
 def _warnings(model: Model, context: int, kv_dtype: Dtype) -> Iterator[str]:
     if model.estimated:
         yield f"The figures for {model.name} are estimated: {model.estimated}."
+    if model.unchecked:
+        yield (
+            f"The catalog's entry for {model.name} has not been checked against its published config. "
+            "To be sure, name a folder that holds its config.json."
+        )
     if model.max_context and context > model.max_context:
         yield f"{context:,} tokens is beyond the trained length of {model.max_context:,}: the size is only arithmetic."
     if model.kv_dtype and model.kv_dtype != kv_dtype:
@@ -89,6 +96,10 @@ def _in_words(block: Block) -> str:
         case LatentAttention():
             sparse = f", top {block.index_top_k:,} tokens" if block.index_top_k else ""
             return f"latent attention, {block.heads} heads, rank {block.kv_rank}{sparse}"
+        case CompressedAttention():
+            pooled = f", pools of {block.pool}" if block.pool else ""
+            sparse = f", top {block.index_top_k:,}" if block.index_top_k else ""
+            return f"compressed attention, {block.heads} heads, last {block.recent:,}{pooled}{sparse}"
         case Recurrent():
             return f"recurrent, {block.out_width:,} wide"
         case DenseMlp():

@@ -58,14 +58,14 @@ def _show_gpus(gpus: list[Entry]) -> None:
 
 
 def _models() -> list[Entry]:
-    facts = ("name", "family", "params_total", "params_active", "weights", "weight_bytes", "max_context")
+    facts = ("name", "family", "params_total", "params_active", "weights", "weight_bytes", "max_context", "unchecked")
     return [{fact: getattr(model, fact) for fact in facts} for model in catalog_models()]
 
 
 def _show_models(models: list[Entry]) -> None:
     rows = [
         [
-            model["name"],
+            model["name"] + (" *" if model["unchecked"] else ""),
             model["weights"],
             *(f"{figure(model[fact] / 1e9)}B" for fact in ("params_total", "params_active")),
             figure(model["weight_bytes"] / GIB),
@@ -73,6 +73,8 @@ def _show_models(models: list[Entry]) -> None:
         for model in models
     ]
     print_table("", ["Model", "Weights", "Total", "Active", "GiB"], rows, left=2)
+    if any(model["unchecked"] for model in models):
+        say("* Not checked against its published config.")
     say("Any other model can be named by its Hub id, its folder or its config.json.")
 
 

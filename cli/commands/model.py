@@ -53,7 +53,7 @@ def _rows(sizes: Sizes) -> Iterator[tuple[str, str, str]]:
         "  one token": sizes.kv_bytes_per_token,
     }
     if sizes.state_bytes:
-        amounts["Recurrent state, one sequence"] = sizes.state_bytes
+        amounts["Fixed state, one sequence"] = sizes.state_bytes
     yield from ((label, f"{params:,}", _billions(params)) for label, params in counts.items())
     yield from ((label, f"{size:,} bytes", _both_units(size)) for label, size in amounts.items())
 

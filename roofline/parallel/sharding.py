@@ -9,7 +9,18 @@ import msgspec
 from msgspec.structs import replace
 
 from ...catalog.dtypes import BYTES_PER_ELEMENT
-from ...catalog.models import Attention, Experts, LatentAttention, Layer, Linear, Mixer, Mlp, Model, Recurrent
+from ...catalog.models import (
+    Attention,
+    CompressedAttention,
+    Experts,
+    LatentAttention,
+    Layer,
+    Linear,
+    Mixer,
+    Mlp,
+    Model,
+    Recurrent,
+)
 from .parallelism import ONE_GPU, Parallelism
 
 
@@ -71,6 +82,8 @@ def _split_mixer(mixer: Mixer, tp: int) -> Mixer:
             return replace(mixer, heads=mixer.heads // tp, kv_heads=max(1, mixer.kv_heads // tp))
         case LatentAttention():  # the latent, and so the cache, is whole on every GPU
             return replace(mixer, heads=mixer.heads // tp)
+        case CompressedAttention():
+            return replace(mixer, heads=mixer.heads // tp, out_groups=ceil(mixer.out_groups / tp))
         case Recurrent():
             divided = ("heads", "in_width", "out_width", "state", "conv_width", "other_params")
             return replace(mixer, **{field: ceil(getattr(mixer, field) / tp) for field in divided})

@@ -7,7 +7,16 @@ from typing import NamedTuple
 import msgspec
 
 from ...catalog.dtypes import Dtype
-from ...catalog.models import Attention, DenseMlp, Experts, LatentAttention, Layer, Linear, Recurrent
+from ...catalog.models import (
+    Attention,
+    CompressedAttention,
+    DenseMlp,
+    Experts,
+    LatentAttention,
+    Layer,
+    Linear,
+    Recurrent,
+)
 from ..operations import (
     ACTIVATION_BYTES,
     AllReduce,
@@ -25,6 +34,7 @@ from ..operations import (
     silu_mul,
 )
 
+_FP32_BYTES = 4
 _SCAN_CHUNK = 64  # tokens between the states that a recurrent layer's prefill writes out
 _SCAN_PASSES = 3  # over its input: the convolution, then within chunks, then across them
 
@@ -61,6 +71,13 @@ def token_work(layer: Layer, tokens: int, tp: int, skew: float, needs_cast: Call
             case LatentAttention():
                 yield from _rope_and_cache(tokens, block.heads, 1, max(1, block.rope_dim))
                 yield from (_norm(tokens, rank) for rank in (block.q_rank, block.kv_rank) if rank)
+                if block.gated:
+                    yield Work("activation", silu_mul(tokens, block.heads * block.v_head_dim))
+            case CompressedAttention():
+                yield from _rope_and_cache(tokens, block.heads, 1, block.head_dim)
+                yield from (_norm(tokens, width) for width in (block.q_rank, block.head_dim))
+                if block.pool:
+                    yield Work("pooling", Copy("fp32", 2 * tokens * 2 * block.pooled_width * _FP32_BYTES))
             case Recurrent():
                 yield _norm(tokens, block.out_width)
             case DenseMlp():
@@ -85,17 +102,28 @@ def decode_work(layer: Layer, batch: int, context: int, kv_dtype: Dtype) -> Iter
             case LatentAttention():
                 picked = min(context, mixer.index_top_k or context)
                 yield Work("MLA decode", MlaDecode(kv_dtype, batch, picked, mixer.heads, mixer.kv_rank, mixer.rope_dim))
-                if mixer.index_heads:  # keys with no values: half the work of attention
-                    shape = mixer.index_heads, 1, ceil(mixer.index_dim / 2)
-                    yield Work("indexer", DecodeAttention(kv_dtype, batch, context, *shape))
+                if mixer.index_heads:
+                    keys = ceil(context / mixer.index_pool)
+                    yield Work("indexer", DecodeAttention(kv_dtype, batch, keys, *_indexer_shape(mixer)))
+            case CompressedAttention():
+                runs = context // mixer.pool if mixer.pool else 0
+                picked = min(context, mixer.recent) + min(runs, mixer.index_top_k or runs)
+                yield Work("MLA decode", MlaDecode(kv_dtype, batch, picked, mixer.heads, mixer.head_dim, 0))
+                if mixer.index_heads and runs:
+                    yield Work("indexer", DecodeAttention(kv_dtype, batch, runs, *_indexer_shape(mixer)))
             case Recurrent():
                 yield Work("convolution", Elementwise("bf16", 2 * batch * mixer.in_width * ACTIVATION_BYTES))
                 yield Work("recurrent state", Copy("fp32", max(1, 2 * batch * mixer.state_bytes)))
 
 
 def chunk_work(layer: Layer, chunk: Chunk, kv_dtype: Dtype) -> Iterator[Work]:
-    def attention(heads: int, kv_heads: int, head_dim: int, window: int | None = None) -> PrefillAttention:
-        return PrefillAttention(kv_dtype, chunk.count, chunk.tokens, heads, kv_heads, head_dim, chunk.context, window)
+    def attention(
+        heads: int, kv_heads: int, head_dim: int, window: int | None = None, pool: int = 1
+    ) -> PrefillAttention:
+        """Against one key for every `pool` tokens, the work is that of `pool` sequences, each as much shorter."""
+        strands = min(pool, chunk.tokens)
+        tokens, context = ceil(chunk.tokens / strands), chunk.context // pool
+        return PrefillAttention(kv_dtype, chunk.count * strands, tokens, heads, kv_heads, head_dim, context, window)
 
     for mixer in layer.mixers:
         match mixer:
@@ -108,7 +136,14 @@ def chunk_work(layer: Layer, chunk: Chunk, kv_dtype: Dtype) -> Iterator[Work]:
                 head_dim = (mixer.nope_dim + mixer.rope_dim + mixer.v_head_dim) // 2
                 yield Work("prefill attention", attention(mixer.heads, mixer.heads, head_dim, mixer.index_top_k))
                 if mixer.index_heads:
-                    yield Work("indexer", attention(mixer.index_heads, 1, ceil(mixer.index_dim / 2)))
+                    yield Work("indexer", attention(*_indexer_shape(mixer), pool=mixer.index_pool))
+            case CompressedAttention():
+                shape = mixer.heads, 1, mixer.head_dim
+                yield Work("prefill attention, windowed", attention(*shape, mixer.recent))
+                if mixer.pool:
+                    yield Work("prefill attention", attention(*shape, mixer.index_top_k, mixer.pool))
+                    if mixer.index_heads:
+                        yield Work("indexer", attention(*_indexer_shape(mixer), pool=mixer.pool))
             case Recurrent():
                 inputs = _SCAN_PASSES * chunk.tokens * mixer.in_width * ACTIVATION_BYTES
                 states = ceil(chunk.tokens / _SCAN_CHUNK) * mixer.state_bytes
@@ -141,6 +176,11 @@ def _norm(tokens: int, width: int) -> Work:
 
 def _mean_head_dim(attention: Attention) -> int:
     return (attention.head_dim + attention.value_dim) // 2
+
+
+def _indexer_shape(mixer: LatentAttention | CompressedAttention) -> tuple[int, int, int]:
+    """Keys with no values: half the work of attention."""
+    return mixer.index_heads, 1, ceil(mixer.index_dim / 2)
 
 
 def _reach(attention: Attention, length: int) -> int | None:

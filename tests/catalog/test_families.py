@@ -55,6 +55,47 @@ def test_layers_that_borrow_a_cache_add_nothing_to_it():
     assert borrowing.kv_bytes(5000) == own.kv_bytes(5000) > 0
 
 
+@pytest.mark.parametrize(
+    ("family", "biased"),
+    [
+        *((family, True) for family in ("deepseek_v3", "deepseek_v4", "glm4_moe", "glm5_next_text", "glm_moe_dsa")),
+        *((family, True) for family in ("kimi_linear", "minimax_m2", "nemotron_h")),
+        *((family, False) for family in ("deepseek_v2", "gpt_oss", "mixtral", "qwen3_moe")),
+    ],
+)
+def test_a_family_routes_with_a_bias_whether_or_not_its_config_says_so(family, biased):
+    assert {layer.experts.biased for layer in describe(family, config_of(family)).layers if layer.experts} == {biased}
+
+
+def test_kimi_k3s_fields_change_the_weights_that_they_name():
+    plain = config_of("kimi_linear")
+
+    def growth(**changes):
+        model = describe("k3", plain | changes)
+        assert model.estimated is None
+        return model.params_total - describe("plain", plain).params_total
+
+    # 11 layers have 8 experts of 3 matrices; 3 have latent attention; 9 have 4 recurrent heads of 32.
+    assert growth(routed_expert_hidden_size=64) == 11 * (8 * 3 * 96 * (64 - 256) + 2 * 64 * 256)
+    assert growth(mla_use_output_gate=True) == 3 * 256 * 16 * 128
+    assert growth(attn_res_block_size=4) == (12 * 4 + 2) * 256
+    full_gate = plain["linear_attn_config"] | {"use_full_rank_gate": True}
+    assert growth(linear_attn_config=full_gate) == 9 * (256 * 128 - 32 * (256 + 128))
+
+
+def test_a_compressed_cache_holds_one_vector_for_each_run_of_tokens():
+    model = describe("v4", config_of("deepseek_v4") | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0]})
+    assert [layer.kv_bytes(1024) for layer in model.layers] == [0, 256 * (512 + 128) * 2, 8 * 512 * 2]
+    recent = 128 * 512 * 2
+    waiting = [0, 8 * 4 * (512 + 128) * 4, 128 * 2 * 512 * 4]
+    assert [layer.state_bytes for layer in model.layers] == [recent + size for size in waiting]
+
+
+def test_a_pooled_indexer_caches_one_key_for_each_pool():
+    model = describe("glm", config_of("glm5_next_text") | {"index_kpool": 4})
+    assert model.kv_bytes(1024) == 3 * (1024 * 512 + 256 * 128) * 2
+
+
 def test_yarn_stretches_the_trained_length():
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
     assert describe("long", TINY | {"rope_scaling": scaling}).max_context == 8192

@@ -5,6 +5,7 @@ from model_configs import TINY, TINY_PARAMS, safetensors, write_config
 
 from roofcast.catalog.errors import InputError
 from roofcast.catalog.models import catalog_models, load_model
+from roofcast.catalog.models.sizes import size_model
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,63 @@ from roofcast.catalog.models import catalog_models, load_model
 def test_the_catalog_agrees_with_published_checkpoints(name, params, active, weight_bytes):
     model = load_model(name)
     assert (model.params_total, model.params_active, model.weight_bytes) == (params, active, weight_bytes)
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        # By the Hub's count of their tensors
+        ("Llama-3.2-3B", 3_212_749_824),
+        ("Llama-4-Maverick", 401_583_781_376),
+        ("gemma-2-27b", 27_227_128_320),
+        ("Qwen3-Coder-30B-A3B-Instruct", 30_532_122_624),
+        # By transformers, which leaves out the layers for multi-token prediction
+        ("DeepSeek-V4-Flash", 284_332_230_231),
+        ("DeepSeek-V4-Pro", 1_572_997_179_491),
+        ("GLM-5.3-Flash", 313_890_426_878),
+    ],
+)
+def test_the_catalog_has_the_parameters_that_others_count(name, params):
+    assert load_model(name).params_total == params
+
+
+def test_kimi_k3_has_the_tensors_of_its_checkpoint():
+    bf16, fp32, mxfp4 = 57_179_884_544, 11_122_432, 2_722_740_830_208  # elements, by the Hub's count
+    model = load_model("Kimi-K3")
+    assert model.params_total == pytest.approx(bf16 + fp32 + mxfp4, rel=1e-7)
+    assert model.weight_bytes == pytest.approx(2 * bf16 + 4 * fp32 + mxfp4 * 17 / 32, rel=1e-4)
+
+
+def test_glm_5_3_flash_has_as_many_weights_in_fp8_as_its_checkpoint():
+    def in_fp8(layer):
+        routed = layer.expert_linears * (layer.experts.experts if layer.experts else 0)
+        return sum(linear.params for linear in layer.linears + routed if linear.dtype == "fp8-block")
+
+    layers = load_model("GLM-5.3-Flash").layers
+    draft = layers[3]  # the checkpoint holds one more of this kind
+    assert sum(map(in_fp8, (*layers, draft))) == 314_396_639_232
+
+
+@pytest.mark.parametrize(
+    ("name", "biased", "remote_code", "mtp_layers"),
+    [
+        ("DeepSeek-V2-Lite", False, True, 0),
+        ("DeepSeek-R1", True, True, 1),
+        ("DeepSeek-V3.2", True, False, 1),
+        ("Kimi-K2.5", True, True, 0),
+        ("MiniMax-M2.5", True, True, 3),
+        ("Qwen3.5-35B-A3B", False, False, 1),
+    ],
+)
+def test_an_entry_overrides_what_its_base_says_of_routing_code_and_drafts(name, biased, remote_code, mtp_layers):
+    model = load_model(name)
+    assert (model.layers[-1].experts.biased, model.remote_code, model.mtp_layers) == (biased, remote_code, mtp_layers)
+
+
+def test_an_unchecked_entry_warns_and_those_based_on_it_do_not():
+    (warning,) = size_model(load_model("Mistral-Small-24B", "fp8")).warnings
+    assert "has not been checked" in warning
+    assert not size_model(load_model("Devstral-Small-2507")).warnings
 
 
 def test_every_catalog_model_is_found_by_its_name_in_any_case_and_without_its_owner():
