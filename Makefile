@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 # Without an NVIDIA driver, any torch will do, and the pin lets pip take a CPU build where one is on offer.
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 
-.PHONY: run test install lint types layers
+.PHONY: accuracy run test install lint types layers
 
 run: install
 	@$(BIN)/python -m roofcast.cli.tour
@@ -28,6 +28,10 @@ types: install
 	mkdir -p .venv/types && ln -sfn $(CURDIR) .venv/types/roofcast
 	cd .venv/types && $(BIN)/mypy --config-file $(CURDIR)/pyproject.toml \
 		$(addprefix roofcast/,catalog cli kernels probes roofline)
+
+# Refits the engine constants and their ranges, and rewrites the figures in the docs. It takes a few minutes.
+accuracy: install
+	$(BIN)/python benchmarks/accuracy/refit.py
 
 layers: install
 	$(BIN)/lint-imports

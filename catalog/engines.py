@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 from .errors import InputError, did_you_mean
 from .files import GIB, read_data
 from .gpus import Gpu
-from .overheads import Overheads, common_overheads
+from .overheads import Overheads, shipped_overheads
 
 
 class Reserve(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -119,5 +119,5 @@ def find_sheet(name: str, version: str | None = None) -> EngineSheet:
         if Version(release["since"]) <= Version(parsed.base_version):
             facts |= release
     facts["policy"] = entry["policy"] | {"overlaps": parsed.release >= Version(entry["overlaps_since"]).release}
-    facts["overheads"] = common_overheads() | entry.get("overheads", {})
+    facts["overheads"] = shipped_overheads(key)
     return msgspec.convert(facts, EngineSheet)

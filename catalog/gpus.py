@@ -43,6 +43,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     pcie_generation: int = 4
     pcie_width: int = 16
     nvlink_gpus: int | None = None  # the most that its bridge joins
+    peer_to_peer: bool = True
     ecc: bool | None = None  # None where it costs nothing, or cannot be had
     memory_fraction: float | None = None  # the most that an engine can take, where the host shares the memory
     note: str | None = None  # what to doubt in these figures
@@ -231,6 +232,7 @@ class _Sheet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     tdp_w: Annotated[float, _within(5, 10_000)] | None = None
     nvlink_gbps: Annotated[float, _within(10, 100_000)] | None = None
     bridge_gpus: Annotated[int, _within(2, 8)] | None = None
+    peer_to_peer: bool = True
     pcie: tuple[Annotated[int, _within(1, 8)], Annotated[int, _within(1, 32)]] = (4, 16)
     mig: dict[str, tuple[int, int]] = {}
     note: str | None = None
@@ -257,6 +259,7 @@ class _Sheet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             nvlink_gpus=self.bridge_gpus,
             pcie_generation=self.pcie[0],
             pcie_width=self.pcie[1],
+            peer_to_peer=self.peer_to_peer,
             ecc=self.ecc,
             memory_fraction=self.memory_fraction,
             note=self.note,

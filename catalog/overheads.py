@@ -1,5 +1,7 @@
 """What an engine adds to its kernels' time, and how far forecasts made with that are off."""
 
+from collections.abc import Iterable
+from functools import reduce
 from typing import Annotated, Literal
 
 import msgspec
@@ -9,11 +11,11 @@ from .files import read_data
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Factor = Annotated[float, msgspec.Meta(ge=0.1, le=10)]
 Ratios = tuple[float, float]
-Basis = Literal["dense", "moe", "datasheet"]
+Doubt = Literal["borrowed", "moe", "pcie", "saturated", "unusual"]
 
 
 class Overheads(msgspec.Struct, frozen=True, kw_only=True):
-    """overheads.toml and engines.toml explain each. The defaults are an engine that costs nothing."""
+    """overheads.toml explains each. The defaults are an engine that costs nothing."""
 
     step_ms: Amount = 0.0
     sequence_us: Amount = 0.0
@@ -34,7 +36,7 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True):
     attention_prefill_factor: Factor = 1.0
     experts_factor: Factor = 1.0
     int4_experts_factor: Factor = 1.0
-    scan_factor: Factor = 1.0
+    compile_s: Amount = 0.0
 
 
 class ErrorRange(msgspec.Struct, frozen=True):
@@ -44,16 +46,20 @@ class ErrorRange(msgspec.Struct, frozen=True):
     tpot: Ratios
     throughput: Ratios
 
-    def widened(self, factor: float) -> "ErrorRange":
-        return ErrorRange(*((low / factor, high * factor) for low, high in msgspec.structs.astuple(self)))
+    def widened(self, by: "ErrorRange") -> "ErrorRange":
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(by), strict=True)
+        return ErrorRange(*((low * lower, high * higher) for (low, high), (lower, higher) in pairs))
 
 
-def common_overheads() -> dict[str, float]:
-    overheads: dict[str, float] = read_data("overheads.toml")["overheads"]
-    return overheads
+def shipped_overheads(engine: str) -> Overheads:
+    data = read_data("overheads.toml")
+    return msgspec.convert(data["overheads"] | data["engines"].get(engine, {}), Overheads)
 
 
-def find_error_range(basis: Basis, borrowed: bool) -> ErrorRange:
+def error_range(doubts: Iterable[Doubt]) -> ErrorRange:
     errors = read_data("overheads.toml")["error"]
-    measured = msgspec.convert(errors[basis], ErrorRange)
-    return measured.widened(errors["borrowed"]) if borrowed else measured
+    return reduce(ErrorRange.widened, (msgspec.convert(errors[name], ErrorRange) for name in ("usual", *doubts)))
+
+
+def datasheet_error_range() -> ErrorRange:
+    return msgspec.convert(read_data("overheads.toml")["error"]["datasheet"], ErrorRange)

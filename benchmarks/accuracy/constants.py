@@ -1,7 +1,7 @@
 """Fits the engine constants: robust least squares on log ratios, pulled towards values that need no fit."""
 
 import numpy as np
-from runs import COLD_START, METRICS, column, group_weights, load_runs, miss
+from runs import METRICS, column, group_weights, load_runs, miss
 from scipy.optimize import least_squares
 
 # Each constant's value before any run is seen, and how far from that it may believably lie.
@@ -17,21 +17,20 @@ PRIORS = {
     "request_ms": (2, 3),
     "delay_ms": (0, 4),
     "pipeline_bubble": (0, 0.5),
-    "scan_factor": (1, 3),
     "routing_skew": (0.7, 0.2),
     "vllm.prefill_factor": (1, 0.15),
     "vllm.attention_prefill_factor": (1, 0.3),
     "vllm.moe_prefill_factor": (1, 0.4),
+    "vllm.compile_s": (0, 8),
     "sglang.int4_experts_factor": (1, 2),
     "trtllm.fp8_factor": (1, 0.15),
     "trtllm.experts_factor": (1, 0.15),
     "trtllm.pipeline_bubble": (0, 0.5),
     "trtllm.request_ms": (2, 3),
-    COLD_START: (0, 8),
 }
 _USUAL, _SPREAD = np.array(list(PRIORS.values()), dtype=float).T
 _LEAST = np.array([0.3 if name.endswith(("_factor", "_share")) else 0 for name in PRIORS])
-_METRIC_WEIGHTS = {"ttft_ms": 0.4, "tpot_ms": 1.0, "output_tok_s": 0.4}
+_METRIC_WEIGHTS = {"ttft_ms": 0.5, "tpot_ms": 1.0, "output_tok_s": 0.4}
 _NOISE = 0.04  # errors beyond it count by their size, and not by its square
 _PRIOR_WEIGHT = 0.02  # of a constant that is one spread from its usual value, against a group that is 100% wrong
 _STEP = 0.4  # of a spread, over which slopes are taken: a simulation is rough at small scales

@@ -17,7 +17,6 @@ from roofcast.roofline.planning.layouts import smallest_layout
 from roofcast.roofline.planning.replica_model import ReplicaModel
 
 METRICS = "ttft_ms", "tpot_ms", "output_tok_s"
-COLD_START = "cold_start_s"  # fitted so that it bends no other constant, and then left out of every forecast
 FILE = Path(__file__).with_name("runs.csv")
 
 
@@ -35,14 +34,16 @@ class Run(NamedTuple):
         model = load_model(self.job.model, setup.weights)
         deployment = smallest_layout(setup.deploy(model, card.gpu, self.job.scenarios[0].longest))
         own = {key.rpartition(".")[2]: value for key, value in constants.items() if key.startswith(f"{setup.engine}.")}
-        common = {key: value for key, value in constants.items() if "." not in key and key != COLD_START}
+        common = {key: value for key, value in constants.items() if "." not in key}
         return ReplicaModel(deployment, card, replace(deployment.engine.sheet.overheads, **common | own))
+
+    @property
+    def doubts(self):
+        return self.replica({}).doubts(self.job.scenarios[0], 1)
 
     def forecast(self, constants, spec=False):
         served = self.replica(constants, spec).trials.serve(self.job.scenarios[0], 1)
         ttft, tpot = (served.statistic(metric, "mean") for metric in METRICS[:2])
-        if self.row["cold_start"]:  # which only the first wave waits for
-            ttft += 1e3 * constants.get(COLD_START, 0) * int(self.row["concurrency"]) / int(self.row["requests"])
         return [ttft, tpot, served.requests_per_s * served.mean_reply]
 
 

@@ -35,7 +35,7 @@ def step(
     headline = {
         "Step": duration(data["step_ms"] / 1e3),
         "Tokens/s": figure(data["tokens_per_s"]),
-        "Source": calibration.source,
+        "Source": data["calibration"]["source"],
     }
     return Answer(data, lambda: _show(data, calibration), headline, data["warnings"])
 
@@ -46,7 +46,7 @@ def _show(data: dict[str, Any], calibration: Calibration) -> None:
         by_name[op["name"]].append(op)
     layout = "".join(f", {name.upper()} {data[name]}" for name in ("tp", "pp") if data[name] > 1)
     say(f"{data['model']} ({data['weights']} weights, {data['kv_dtype']} KV) on {calibration.gpu.name}{layout}", "bold")
-    say(f"Calibration: {calibration.description}\n")
+    say(f"Calibration: {data['calibration']['description']}\n")
     rows = [_row(name, ops, data["step_ms"]) for name, ops in by_name.items()]
     print_table("", ["Operation", "Bound", "Source", "Calls", "At peak", "Time", "Share"], rows, left=3)
     at_peak = f" ({duration(data['spec_ms'] / 1e3)} at {calibration.datasheet().description})"

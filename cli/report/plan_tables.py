@@ -75,7 +75,7 @@ def serving_section(outcomes: Sequence[Outcome]) -> Section:
 
 def serving_tiles(outcomes: Sequence[Outcome], ranked: Sequence[Outcome], job: Job) -> Iterator[Tile]:
     for outcome in (*ranked, *(outcome for outcome in outcomes if outcome.problems)):
-        source, plan = outcome.offer.card.source, outcome.plan
+        source, plan = outcome.source, outcome.plan
         if plan is None or outcome.problems:
             yield Tile(outcome.name, _failure(outcome), [], source, "fails")
             continue

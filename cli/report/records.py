@@ -34,7 +34,7 @@ def as_csv(comparison: Comparison, outcomes: Sequence[Outcome]) -> str:
         for card, value in row.values.items()
     ]
     for outcome in outcomes:
-        about = {"card": outcome.name, "source": outcome.offer.card.source}
+        about = {"card": outcome.name, "source": outcome.source}
         note = " ".join(outcome.problems)
         rows.append({**about, "figure": "serving.fits", "measured": int(outcome.fits)})
         rows.append({**about, "figure": "serving.holds", "measured": int(not outcome.problems), "note": note})

@@ -17,8 +17,9 @@ _CLOCK_WITH_POWER = 1 / 3  # an exponent: voltage falls with the clock, so power
 _UNCAPPED_SHARE = 0.9  # what the best bursts in the shipped profiles reach
 _HALF_RATE = 0.55  # of the donor's peak for each SM, with room for a higher clock
 # A PCIe table describes its host as much as its card. This one's share of the link's rate agrees with published serving
-# on L4 and L40S hosts; that of the L40S's own table is a fifth of it beyond two cards.
-_USUAL_PCIE_HOST = "rtx-pro-6000-server"
+# on L4 and L40S hosts; that of the L40S's own table is a fifth of it beyond two cards, and stands for cards that
+# must talk through host memory.
+_USUAL_PCIE_HOST, _SLOW_PCIE_HOST = "rtx-pro-6000-server", "l40s"
 _WEIGHTED = ("gemm", "moe")
 _DECODING = ("decode_attention", "mla_decode")
 _PLAIN: tuple[Dtype, ...] = ("bf16", "fp16", "fp32")
@@ -89,7 +90,7 @@ def _matches(gpu: Gpu, other: Gpu) -> bool:
 def link_donor(gpu: Gpu, gpus: int) -> Evidence:
     """Whose collectives stand for those of so many cards that nobody probed together."""
     if not gpu.joins_by_nvlink(gpus):
-        return shipped_evidence(_USUAL_PCIE_HOST)
+        return shipped_evidence(_USUAL_PCIE_HOST if gpu.peer_to_peer else _SLOW_PCIE_HOST)
     linked = (gpu_id for gpu_id in (gpu.id, *donors(gpu)) if gpu_id in shipped_ids() and load_gpus()[gpu_id].has_nvlink)
     return shipped_evidence(next(linked))
 
@@ -133,7 +134,7 @@ def _matmul_law(evidence: Evidence) -> Law | None:
 def _share_of_peak(gpu: Gpu, donor: Gpu, donor_share: float) -> float:
     """How much of its peak an unmeasured card sustains, given that power limits large matmuls.
 
-    Less than the donor's share if it has fewer watts for each FLOP; more if its tensor cores run at half rate and so need fewer.
+    Less than the donor's share if it has fewer watts for each FLOP; more if its tensor cores run at half rate.
     """
     if not (gpu.tdp_w and donor.tdp_w and gpu.sm_count and donor.sm_count):
         return donor_share

@@ -5,13 +5,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from ...catalog.errors import InputError
 from ...catalog.files import home, read_json, write_atomic
 from ...catalog.overheads import Overheads
 from .engine import Engine
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+_IN_FORMAT_1 = (
+    "step_ms", "sequence_us", "peer_us", "launch_us", "request_ms", "kernel_factor", "fp8_factor", "prefill_factor",
+    "moe_prefill_factor", "routing_skew",
+)  # fmt: skip
 
 
 class Fitted(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,7 +56,7 @@ def engine_constants(engine: Engine) -> Constants:
     if not path.exists():
         return shipped
     try:
-        fitted = _load(path)
+        fitted = _load(path, engine.sheet.overheads)
     except InputError as error:
         return shipped._replace(warnings=(f"Your fitted engine constants are not used: {error}",))
     origin = f"fitted to your {fitted.runs} benchmarks of {engine.title} {fitted.engine_version} on {fitted.created}"
@@ -58,11 +64,21 @@ def engine_constants(engine: Engine) -> Constants:
     return Constants(fitted.overheads, f"{origin} ({path})", () if fitted.generalises else (doubt,))
 
 
-def _load(path: Path) -> Fitted:
+def _load(path: Path, shipped: Overheads) -> Fitted:
     try:
         fitted = msgspec.convert(read_json(path), Fitted)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} is damaged: {error}.") from error
     if fitted.format_version > FORMAT_VERSION:
         raise InputError(f"{path} was written by a newer roofcast.")
-    return fitted
+    return fitted if fitted.format_version == FORMAT_VERSION else _from_format_1(fitted, shipped)
+
+
+def _from_format_1(fitted: Fitted, shipped: Overheads) -> Fitted:
+    """Every figure is kept, and `launch_us` now spares steps that run in CUDA graphs.
+
+    What the old figures stood for is not charged again. Causes that they left out take the shipped figures.
+    """
+    stored = {name: getattr(fitted.overheads, name) for name in _IN_FORMAT_1}
+    covered = {"delay_ms": 0, "launch_overlap_share": 1, "attention_prefill_factor": stored["prefill_factor"]}
+    return replace(fitted, format_version=FORMAT_VERSION, overheads=replace(shipped, **stored, **covered))

@@ -26,8 +26,4 @@ class KernelFactors:
         if isinstance(work.op, PrefillAttention):
             return self._any * overheads.attention_prefill_factor
         own = overheads.moe_prefill_factor if isinstance(work.op, Moe) else 1
-        return (
-            self.decoding(work)
-            * overheads.prefill_factor
-            * (overheads.scan_factor if work.name == "recurrent scan" else own)
-        )
+        return self.decoding(work) * overheads.prefill_factor * own

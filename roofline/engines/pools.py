@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ...catalog.dtypes import Dtype
+from ...catalog.models import Recurrent
 from ..memory.paging import CacheGroup, Paging, paging
 from ..parallel.sharding import Stage
 from .setup import Deployment
@@ -25,11 +26,12 @@ class Pool(NamedTuple):
 def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, step_tokens: int) -> Pool:
     sheet, length = deployment.engine.sheet, deployment.max_model_len
     pages = paging(stage, kv_dtype, sheet.block_size)
-    if sheet.state_in_blocks and pages.state_bytes and pages.groups:
+    is_hybrid = pages.groups and any(isinstance(mixer, Recurrent) for layer, _ in stage.kinds for mixer in layer.mixers)
+    if sheet.state_in_blocks and is_hybrid:
         return _with_state_in_blocks(deployment, stage, kv_dtype, room)
     if sheet.window_share:
         pages = _with_fixed_windows(pages, sheet.window_shares.get(deployment.model.family, sheet.window_share))
-    if sheet.state_share and pages.state_bytes and pages.groups:
+    if sheet.state_share and is_hybrid:
         state = round(room * sheet.state_share)
         running = state // pages.state_bytes // sheet.state_slots
         pages = replace(pages, state_bytes=0)

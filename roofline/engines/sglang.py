@@ -72,9 +72,9 @@ class Sglang(Engine):
     def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
         yield "SGLang's memory fraction covers weights and KV pool only. Do not copy vLLM's into it."
         if self._needs_flashinfer(deployment):
-            yield "Keep FlashInfer: in this version and on this card, Triton attention is reported to garble MoE models."
+            yield "Keep FlashInfer: in this version, on this card, Triton attention is reported to garble MoE models."
         if memory.state_pool_bytes:
-            yield f"Recurrent state holds the batch to {memory.max_num_seqs:,}. --mamba-full-memory-ratio moves that split."
+            yield f"Recurrent state holds the batch to {memory.max_num_seqs:,}: see --mamba-full-memory-ratio."
         if (tp := deployment.parallelism.tp) > 1 and deployment.model.has_latent_attention:
             flag = f"--attn-dp-size {tp}" if self.has("attn_dp_size") else f"--enable-dp-attention --dp-size {tp}"
             yield f"Every GPU holds the whole latent cache. `{flag}` spreads it, which is not modelled here."

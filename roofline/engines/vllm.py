@@ -18,7 +18,9 @@ class Vllm(Engine):
     @property
     def across_nodes(self) -> str:
         if self.has("nnodes"):
-            return "run this on each, with its own --node-rank and the first one's address for HEAD; all but the first add --headless"
+            return (
+                "run this on each, with its own --node-rank, the first's address for HEAD, and --headless on the rest"
+            )
         return "join them in a Ray cluster, then run this on one"
 
     def graph_tokens(self, deployment: Deployment, memory: Memory) -> int:

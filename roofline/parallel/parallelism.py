@@ -3,7 +3,7 @@
 import msgspec
 
 from ...catalog.errors import InputError
-from ...catalog.models import Attention, Experts, Model, Recurrent
+from ...catalog.models import Attention, CompressedAttention, Experts, Model, Recurrent
 
 MAX_TP = 64
 MOST_STAGES = 16  # that are tried unasked
@@ -41,6 +41,8 @@ class Parallelism(msgspec.Struct, frozen=True):
                     return f"does not divide the {mixer.heads} {kind} heads"
                 if isinstance(mixer, Attention) and mixer.kv_heads % self.tp and self.tp % mixer.kv_heads:
                     return f"can neither split nor replicate the {mixer.kv_heads} KV heads"
+                if isinstance(mixer, CompressedAttention) and mixer.out_groups % self.tp:
+                    return f"does not divide the {mixer.out_groups} groups of heads"
             for mlp in layer.mlps:
                 if isinstance(mlp, Experts) and self.expert_parallel:
                     if mlp.experts % self.tp:

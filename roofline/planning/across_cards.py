@@ -15,7 +15,7 @@ from ...catalog.errors import InfeasibleError, InputError, UnsupportedError, did
 from ...catalog.files import is_file
 from ...catalog.gpus import lookup_gpu, slug
 from ...catalog.models import load_model
-from ..calibration import Calibration
+from ..calibration import Calibration, Provenance
 from ..cards.card import Card, common_reader
 from ..cards.compare import Comparison, compare
 from ..engines.setup import Deployment
@@ -54,6 +54,10 @@ class Outcome:
     @property
     def fits(self) -> bool:
         return bool(self.plan or (self.fits_on and self.fits_on <= (self.offer.count or math.inf)))
+
+    @property
+    def source(self) -> Provenance:
+        return self.solution.chosen.replica.source if self.solution else self.offer.card.source
 
     @property
     def name(self) -> str:

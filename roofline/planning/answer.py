@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from ..engines.budget import Memory
-from ..workload.metrics import Latency, Throughput
+from ..workload.metrics import METRIC_NAMES, Latency, Throughput
 from ..workload.targets import Targets
 from .cost import Cost
 from .launch import Instructions
@@ -34,6 +34,11 @@ class Forecast(msgspec.Struct, frozen=True, kw_only=True):
     overloaded: bool  # requests come faster than they are served, so latency grows without end
     limit: Limit
     joules_per_token: float | None  # the GPUs' while busy, for each output token
+
+    def as_ceiling_of(self, real: "Forecast") -> "Forecast":
+        """Slower steps can space requests out, so that prompts hold up fewer replies. A ceiling allows for that too."""
+        kept = {name: getattr(self, name).at_most(getattr(real, name)) for name in METRIC_NAMES}
+        return msgspec.structs.replace(self, **kept)
 
 
 class Outage(msgspec.Struct, frozen=True, kw_only=True):

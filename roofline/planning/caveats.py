@@ -43,12 +43,22 @@ def _about_the_replica(replica: ReplicaModel) -> Iterator[str]:
         yield unknown_version
     if deployment.gpu.compute_capability is None:
         yield "This is a CPU, but the engine overheads and the ranges come from GPU servers."
-    if replica.is_unchecked_layout:
-        yield "Pipeline and expert parallelism have not been checked against real servers: benchmark this plan."
+    if replica.parallelism.pp > 1 or replica.parallelism.expert_parallel:
+        yield "Pipeline and expert parallelism rest on only a few real runs: benchmark this plan."
+    if deployment.model.is_moe and deployment.model.weights == "int4" and replica.overheads.int4_experts_factor > 1:
+        yield (
+            f"{deployment.engine.title} has been measured on INT4 experts only with its moe_wna16 kernels. With"
+            " Marlin's, expect the fast end of the range."
+        )
 
 
 def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> Iterator[str]:
     yield from workload.trace.notes if workload.trace else ()
+    if workload.requests and replica.compile_seconds:
+        yield (
+            f"This benchmark includes {replica.compile_seconds:.0f} s in which a new server compiles its recurrent"
+            " kernels. One that has served such prompts before will have a lower TTFT."
+        )
     if workload.longest > (limit := replica.deployment.max_model_len):
         yield f"Requests reach {workload.longest:,} tokens. Those above {limit:,} are cut to that length here."
     running = replicas * replica.most_running(workload)

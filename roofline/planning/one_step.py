@@ -39,7 +39,7 @@ def time_step(
         "tokens_per_s": work.tokens / seconds,
         "joules": stepper.joules(work),
         "estimated": stepper.model.estimated is not None,
-        "calibration": {"source": calibration.source, "description": calibration.description},
+        "calibration": {"source": stepper.source(work), "description": stepper.description(work)},
         "ops": [_describe(cost, stepper) for cost in costs],
         "warnings": [*calibration.warnings, *stepper.caveats(work), *_doubts(stepper, batch, context)],
     }

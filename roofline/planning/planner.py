@@ -85,7 +85,7 @@ class _Planner:
         replica, workload = best.candidate.replica, best.binding
         deployment, calibration, memory = replica.deployment, replica.calibration, replica.memory
         scenarios = [
-            self._scenario(replica, each, best.serving, given.seed)
+            self._scenario(best.candidate, each, best.serving, given.seed)
             for each, given in zip(self.scenarios, self.job.scenarios, strict=True)
         ]
         binding = scenarios[self.scenarios.index(workload)]
@@ -105,16 +105,14 @@ class _Planner:
             engine=deployment.engine.name,
             engine_version=str(deployment.engine.version),
             layout=fleet.layout,
-            calibration=Basis(
-                source=calibration.source, description=calibration.description, engine_overheads=overheads
-            ),
+            calibration=Basis(source=replica.source, description=replica.description, engine_overheads=overheads),
             load=binding.load,
             targets=self.job.targets,
             max_model_len=deployment.max_model_len,
             memory=memory,
             requests_that_fit=replica.requests_that_fit(workload),
             requests_that_fit_at_max_len=memory.requests_that_fit(deployment.max_model_len, workload.shared_prefix),
-            ceiling=replica.at_datasheet_peaks().forecast(workload, best.serving),
+            ceiling=replica.at_datasheet_peaks().forecast(workload, best.serving).as_ceiling_of(binding.forecast),
             scenarios=scenarios,
             fleet=fleet,
             cost=self._cost(replica, fleet, scenarios[0]),
@@ -179,7 +177,8 @@ class _Planner:
             layouts = [smallest_layout_for_nodes(deployment, self.sizing.gpus_per_node)]
         return [ReplicaModel(layout, card, self.constants.overheads, self.sizing.router) for layout in layouts]
 
-    def _scenario(self, replica: ReplicaModel, workload: Workload, replicas: int, seed: int) -> Scenario:
+    def _scenario(self, candidate: Candidate, workload: Workload, replicas: int, seed: int) -> Scenario:
+        replica = candidate.replica
         load = Load(
             name=workload.name,
             input_len=round(workload.mean_input),
@@ -194,9 +193,14 @@ class _Planner:
             [miss.metric for miss in self.job.targets.misses(replica.trials.serve(each, replicas))]
             for each in (workload, seeded)
         ]
+        shown = seeded if missed[0] == missed[1] else workload
+        forecast = replica.forecast(shown, replicas)
+        if self.job.spec:
+            real = ReplicaModel(replica.deployment, candidate.card, self.constants.overheads, self.sizing.router)
+            forecast = forecast.as_ceiling_of(real.forecast(shown, replicas))
         return Scenario(
             load=load,
-            forecast=replica.forecast(seeded if missed[0] == missed[1] else workload, replicas),
+            forecast=forecast,
             utilisation=replica.utilisation(workload, replicas),
             problems=problems,
         )
@@ -225,7 +229,7 @@ class _Planner:
     def _option(self, sized: Sized) -> FleetOption:
         replica, price, workload = sized.candidate.replica, sized.candidate.price, sized.binding
         deployment, replicas = replica.deployment, sized.serving + self.sizing.spare
-        served = replica.trials.serve(workload, sized.serving)
+        served, error = replica.trials.serve(workload, sized.serving), replica.error(workload, sized.serving)
         layout = Layout(
             gpu=deployment.gpu.id,
             gpu_name=deployment.gpu.name,
@@ -234,14 +238,14 @@ class _Planner:
         )
         return FleetOption(
             layout=layout,
-            source=replica.calibration.source,
+            source=replica.source,
             replicas=replicas,
             gpus=replicas * replica.gpus,
             cost_per_hour=price and price * replicas * replica.gpus,
             replica_capacity=replica.trials.capacity(workload, sized.serving) if workload.design_rate else None,
             utilisation=replica.utilisation(workload, sized.serving),
-            ttft_ms=served.latency("ttft_ms", replica.error.ttft),
-            tpot_ms=served.latency("tpot_ms", replica.error.tpot),
+            ttft_ms=served.latency("ttft_ms", error.ttft),
+            tpot_ms=served.latency("tpot_ms", error.tpot),
         )
 
     def _cost(self, replica: ReplicaModel, fleet: Fleet, first: Scenario) -> Cost | None:

@@ -136,4 +136,4 @@ def _traffic(trace: Trace, clients: int | None) -> Traffic:
         request.sent = time
         if request.has_history:
             request.known_hit, request.content, request.has_history = request.content[-1][1], (), False
-    return Traffic(requests, slice(0, len(rows)), clients, fixed_lengths=True)
+    return Traffic(requests, slice(0, len(rows)), clients, is_benchmark=True)

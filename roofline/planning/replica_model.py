@@ -4,8 +4,9 @@ import math
 from functools import cache, cached_property
 
 from ...catalog.files import GIB
-from ...catalog.overheads import ErrorRange, Overheads, find_error_range
-from ..calibration import Calibration
+from ...catalog.models import Recurrent
+from ...catalog.overheads import Doubt, ErrorRange, Overheads, datasheet_error_range, error_range
+from ..calibration import Calibration, Provenance
 from ..engines.budget import budget
 from ..engines.setup import Deployment
 from ..engines.steptimes import StepTimes
@@ -13,18 +14,18 @@ from ..operations import HostToDevice
 from ..simulation.pool import PoolShape
 from ..simulation.replica import Server
 from ..simulation.router import RouterName
-from ..step.stepper import Batch, Chunk
+from ..step.stepper import Batch, Chunk, OperationTime
 from ..workload.metrics import Throughput
 from ..workload.targets import Targets
 from ..workload.workload import Workload
 from .answer import Forecast
+from .doubts import doubts
 from .resources import joules_per_token, limiting_resource, typical_steps
 from .trials import Trials
 
 HOST_TRANSFER = HostToDevice("fp32", GIB)
 
 _USUAL_STEP = Batch(16, 1024, (Chunk(1024),))
-_MUCH_BORROWED = 0.25  # of a step's time
 _ROUNDS_OF_LITTLES_LAW = 5
 _SURELY = 0.8  # for a bound by arithmetic, since measured times do not rise evenly with the batch
 
@@ -54,20 +55,35 @@ class ReplicaModel:
         return ReplicaModel(self.deployment, self.calibration.datasheet(), Overheads(), self.trials.router)
 
     @cached_property
-    def error(self) -> ErrorRange:
-        if self.calibration.spec:
-            return find_error_range("datasheet", borrowed=False)
-        costs = self.stepper.breakdown(_USUAL_STEP)
-        borrowed = sum(cost.seconds for cost in costs if cost.source == "borrowed")
-        much = borrowed > _MUCH_BORROWED * sum(cost.seconds for cost in costs)
-        model = self.deployment.model
-        unsure = much or self.is_unchecked_layout or bool(model.estimated)
-        return find_error_range("moe" if model.is_moe else "dense", borrowed=unsure)
+    def source(self) -> Provenance:
+        return self.stepper.source(_USUAL_STEP)
 
     @property
-    def is_unchecked_layout(self) -> bool:
-        """The benchmarks behind the error ranges all used plain tensor parallelism."""
-        return self.parallelism.pp > 1 or self.parallelism.expert_parallel
+    def description(self) -> str:
+        return self.stepper.description(_USUAL_STEP)
+
+    def doubts(self, workload: Workload, replicas: int) -> list[Doubt]:
+        totals, load = self.trials.serve(workload, replicas).totals, self.utilisation(workload, replicas) or 0
+        return list(doubts(self.deployment, self._usual_step, totals, load))
+
+    def error(self, workload: Workload, replicas: int) -> ErrorRange:
+        if self.calibration.spec:
+            return datasheet_error_range()
+        # Where the engine was measured on slower expert kernels than it has, the range reaches down to the faster.
+        slowed = sum(cost.seconds for cost in self._usual_step if (cost.op.name, cost.op.dtype) == ("moe", "int4"))
+        least = 1 - (1 - 1 / self.overheads.int4_experts_factor) * slowed / sum(
+            cost.seconds for cost in self._usual_step
+        )
+        return error_range(self.doubts(workload, replicas)).widened(ErrorRange((least, 1), (least, 1), (1, 1 / least)))
+
+    @cached_property
+    def _usual_step(self) -> list[OperationTime]:
+        return self.stepper.breakdown(_USUAL_STEP)
+
+    @property
+    def compile_seconds(self) -> float:
+        recurs = any(isinstance(mixer, Recurrent) for layer, _ in self.deployment.model.kinds for mixer in layer.mixers)
+        return recurs * self.overheads.compile_s
 
     @property
     def caveats(self) -> list[str]:
@@ -84,7 +100,7 @@ class ReplicaModel:
         return workload.design_rate and workload.design_rate / replicas / self.trials.capacity(workload, replicas)
 
     def forecast(self, workload: Workload, replicas: int) -> Forecast:
-        served, error = self.trials.serve(workload, replicas), self.error
+        served, error = self.trials.serve(workload, replicas), self.error(workload, replicas)
         totals, load = served.totals, self.utilisation(workload, replicas) or 0
         # Clients that do not divide evenly make as much traffic as fewer replicas, each with the largest share.
         cells = (
@@ -185,5 +201,6 @@ class ReplicaModel:
             policy=deployment.engine.sheet.policy,
             microbatches=self.parallelism.pp,
             intake_seconds=self.overheads.request_ms / 1e3,
+            compile_seconds=self.compile_seconds,
             delay_seconds=self.overheads.delay_ms / 1e3,
         )

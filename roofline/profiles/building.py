@@ -10,10 +10,14 @@ from ...catalog.errors import InputError
 from ...catalog.files import GIB, open_text
 from ...catalog.gpus import find_gpu, lookup_gpu
 from ..operations import is_cache_hit
-from .datasheet import pin_bandwidth
+from .datasheet import datasheet_of, ideal_seconds, pin_bandwidth
 from .profile import Device, Measurement, Profile
 from .store import load_profile
 from .timings import read_timings
+
+_SLOW_CARD = "l4"  # the yardstick for one that is not in the catalog
+_LAUNCH_SECONDS = 10e-6
+_ABSURDLY_SLOW = 50
 
 
 def build_profile(
@@ -21,12 +25,32 @@ def build_profile(
 ) -> Profile:
     """`inputs` are tables of timings, or profiles. The result holds no host name or UUID."""
     profiles = [load_profile(path) for path in inputs if is_profile_file(path)]
-    timings = [row for path in inputs if not is_profile_file(path) for row in read_timings(path)]
-    profile = merged(_device(gpu, memory_gib, profiles), profiles, timings)
+    tables = {path: read_timings(path) for path in inputs if not is_profile_file(path)}
+    device = _device(gpu, memory_gib, profiles)
+    for path, rows in tables.items():
+        _check_unit(path, rows, device)
+    profile = merged(device, profiles, [row for rows in tables.values() for row in rows])
     profile.credits += credits
     if count_cache_hits(profile) == len(profile.measurements):
         raise InputError("No timing is within the card's pin bandwidth. Check --gpu, and that `us` is microseconds.")
     return profile
+
+
+def _check_unit(path: Path, rows: Sequence[Measurement], device: Device) -> None:
+    """Nanoseconds, read as microseconds, make even the best kernel of a kind absurdly slow."""
+    sheet = datasheet_of(device)
+    card = sheet or find_gpu(_SLOW_CARD)
+    best: dict[str, float] = {}
+    for row in rows if device.kind != "cpu" else ():
+        kind = row.op.name if sheet else "table"
+        slowness = row.seconds / (ideal_seconds(row.op, card) + _LAUNCH_SECONDS)
+        best[kind] = min(slowness, best.get(kind, slowness))
+    for kind, slowness in best.items():
+        if slowness > _ABSURDLY_SLOW:
+            raise InputError(
+                f"{path}: the best {kind} timing is {slowness:,.0f} times slower than {card.name}"
+                " should be. `us` must be microseconds: divide nanoseconds by 1,000."
+            )
 
 
 def count_cache_hits(profile: Profile) -> int:

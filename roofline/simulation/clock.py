@@ -23,7 +23,7 @@ class Clock:
         totals: Totals | None = None,
     ) -> None:
         self.totals = totals or Totals()
-        self.replicas = [Replica(server, self.totals, traffic.fixed_lengths) for _ in range(replicas)]
+        self.replicas = [Replica(server, self.totals, traffic.is_benchmark) for _ in range(replicas)]
         self.traffic, self._router = traffic, ROUTERS[router](replicas, traffic.seed)
         self._order = count()
         first = traffic.requests[: traffic.clients]

@@ -34,6 +34,7 @@ class Server:
     microbatches: int = 1  # in flight at once, each with its own token budget: one for each pipeline stage
     intake_seconds: float = 0.0  # the front end takes in one request at a time
     delay_seconds: float = 0.0  # on the way in, holding up no other request
+    compile_seconds: float = 0.0  # at the first prompt of a benchmark
 
 
 @dataclass(slots=True)
@@ -57,11 +58,11 @@ class Totals:
 class Replica:
     """Stepped from outside: `begin` a stretch of equal steps, and `finish` it when it is `due`."""
 
-    def __init__(self, server: Server, totals: Totals, fixed_lengths: bool = False) -> None:
+    def __init__(self, server: Server, totals: Totals, is_benchmark: bool = False) -> None:
         self.server, self.totals, policy = server, totals, server.policy
         self.pool = KvPool(server.pool)
         self.due = math.inf
-        self._reserve = policy.reserve and ReplyReserve(policy.reserve, self.pool, fixed_lengths)
+        self._reserve = policy.reserve and ReplyReserve(policy.reserve, self.pool, fixed_lengths=is_benchmark)
         self._arriving: deque[Request] = deque()
         self._waiting: deque[Request] = deque()
         self._prefilling: Request | None = None  # the one whose prompt the last step left unfinished
@@ -72,7 +73,7 @@ class Replica:
         self._obstacle: _Obstacle | None = None
         # The stretch under way.
         self._steps = self._decodes = 0
-        self._step_seconds = self._loading_seconds = 0.0
+        self._step_seconds, self._stall_seconds = 0.0, is_benchmark * server.compile_seconds
         self._prompts: Sequence[Request] = ()
 
     def submit(self, request: Request, time: float) -> None:
@@ -140,7 +141,6 @@ class Replica:
         budget = server.max_tokens * server.microbatches - (len(self._decoding) if policy.mixes else 0)
         prompts: list[Request] = []
         chunks: list[Chunk] = []
-        self._loading_seconds = 0.0
         while budget > 0 and (request := self._prefilling or self._admit(prompts, budget)):
             tokens = needed = request.prompt + request.generated - request.computed
             if policy.chunks and (needed > budget or needed > server.max_tokens):
@@ -176,7 +176,7 @@ class Replica:
                 raise ValueError(f"a request of {request.prompt + request.reply} tokens can never fit the pool")
             return None
         if request.loaded:
-            self._loading_seconds += request.loaded / self.server.pool.host_rate
+            self._stall_seconds += request.loaded / self.server.pool.host_rate
         if math.isnan(request.started):
             request.started, request.cached = self._now, request.computed
         return self._waiting.popleft()
@@ -184,10 +184,11 @@ class Replica:
     def _time_the_prefill(self, prompts: list[Request], chunks: list[Chunk]) -> None:
         decodes = len(self._decoding) if self.server.policy.mixes else 0
         steps = 1
-        if prompts[0] is self._prefilling and not self._loading_seconds:
+        if prompts[0] is self._prefilling and not self._stall_seconds:
             steps, chunks = self._repeat(self._prefilling, chunks, decodes)
         context = self._context / decodes + (steps - 1) / 2 if decodes else 0.0
-        self._step_seconds = self.server.step_time(decodes, context, chunks) + self._loading_seconds
+        self._step_seconds = self.server.step_time(decodes, context, chunks) + self._stall_seconds
+        self._stall_seconds = 0.0
         self._prompts, self._steps, self._decodes = prompts, steps, decodes
         self.due = self._now + steps * self._step_seconds
         self.totals.prefill_seconds += steps * self._step_seconds

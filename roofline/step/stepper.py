@@ -9,7 +9,7 @@ import msgspec
 from ...catalog.dtypes import MATH_UNIT, Dtype
 from ...catalog.models import Layer, Model
 from ..calibration import Calibration, Provenance
-from ..operations import PROBE_ROUTING_SKEW, Gemm, Operation
+from ..operations import PROBE_ROUTING_SKEW, Gemm, Moe, Operation
 from ..parallel.parallelism import GPUS_PER_HOST, ONE_GPU, Parallelism
 from ..parallel.sharding import Stage, shard
 from .forward import Chunk, Work, chunk_work, decode_work, handover_work, head_work, token_work
@@ -18,6 +18,7 @@ __all__ = ["Batch", "Chunk", "OperationTime", "StepTimer", "Stepper"]
 
 # Timed alone, a tiny kernel repeats with its code and parameters cached. Between others it takes about this long.
 SHORTEST_KERNEL = 2.5e-6
+_MUCH_BORROWED = 0.25  # of their time
 _REMEMBERED = 2**15
 _KIND_NAMES = {
     "gemm": "matmul",
@@ -107,6 +108,16 @@ class StepTimer:
             energy += watts * cost.seconds
         return self.tp * energy
 
+    def source(self, batch: Batch) -> Provenance:
+        """That of the card's timings, unless the model's own matmuls are largely borrowed."""
+        matmuls = (cost for cost in self.breakdown(batch) if isinstance(cost.op, Gemm | Moe))
+        much = sum(cost.seconds * ((cost.source == "borrowed") - _MUCH_BORROWED) for cost in matmuls) > 0
+        return "borrowed" if much else self.calibration.source
+
+    def description(self, batch: Batch) -> str:
+        partly = self.source(batch) != self.calibration.source
+        return self.calibration.description + f", but with {self.model.weights} matmuls borrowed" * partly
+
     def caveats(self, batch: Batch) -> list[str]:
         """What a reader of the time should know: borrowed efficiency, and formats that the card only emulates."""
         calibration, gpu = self.calibration, self.calibration.gpu
@@ -120,11 +131,13 @@ class StepTimer:
         if links - {"probed", "spec"} and not gpu.joins_by_nvlink(self.tp):
             bridge = " With NVLink bridges, give --link bridge." * (self.tp <= (gpu.nvlink_gpus or 0))
             caveats.append(
-                f"All-reduce is timed as on a well-wired PCIe {gpu.pcie_generation} host. Beyond two cards, some hosts"
-                f" take five times as long: probe yours.{bridge}"
+                f"All-reduce is timed as on a {'well-wired' if gpu.peer_to_peer else 'slow'} PCIe {gpu.pcie_generation}"
+                f" host. Beyond two cards, hosts differ fivefold by their topology: probe yours.{bridge}"
             )
         if self.model.weights != "fp32" and not gpu.is_native(self.model.weights):
             caveats.append(f"{gpu.name} keeps {self.model.weights} weights small but computes on them at 16 bits.")
+        if self.model.unchecked:
+            caveats.append(f"The catalog's entry for {self.model.name} has not been checked against its config.")
         if self.tp > GPUS_PER_HOST:
             caveats.append(f"TP {self.tp} spans hosts, but all-reduce is timed as if within one: expect slower.")
         return caveats

@@ -62,6 +62,11 @@ class Benchmark:
         metrics = {name: _compare(value, getattr(forecast, name)) for name, value in measured.items() if value}
         warnings = [*self.assumed, *constants.warnings, *self.calibration.warnings, *replica.caveats]
         warnings += [f"{workload.name} ran with {feature}, which is not modelled." for feature in self.run.unmodelled]
+        if failed := self.run.failed:
+            warnings.append(
+                f"{workload.name}: {failed:,} of {failed + (workload.requests or 0):,} requests failed. Its figures"
+                " cover only the rest, and the server was probably under another load than is forecast."
+            )
         if "tpot_ms" in metrics and not 1 / _WILDLY_OFF < 1 + metrics["tpot_ms"].error < _WILDLY_OFF:
             warnings.append(f"{workload.name} is far from its forecast: check its GPU, --tp, --weights and --engine.")
         return Validation(
@@ -71,7 +76,7 @@ class Benchmark:
             output_len=round(workload.mean_output),
             concurrency=workload.concurrency,
             rate=workload.rate,
-            calibration=self.calibration.description,
+            calibration=replica.description,
             engine_overheads=constants.origin,
             metrics=metrics,
             warnings=warnings,

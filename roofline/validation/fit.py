@@ -24,6 +24,7 @@ _FREE = {
     "request_ms": (8, 0, 1000),
     "kernel_factor": (0.12, 0.5, 4),
     "prefill_factor": (0.15, 0.5, 4),
+    "compile_s": (8, 0, 600),
 }
 _SCALE, _LEAST, _MOST = np.array(list(_FREE.values()), dtype=float).T
 _NOISE = np.array([0.1, 0.03, 0.05])  # between repeats of one benchmark, in each of Means' fields

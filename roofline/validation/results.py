@@ -8,11 +8,12 @@ import msgspec
 import numpy as np
 
 from ...catalog.errors import InputError
-from ...catalog.files import MIB, read_json
+from ...catalog.files import MIB, read_json, read_text
 from ..workload.limits import MAX_TOKENS
 from ..workload.log_formats import json_lines
 from ..workload.trace import Trace
 from ..workload.workload import Workload
+from .printed import HEADING, printed_results
 
 MAX_BYTES = 256 * MIB
 MAX_RUNS = 500
@@ -31,6 +32,9 @@ _SERVER_FACTS = {
     "tp": ("tp", "tp_size", "tensor_parallel_size"),
     "pp": ("pp", "pp_size", "pipeline_parallel_size"),
     "expert_parallel": ("expert_parallel",),
+    "link": ("link",),
+    "ecc": ("ecc",),
+    "kv_offload": ("kv_offload",),
     "weights": ("weights",),
     "kv_dtype": ("kv_dtype", "kv_cache_dtype"),
     "memory_fraction": ("memory_fraction", "mem_fraction_static", "gpu_memory_utilization"),
@@ -53,6 +57,7 @@ class MeasuredRun(msgspec.Struct, frozen=True):
     measured: Means
     server: dict[str, Any]
     unmodelled: tuple[str, ...] = ()  # what the server did that no forecast allows for
+    failed: int = 0  # requests
 
 
 def read_runs(path: Path) -> list[MeasuredRun]:
@@ -71,6 +76,9 @@ def read_runs(path: Path) -> list[MeasuredRun]:
 
 
 def _documents(path: Path) -> list[Any]:
+    text = read_text(path, MAX_BYTES)
+    if HEADING in text and not text.lstrip().startswith("{"):
+        return printed_results(text)
     try:
         document = read_json(path, MAX_BYTES)
     except InputError as error:
@@ -81,7 +89,10 @@ def _documents(path: Path) -> list[Any]:
 
 
 def _runs_in(document: Any) -> list[MeasuredRun]:
-    if _number(document, "mean_ttft_ms", "mean_tpot_ms", "output_throughput") or _find(document, "completed") == 0:
+    if _number(document, "mean_ttft_ms", "mean_tpot_ms", "output_throughput") or _find(document, "completed") in (
+        0,
+        "0",
+    ):
         return [_bench_serve(document)]
     if isinstance(benchmarks := _find(document, "benchmarks"), list):
         if (version := _number(document, "metadata.version") or 1) > GUIDELLM_FORMAT:
@@ -95,6 +106,10 @@ def _runs_in(document: Any) -> list[MeasuredRun]:
 def _bench_serve(result: dict[str, Any]) -> MeasuredRun:
     """SGLang's tool descends from vLLM's, and keeps its names."""
     completed = _required(result, "completed")
+    if result.get("load_is_stated") is False:
+        raise InputError(
+            "its table gives neither a rate nor a concurrency. Save the lines before it too, or use --save-result."
+        )
     rate, clients = _number(result, "request_rate"), _number(result, "max_concurrency")
     if rate and clients and (_number(result, "request_throughput") or 0) >= _KEPT_UP * rate:
         clients = None  # the cap was not what held the load back
@@ -110,7 +125,8 @@ def _bench_serve(result: dict[str, Any]) -> MeasuredRun:
     if lengths := _lengths_of_each(result, workload.requests):
         workload = msgspec.structs.replace(workload, trace=lengths, input_len=None, output_len=None, length_spread=0.0)
     measured = Means(*(_number(result, key) for key in ("mean_ttft_ms", "mean_tpot_ms", "output_throughput")))
-    return MeasuredRun(workload, measured, _server(result), _unmodelled(result))
+    failed = _number(result, "failed") or max(0, (_number(result, "num_prompts") or 0) - completed)
+    return MeasuredRun(workload, measured, _server(result), _unmodelled(result), round(failed))
 
 
 def _lengths_of_each(result: dict[str, Any], completed: int | None) -> Trace | None:
@@ -178,7 +194,9 @@ def _guidellm(benchmark: Any) -> MeasuredRun:
     # Its "time per output token" counts the first token too; everyone else's is its inter-token latency.
     metrics = ("time_to_first_token_ms", "inter_token_latency_ms", "output_tokens_per_second")
     model = _find(benchmark, "config.backend.model", "worker.backend_model")
-    return MeasuredRun(workload, Means(*(_number(benchmark, mean(metric)) for metric in metrics)), _model_only(model))
+    failed = _number(benchmark, "metrics.request_totals.errored", "request_totals.errored") or 0
+    measured = Means(*(_number(benchmark, mean(metric)) for metric in metrics))
+    return MeasuredRun(workload, measured, _model_only(model), failed=round(failed))
 
 
 def _aiperf(result: dict[str, Any]) -> MeasuredRun:
@@ -191,23 +209,41 @@ def _aiperf(result: dict[str, Any]) -> MeasuredRun:
             raise InputError(f"{names[0]} is in {unit!r}, which is not a known unit of time.")
         return value and value * _MILLISECONDS[unit]
 
-    load = _find(result, "input_config.loadgen")
-    rate = _number(load, "request_rate")
+    load = _aiperf_load(result["input_config"])
+    rate, pacing = _number(load, "rate", "request_rate"), _find(load, "type", "request_rate_mode")
     workload = _workload(
         _required(records, "input_sequence_length.avg"),
         _required(records, "output_sequence_length.avg"),
         _required(records, "request_count.avg"),
         rate=rate,
         clients=None if rate else _number(load, "concurrency") or 1,
-        burstiness=_EVENLY_SPACED if _find(load, "request_rate_mode") == "constant" else 1.0,
+        burstiness=_EVENLY_SPACED if pacing == "constant" else _number(load, "smoothness", "arrival_smoothness") or 1.0,
     )
     measured = Means(
         milliseconds("time_to_first_token", "ttft"),
         milliseconds("inter_token_latency"),
         _number(records, "output_token_throughput.avg"),
     )
-    models = _find(result, "input_config.endpoint.model_names")
-    return MeasuredRun(workload, measured, _model_only(models[0] if models and isinstance(models, list) else None))
+    models = _find(result, "input_config.endpoint.model_names", "input_config.models.items")
+    model = models[0] if models and isinstance(models, list) else None
+    failed = round(_number(records, "error_request_count.avg") or 0)
+    return MeasuredRun(workload, measured, _model_only(_find(model, "name") or model), failed=failed)
+
+
+def _aiperf_load(config: Any) -> Any:
+    """Later versions list phases, of which warm-ups are left out of the results."""
+    if (load := _find(config, "loadgen")) is not None:
+        return load
+    phases = _find(config, "phases")
+    measured = [
+        phase
+        for phase in (phases if isinstance(phases, list) else ())
+        if "warmup" not in (_find(phase, "kind"), _find(phase, "name"))
+        and not _find(phase, "exclude_from_results", "excludeFromResults")
+    ]
+    if len(measured) != 1 or not _number(measured[0], "rate", "concurrency"):
+        raise InputError("it does not show one concurrency or rate. Profile one phase at a time, at a fixed load.")
+    return measured[0]
 
 
 def _workload(

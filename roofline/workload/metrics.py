@@ -33,6 +33,10 @@ class Latency(msgspec.Struct, frozen=True):
     low: float
     high: float
 
+    def at_most(self, other: "Latency") -> "Latency":
+        mean, p50, p95, p99 = map(min, msgspec.structs.astuple(self)[:4], msgspec.structs.astuple(other)[:4])
+        return Latency(mean, p50, p95, p99, min(self.low, mean), self.high)
+
 
 class Throughput(msgspec.Struct, frozen=True):
     mean: float

@@ -32,7 +32,7 @@ class Traffic:
     clients: int | None = None
     earlier: Sequence[Request] = ()  # with no reply: each only leaves its prompt in a cache
     common: Content = ()  # in every cache from the start
-    fixed_lengths: bool = False  # the server is told how long each reply will be
+    is_benchmark: bool = False  # of a new server, which is told how long each reply will be
     seed: int = 0
 
 
@@ -110,7 +110,7 @@ class Source:
 
     def _traffic(self, requests: list[Request], scored: slice) -> Traffic:
         is_benchmark, seed = bool(self.workload.requests), int(self.random.integers(2**32))
-        return Traffic(requests, scored, common=self.drawer.common, fixed_lengths=is_benchmark, seed=seed)
+        return Traffic(requests, scored, common=self.drawer.common, is_benchmark=is_benchmark, seed=seed)
 
     def _of_clients(self, requests: list[Request], scored: slice, clients: int) -> Traffic:
         """In a steady state, the clients are at different points of their chats and their pauses."""

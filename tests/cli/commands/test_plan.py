@@ -38,7 +38,7 @@ def test_vllms_spellings_and_units_of_time(answer):
 
 def test_the_text_shows_every_part_and_keeps_names_as_text(tmp_path, capsys):
     (load := tmp_path / "load.toml").write_text('rate = 2\n[normal]\n["[bold]bad[/] day"]\nrate = 20\n')
-    options = "--tp 1 --max-num-seqs 16 --sweep --price 2.5 --api-price 1 --spare 1 --latency-slo 1min"
+    options = "--pp 1 --max-num-seqs 16 --sweep --price 2.5 --api-price 1 --spare 1 --latency-slo 1min"
     assert main([*PLAN, "--workload", str(load), *options.split()]) == 0
     text = capsys.readouterr().out
     parts = ["Assuming 1,024 tokens in and 256", "Calibrated", "Datasheet", "Activations", "[bold]bad[/] day"]

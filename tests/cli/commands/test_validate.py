@@ -175,3 +175,36 @@ def test_damaged_constants_are_passed_over_with_a_warning(home):
 def test_options_for_files_are_refused_with_a_model(capsys):
     assert main(["validate", MODEL, "--fit"]) == 2
     assert "--fit is for benchmark files" in capsys.readouterr().err
+
+
+def test_aiperf_gives_its_load_in_phases_and_warm_ups_do_not_count(save):
+    phases = [{"name": "warmup", "concurrency": 1}, {"name": "profiling", "type": "concurrency", "concurrency": 4}]
+    config = {"input_config": {"models": {"items": [{"name": MODEL}]}, "phases": phases}}
+    [run] = read_runs(save(AIPERF_RECORDS | config))
+    assert (run.workload.concurrency, run.server["model"]) == (4, MODEL)
+    with pytest.raises(api.InputError, match="one phase at a time"):
+        read_runs(save(AIPERF_RECORDS | {"input_config": {"phases": phases[1:] * 2}}))
+
+
+@pytest.mark.parametrize(
+    "document", [VLLM | {"num_prompts": 50}, AIPERF_RECORDS | AIPERF_CONFIG | {"error_request_count": {"avg": 10}}]
+)
+def test_failed_requests_are_counted_aloud(save, capsys, document):
+    assert main(["validate", str(save(document)), "--gpu", "l40s"]) == 0
+    assert "10 of 50 requests failed" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_saved_terminal_reads_like_the_result_file(save):
+    figures = {
+        "Successful requests": 40,
+        "Total input tokens": 20_000,
+        "Total generated tokens": 4000,
+        "Output token throughput (tok/s)": "450.00",
+        "Peak output token throughput (tok/s)": "900.00",
+        "Mean TTFT (ms)": "50.00",
+        "Mean TPOT (ms)": "8.00",
+    }
+    table = "".join(f"{label + ':':<41}{value}\r\n" for label, value in figures.items())
+    text = f"Maximum request concurrency: 4\n{' Serving Benchmark Result ':=^50}\n{table}{'=' * 50}\n$ "
+    [printed], [written] = read_runs(save(text)), read_runs(save(VLLM))
+    assert (printed.workload, printed.measured) == (written.workload, written.measured)

@@ -82,7 +82,10 @@ def test_int4_is_borrowed_and_held_to_the_cards_own_sustained_rate():
 
 def test_borrowing_respects_the_power_limit_and_half_rate_cores():
     shares = {gpu: efficiency(calibrate(gpu), LARGE) for gpu in ("rtx-pro-6000-ws", "rtx-pro-6000-maxq", "rtx-5090")}
-    assert shares["rtx-pro-6000-maxq"] < 0.6 < shares["rtx-pro-6000-ws"] < 0.85 < shares["rtx-5090"]
+    assert shares["rtx-pro-6000-maxq"] < shares["rtx-pro-6000-ws"] < 0.85 < shares["rtx-5090"]
+    assert shares["rtx-pro-6000-maxq"] * 438.9 / (shares["rtx-pro-6000-ws"] * 503.8) == pytest.approx(
+        0.5 ** (1 / 3), rel=0.1
+    )
 
 
 def test_all_reduce_is_borrowed_from_a_card_with_the_same_kind_of_link():

@@ -108,7 +108,13 @@ def test_sequences_take_whole_blocks_and_share_whole_blocks():
 
 def test_windows_stop_growing_and_recurrent_state_never_starts():
     assert budget(deploy("Mistral-7B-v0.1")).sequence_bytes(30_000) == (4096 + 64) * 131_072
-    assert budget(deploy("Qwen3.5-27B")).sequence_bytes(64) == 64 * 65_536 + 154_927_104
+    assert budget(deploy("Qwen3.5-27B", engine=("trtllm",))).sequence_bytes(64) == 64 * 65_536 + 154_927_104
+
+
+def test_vllm_grows_a_hybrid_models_blocks_until_one_holds_a_layers_state():
+    """16 layers attend, at 4,096 bytes a token, and 48 keep 3,227,648 bytes of state: 788 tokens, rounded up."""
+    memory = budget(deploy("Qwen3.5-27B"))
+    assert (memory.block_size, memory.sequence_bytes(64)) == (800, (1 + 3) * 800 * 65_536)
 
 
 def test_the_cache_has_a_precision_of_its_own():

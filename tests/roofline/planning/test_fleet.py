@@ -70,10 +70,14 @@ def test_a_target_at_the_forecast_is_a_close_call():
 @pytest.mark.parametrize("router", ["least-busy", "round-robin", "random"])
 def test_a_cell_stands_for_the_whole_fleet(monkeypatch, router):
     load = TAILED | {"rate": 1200, "replicas": 60, "router": router}
-    cell = plan(**load)
+
+    def summed_over_draws():
+        plans = [plan(**load, seed=seed) for seed in range(3)]
+        return sum(each.tpot_ms.mean for each in plans), sum(each.ttft_ms.mean for each in plans)
+
+    cell = summed_over_draws()
     monkeypatch.setattr(trials, "_CELL_REPLICAS", (60, 60))
-    whole = plan(**load)
-    assert (cell.tpot_ms.mean, cell.ttft_ms.mean) == pytest.approx((whole.tpot_ms.mean, whole.ttft_ms.mean), rel=0.07)
+    assert cell == pytest.approx(summed_over_draws(), rel=0.07)
 
 
 def test_capacity_is_what_a_closed_loop_sustains_when_replies_fill_the_pool():

@@ -48,6 +48,8 @@ def test_a_keyword_is_checked_as_a_flag_is(options, cause):
 
 def test_a_new_engine_needs_only_its_module_and_its_entry(monkeypatch):
     class Toy(Engine):
+        across_nodes = "it cannot"
+
         def pool_bytes(self, fraction, card, claims):
             return fraction * 2**30
 

@@ -22,7 +22,7 @@ def plan(model="Qwen3-8B", gpu="h100-sxm", **more):
         (Setup(engine_version="0.30"), "h100-sxm", "--gpu-memory-utilization 0.92", "--quantization"),
         (Setup(weights="fp8", kv_dtype="fp8"), "l40s", "--quantization fp8 --kv-cache-dtype fp8", "--dtype"),
         (Setup(engine="sglang", kv_dtype="fp8", tp=2), "h100-sxm", "--tp-size 2 --kv-cache-dtype fp8_e4m3", "flash"),
-        (Setup(engine="sglang"), "rtx-pro-6000-server", "--attention-backend flashinfer", "--gpu-memory"),
+        (Setup(engine="sglang"), "rtx-pro-6000-server", "--mem-fraction-static", "flashinfer"),
         (Setup(weights="fp16"), "h100-sxm", "--dtype float16", "--quantization"),
         (Setup(), "t4", "--dtype float16", "--distributed"),
         (Setup(max_num_batched_tokens=512), "h100-sxm", "--max-num-seqs 512", "--dtype"),
@@ -65,9 +65,53 @@ def test_a_cache_wider_than_the_checkpoint_declares_is_asked_for(tmp_path):
     assert "--kv-cache-dtype bfloat16" in plan(model, setup=Setup(kv_dtype="bf16")).launch.command
 
 
-@pytest.mark.parametrize(("engine", "flag"), [("vllm", "--distributed-executor-backend ray"), ("sglang", "--nnodes 2")])
-def test_a_replica_that_spans_machines(engine, flag):
-    launch = plan(setup=Setup(engine=engine, tp=4, pp=2), sizing=Sizing(gpus_per_node=4)).launch
+@pytest.mark.parametrize(
+    ("model", "version", "forced"),
+    [("Qwen3-30B-A3B", "0.5.8", True), ("Qwen3-30B-A3B", "0.5.10", False), ("gpt-oss-20b", "0.5.8", False)],
+)
+def test_flashinfer_is_forced_only_on_the_sglang_that_needs_it_and_a_model_that_takes_it(model, version, forced):
+    launch = plan(model, "rtx-pro-6000-server", setup=Setup(engine="sglang", engine_version=version)).launch
+    assert ("flashinfer" in launch.command, "FlashInfer" in str(launch.advice)) == (forced, forced)
+
+
+def test_remote_code_is_allowed_only_where_it_is_needed_and_with_a_word_of_caution():
+    launch = plan("Kimi-K2-Instruct", "b200").launch
+    assert "--trust-remote-code" in launch.command
+    assert "publisher's own Python" in " ".join(launch.advice)
+    assert "remote" not in plan().launch.command
+
+
+@pytest.mark.parametrize(("version", "flag"), [("0.11.0", "--limit-mm-per-prompt"), ("0.35", "--language-model-only")])
+def test_an_encoder_that_the_plan_leaves_out_is_turned_off(version, flag):
+    assert flag in plan("gemma-3-4b-it", setup=Setup(engine_version=version)).launch.command
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "setup", "cause"),
+    [
+        ("gemma-3-4b-it", "t4", Setup(), "refuses this family in fp16"),
+        ("gpt-oss-20b", "t4", Setup(tp=2, engine_version="0.11.0"), "compute capability 8.0"),
+        ("gpt-oss-20b", "l40s", Setup(engine_version="0.10.0"), "came in 0.10.1"),
+        ("DeepSeek-V3.2", "rtx-pro-6000-server", Setup(tp=8, engine_version="0.13"), "no sparse attention kernel"),
+        ("Qwen3-8B", "l40s", Setup(pp=2, engine="sglang", engine_version="0.4.6"), "has no --pp"),
+        ("Qwen3.5-27B", "h100-sxm", Setup(tp=1, max_num_seqs=1024), "will not start with --max-num-seqs"),
+    ],
+)
+def test_what_an_engine_cannot_run_is_refused(model, gpu, setup, cause):
+    with pytest.raises(api.InfeasibleError, match=cause):
+        plan(model, gpu, setup=setup)
+
+
+@pytest.mark.parametrize(
+    ("engine", "version", "flag"),
+    [
+        ("vllm", "0.10", "--distributed-executor-backend ray"),
+        ("vllm", None, "--nnodes 2"),
+        ("sglang", None, "--nnodes 2"),
+    ],
+)
+def test_a_replica_that_spans_machines(engine, version, flag):
+    launch = plan(setup=Setup(engine=engine, engine_version=version, tp=4, pp=2), sizing=Sizing(gpus_per_node=4)).launch
     assert flag in launch.command
     assert "spans 2 machines" in launch.advice[0]
 

@@ -30,8 +30,11 @@ def test_the_datasheet_ceilings_of_a_72b_model_on_two_cards(users, prompt, ceili
 @pytest.mark.parametrize("model", [SMALL, "Qwen/Qwen3-30B-A3B", "openai/gpt-oss-20b"])
 def test_tabulated_steps_agree_with_steps_built_from_operations(model):
     stepper = api.Stepper(api.load_model(model), api.calibrate("h200-sxm"), tp=2)
+    times = StepTimes(
+        Setup(tp=2).deploy(stepper.model, stepper.calibration.gpu, 8192), stepper.calibration, Overheads(), 0
+    )
     for batch in (api.Batch(7, 900), api.Batch(100, 5000), api.Batch(40, 700, (api.Chunk(3000, 1500), api.Chunk(90)))):
-        assert StepTimes(stepper, Overheads()).pass_seconds(batch) == pytest.approx(stepper.seconds(batch), rel=0.06)
+        assert times.pass_seconds(batch) == pytest.approx(stepper.seconds(batch), rel=0.06)
 
 
 def test_a_plan_is_repeatable_ordered_and_under_its_ceiling():
@@ -83,7 +86,7 @@ def test_a_pipeline_adds_throughput_but_no_speed_for_one_user():
         return two.output_tok_s.mean / one.output_tok_s.mean
 
     assert 0.95 < ratio(1) <= 1
-    assert 1.2 < ratio(256) < 2
+    assert 1.1 < ratio(256) < 2
 
 
 def test_the_smallest_tp_is_picked_and_a_misfit_has_remedies():

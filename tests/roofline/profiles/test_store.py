@@ -1,3 +1,4 @@
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -39,7 +40,9 @@ def test_a_format_1_engine_fit_still_loads(home):
     (home / "engines").mkdir(parents=True)
     shutil.copy(FORMAT_1.with_name("engine-fit-format-1.json"), home / "engines" / "vllm.json")
     overheads = engine_constants(find_engine("vllm")).overheads
-    assert (overheads.step_ms, overheads.kernel_factor, overheads.routing_skew) == (1.25, 1.1, 0.5)
+    written = json.loads((home / "engines" / "vllm.json").read_text())["overheads"]
+    assert {name: getattr(overheads, name) for name in written} == written
+    assert (overheads.delay_ms, overheads.launch_overlap_share) == (0, 1)  # which its own figures already cover
 
 
 @pytest.mark.parametrize(

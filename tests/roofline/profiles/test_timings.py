@@ -73,3 +73,10 @@ def test_probed_rows_replace_published_ones_for_what_they_measured():
     peers = gemms(impl="peer", source="published", timing="burst")
     profile = merged(DEVICE, [profile_of(probed)], replaced + other_dtype + peers + peers)
     assert profile.measurements == probed + other_dtype + peers
+
+
+@pytest.mark.parametrize("gpu", ["h100-sxm", "Z9000"])
+def test_nanoseconds_are_not_taken_for_microseconds(tmp_path, capsys, gpu):
+    (table := tmp_path / "t.csv").write_text("op,dtype,m,n,k,us\ngemm,bf16,8192,4096,4096,397580\n")
+    assert main(["calibrate", str(table), "--gpu", gpu, "--memory-gib", "80"]) == 2
+    assert "divide nanoseconds" in " ".join(capsys.readouterr().err.split())

@@ -74,12 +74,12 @@ def test_without_chunking_a_prompt_runs_whole_or_waits():
 
 
 @pytest.mark.parametrize(
-    ("policy", "fixed_lengths", "second_starts", "preemptions"),
+    ("policy", "is_benchmark", "second_starts", "preemptions"),
     [(CHUNKED, True, 0, 1), (NO_EVICT, False, 145, 0), (PREFILL_FIRST, True, 145, 0)],
 )
-def test_a_small_pool_preempts_or_holds_back(policy, fixed_lengths, second_starts, preemptions):
+def test_a_small_pool_preempts_or_holds_back(policy, is_benchmark, second_starts, preemptions):
     requests = [Request(16, 145), Request(16, 145)]
-    totals = run(server(policy=policy, blocks=15), requests, fixed_lengths=fixed_lengths).totals
+    totals = run(server(policy=policy, blocks=15), requests, is_benchmark=is_benchmark).totals
     assert (requests[0].finished, requests[1].started, totals.preemptions) == (145, second_starts, preemptions)
     assert totals.seconds_short_of_pool > 0
 
@@ -101,7 +101,7 @@ def test_sglang_grows_bolder_over_600_steps(arrives, waits):
 @pytest.mark.parametrize(("blocks", "starts_at_once"), [(514, True), (513, False)])
 def test_sglang_counts_a_reply_up_to_4096_tokens(blocks, starts_at_once):
     requests = [Request(16, 8000), Request(16, 8000)]
-    run(server(policy=PREFILL_FIRST, blocks=blocks), requests, fixed_lengths=True)
+    run(server(policy=PREFILL_FIRST, blocks=blocks), requests, is_benchmark=True)
     assert (requests[1].started == 0) == starts_at_once
 
 

@@ -1,0 +1,142 @@
+"""Refits catalog/overheads.toml to runs.csv, and rewrites the figures in docs/accuracy.md and the README."""
+
+import multiprocessing
+import re
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import tomlkit
+from constants import PRIORS, Fitter, named, solve
+from ranges import DOUBTS, FIELDS, doubt_table, fit_ends, holds
+from runs import column, group_weights
+
+CHECKOUT = Path(__file__).parents[2]
+OVERHEADS = CHECKOUT / "catalog/overheads.toml"
+TTFT, TPOT, THROUGHPUT = range(3)
+_ROUNDS = 2
+_WORST_AT_DATASHEET = 95  # a percentile
+
+
+def main():
+    document = tomlkit.parse(OVERHEADS.read_text())
+    values = np.array([float(_table_of(document, name)[name.rpartition(".")[2]]) for name in PRIORS])
+    sources = column("source")
+    with multiprocessing.Pool() as pool:
+        fitter = Fitter(partial(pool.imap, chunksize=4))
+        _progress("Taking slopes")
+        slopes = fitter.slopes(values, fitter.misses(values))
+        values = np.array([float(f"{value:.3g}") for value in fitter.refine(values, None, slopes, _ROUNDS).round(3)])
+        fitted = fitter.misses(values)
+        left_out = np.empty_like(fitted)
+        for source in dict.fromkeys(sources):
+            _progress(f"Leaving out {source}")
+            own = sources == source
+            without = fitter.refine(solve(values, _but(fitted, own), slopes), ~own, slopes, _ROUNDS)
+            left_out[own] = fitter.misses(without, own)[own]
+        datasheet = fitter.misses(values, spec=True)
+    for misses in (fitted, left_out, datasheet):
+        misses[column("kind") == "open", THROUGHPUT] = np.nan  # which is the rate that was sent
+    table = doubt_table()
+    ends = [fit_ends(left_out[:, metric], table) for metric in (TTFT, TPOT, THROUGHPUT)]
+    _store(document, values, ends, datasheet)
+    _rewrite("docs/accuracy.md", "errors", _errors(fitted, left_out, datasheet))
+    _rewrite("docs/accuracy.md", "sources", _sources(left_out))
+    _rewrite("docs/accuracy.md", "ranges", _ranges(ends, left_out, table))
+    _rewrite("README.md", "errors", [[row[0], row[3], row[4]] for row in _errors(fitted, left_out, datasheet)[:4]])
+
+
+def mean_error(misses, runs, signed=False):
+    """Over groups, of the mean within each. A run counts as at most 100% wrong."""
+    weights = group_weights(runs & ~np.isnan(misses))
+    errors = np.nan_to_num(np.minimum(np.expm1(misses), 1))
+    return (
+        f"{np.average(errors if signed else abs(errors), weights=weights):{'+' * signed}.1%}" if weights.any() else ""
+    )
+
+
+def _errors(fitted, left_out, datasheet):
+    kinds = column("kind")
+    measures = {
+        "TPOT, closed loop": (TPOT, kinds == "closed"),
+        "TPOT, open loop": (TPOT, kinds == "open"),
+        "TTFT": (TTFT, kinds != ""),
+        "Tokens/s at saturation or from fixed clients": (THROUGHPUT, kinds != "open"),
+    }
+    rows = [
+        [
+            name,
+            (runs & ~np.isnan(fitted[:, metric])).sum(),
+            *(mean_error(each[:, metric], runs) for each in (fitted, left_out, datasheet)),
+        ]
+        for name, (metric, runs) in measures.items()
+    ]
+    return [["Mean error", "Runs", "Fitted", "Source left out", "Datasheet peaks"], *rows]
+
+
+def _sources(left_out):
+    sources, kinds, rows = column("source"), column("kind"), []
+    for source, kind in sorted(set(zip(sources, kinds, strict=True))):
+        runs = (sources == source) & (kinds == kind)
+        tpot, ttft, tokens = (mean_error(left_out[:, metric], runs) for metric in (TPOT, TTFT, THROUGHPUT))
+        rows.append(
+            [f"{source}, {kind}", runs.sum(), tpot, mean_error(left_out[:, TPOT], runs, signed=True), ttft, tokens]
+        )
+    return [["Source left out", "Runs", "TPOT", "Its bias", "TTFT", "Tokens/s"], *rows]
+
+
+def _ranges(ends, left_out, table):
+    """Coverage is of ranges fitted without the run's source, too."""
+    misses, sources = left_out[:, TPOT], column("source")
+    held = np.zeros(len(misses), bool)
+    for own in (sources == source for source in set(sources)):
+        held[own] = holds(misses, table, fit_ends(_but(misses, own), table))[own]
+    rows = []
+    for term, name in enumerate(("Any run", *(f"× {doubt}" for doubt in DOUBTS))):
+        runs = (table[:, term] > 0) & ~np.isnan(misses)
+        ratios = (f"{np.exp(low[term]):.2f} – {np.exp(high[term]):.2f}" for low, high in ends)
+        rows.append([name, *ratios, runs.sum(), f"{held[runs].mean():.0%}"])
+    return [["Range", "TTFT", "TPOT", "Tokens/s", "Runs", "Whose TPOT it holds"], *rows]
+
+
+def _store(document, values, ends, datasheet):
+    for name, value in named(values).items():
+        _table_of(document, name)[name.rpartition(".")[2]] = value
+    for term, name in enumerate(("usual", *DOUBTS)):
+        for field, pair in zip(FIELDS, ends, strict=True):
+            document["error"][name][field] = [round(float(np.exp(end[term])), 2) for end in pair]
+    slowest = np.exp(np.nanpercentile(abs(datasheet), _WORST_AT_DATASHEET, axis=0)).round(2).tolist()
+    document["error"]["datasheet"].update(ttft=[1.0, slowest[TTFT]], tpot=[1.0, slowest[TPOT]])
+    document["error"]["datasheet"]["throughput"] = [round(1 / slowest[THROUGHPUT], 2), 1.0]
+    OVERHEADS.write_text(tomlkit.dumps(document))
+
+
+def _table_of(document, name):
+    return document["engines"][name.partition(".")[0]] if "." in name else document["overheads"]
+
+
+def _but(misses, runs):
+    misses = misses.copy()
+    misses[runs] = np.nan
+    return misses
+
+
+def _rewrite(page, name, rows):
+    """The table that follows the comment `<!-- make accuracy: NAME -->`."""
+    header, *body = (f"| {' | '.join(map(str, row))} |\n" for row in rows)
+    table = "".join([header, "|---|" + "--:|" * (len(rows[0]) - 1) + "\n", *body])
+    path = CHECKOUT / page
+    text, found = re.subn(
+        rf"(<!-- make accuracy: {name} -->\n)(\|.*\n)*", lambda match: match[1] + table, path.read_text()
+    )
+    assert found == 1, f"{page} has no place for {name}"
+    path.write_text(text)
+
+
+def _progress(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""The table that `vllm bench serve` and SGLang's benchmark print, under the names of their JSON."""
+
+import re
+from typing import Any
+
+HEADING = "Serving Benchmark Result"
+
+_FIELDS = {
+    "Backend": "backend",
+    "Successful requests": "completed",
+    "Failed requests": "failed",
+    "Maximum request concurrency": "max_concurrency",
+    "Max request concurrency": "max_concurrency",
+    "Request rate configured (RPS)": "request_rate",
+    "Traffic request rate": "request_rate",
+    "Burstiness factor": "burstiness",
+    "Total input tokens": "total_input_tokens",
+    "Total generated tokens": "total_output_tokens",
+    "Request throughput (req/s)": "request_throughput",
+    "Output token throughput (tok/s)": "output_throughput",
+    "Mean TTFT (ms)": "mean_ttft_ms",
+    "Mean TPOT (ms)": "mean_tpot_ms",
+}
+# vLLM says these before a run, and its older versions do not repeat them in the table.
+_LOAD = ("max_concurrency", "request_rate", "burstiness")
+_LINE = re.compile(rf"({'|'.join(map(re.escape, _FIELDS))}):[ \t]*([\w.+-]+)")
+_END = re.compile(r"={20,}\s*$", re.MULTILINE)
+
+
+def printed_results(text: str) -> list[dict[str, Any]]:
+    """Of each table in a saved terminal. One that does not say what load it ran under has no `load_is_stated`."""
+    before, *tables = re.split(rf"{HEADING}.*", text)
+    results = []
+    for table in tables:
+        body, *rest = _END.split(table, maxsplit=1)
+        result = {name: value for name, value in _fields(before).items() if name in _LOAD} | _fields(body)
+        results.append(result | {"load_is_stated": "max_concurrency" in result or "request_rate" in result})
+        before = "".join(rest)
+    return results
+
+
+def _fields(text: str) -> dict[str, Any]:
+    return {_FIELDS[label]: value for label, value in _LINE.findall(text)}
