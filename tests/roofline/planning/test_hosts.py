@@ -27,7 +27,7 @@ def test_a_link_is_no_faster_than_the_cards_own():
 def test_ecc_costs_a_gddr_card_memory_and_speed_and_an_hbm_card_nothing():
     on, off = (plan("l40s", ecc=mode) for mode in ("on", "off"))
     assert (off.memory.total_bytes - on.memory.total_bytes) / MIB == pytest.approx(49_140 - 46_068, rel=0.01)
-    assert on.tpot_ms.mean / off.tpot_ms.mean == pytest.approx(1.16, abs=0.02)
+    assert 1.1 < on.tpot_ms.mean / off.tpot_ms.mean < 1 / 0.86  # not all of a step waits on memory
     assert plan("h100-sxm", ecc="off").tpot_ms == plan("h100-sxm").tpot_ms
 
 

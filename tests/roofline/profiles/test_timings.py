@@ -4,6 +4,7 @@ import pytest
 from made_up import DEVICE, gemms, profile_of
 
 from roofcast.catalog.errors import InputError
+from roofcast.cli.app import main
 from roofcast.roofline import operations as ops
 from roofcast.roofline.profiles.building import merged
 from roofcast.roofline.profiles.profile import Measurement
