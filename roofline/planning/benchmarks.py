@@ -97,7 +97,7 @@ def _replay(deployment: Deployment, memory: Memory, workload: Workload, replicas
         "--timed-trace-sec-multiplier": 0.001,
         "--no-self-timed": bool(clients),
         "--max-concurrency": clients,
-        "--num-prompts": benchmark_size(workload, replicas),
+        "--num-prompts": benchmark_size(workload, replicas) + round(workload.burst / replicas),
     }
     tool = deployment.engine.vllm_benchmark(deployment, memory, dataset="timed_trace")
     return f"{shlex.join(words)} && {tool} {command_line([], flags)}"

@@ -11,6 +11,7 @@ _FREQUENT_PREEMPTION = 0.05  # a request
 _NEARLY_IDLE = 0.15
 _FEW_REPLICAS = 2
 _FAR_FASTER = 3
+_MUCH_FASTER = 1.5
 _MUCH_LOST = 0.15  # of prompt tokens
 
 
@@ -54,6 +55,12 @@ def _about_the_replica(replica: ReplicaModel) -> Iterator[str]:
 
 def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> Iterator[str]:
     yield from workload.trace.notes if workload.trace else ()
+    logged = workload.trace.rate if workload.trace and workload.follows_ids else None
+    if logged and (speed := (workload.usual_rate or 0) / logged) > _MUCH_FASTER:
+        yield (
+            f"The log is played {speed:.3g} times as fast, pauses included. That many more users would find less in"
+            " the caches: check with --turns and --think-time."
+        )
     if workload.requests and replica.compile_seconds:
         yield (
             f"This benchmark includes {replica.compile_seconds:.0f} s in which a new server compiles its recurrent"
@@ -81,6 +88,12 @@ def _about_the_cache(replica: ReplicaModel, workload: Workload, fleet: Fleet, fo
             f"{workload.reusable_share:.0%} of prompt tokens could be reused, but {forecast.cache_hit_share:.0%} are"
             f" found in a cache. {cure}."
         )
+        cold = (fleet.replicas - fleet.spare) * replica.trials.cold_capacity(workload) if workload.design_rate else 0
+        if 0 < cold < (workload.design_rate or 0) and not forecast.overloaded:
+            yield (
+                f"This fleet leans on caches that are already too small: with no hits it serves {cold:,.3g} requests/s."
+                " Misses slow it and cause more misses, so check a long run with --replicas and --requests 20000."
+            )
 
 
 def _about_the_fleet(fleet: Fleet, targets: Targets) -> Iterator[str]:

@@ -87,7 +87,7 @@ class Need:
             served = trials.settle(self.targets, workload, replicas) if settled else trials.serve(workload, replicas)
             yield from map(str, self.targets.misses(served))
         if replicas < self._for_conversations:
-            yield f"the pools hold only {replicas * replica.requests_that_fit(workload):,} conversations"
+            yield f"the pools hold only {replicas * replica.conversations_kept(workload):,} conversations"
 
     @property
     def _rates(self) -> tuple[float, ...]:
@@ -102,7 +102,7 @@ class Need:
     @property
     def _for_conversations(self) -> float:
         workload = self.workload
-        return (workload.conversations or 0) * (1 + workload.growth) / self.replica.requests_that_fit(workload)
+        return (workload.conversations or 0) * (1 + workload.growth) / self.replica.conversations_kept(workload)
 
     @property
     def _for_room(self) -> float:

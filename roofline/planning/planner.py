@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -14,7 +15,7 @@ from ..engines import find_engine
 from ..engines.fitted import engine_constants
 from ..step.stepper import Batch, Chunk, OperationTime, StepTimer
 from ..workload.workload import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Workload
-from .answer import Basis, Fleet, FleetOption, Layout, Load, Plan, Scenario, SweepPoint
+from .answer import Basis, Fleet, FleetOption, Forecast, Layout, Load, Plan, Scenario, SweepPoint
 from .caveats import caveats
 from .cost import Cost, price_fleet
 from .fleet import Candidate, FleetSearch, Sized
@@ -118,7 +119,12 @@ class _Planner:
             cost=self._cost(replica, fleet, scenarios[0]),
             sweep=_sweep(replica, workload) if self.job.sweep else [],
             launch=instructions(
-                deployment, memory, workload, best.serving, self.sizing, binding.forecast.cache_hit_share
+                deployment,
+                memory,
+                _as_benchmarked(workload, binding.forecast),
+                best.serving,
+                self.sizing,
+                binding.forecast.cache_hit_share,
             ),
             problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
             notes=list(dict.fromkeys(self.notes)),
@@ -131,7 +137,7 @@ class _Planner:
         self.notes += workload.origin
         if workload.turns > 1:
             self.notes.append(f"Chats of {workload.turns} turns, each adding its prompt and its reply to the context.")
-        is_timed = workload.think_time or workload.conversations or (workload.trace and workload.trace.prefixes)
+        is_timed = workload.think_time or workload.conversations or workload.follows_ids
         if workload.has_chats and workload.design_rate and not is_timed:
             self.notes.append("Assuming that a chat goes on at once, before a cache can forget it (--think-time).")
         if workload.trace:
@@ -179,9 +185,12 @@ class _Planner:
 
     def _scenario(self, candidate: Candidate, workload: Workload, replicas: int, seed: int) -> Scenario:
         replica = candidate.replica
+        prompt = workload.mean_input
+        if workload.turns > 1 and workload.requests:  # which may end before its chats do
+            prompt = fmean(request.prompt for request in replica.trials.serve(workload, replicas).requests)
         load = Load(
             name=workload.name,
-            input_len=round(workload.mean_input),
+            input_len=round(prompt),
             output_len=round(workload.mean_output),
             concurrency=None if workload.design_rate else workload.clients,
             rate=workload.design_rate,
@@ -261,6 +270,13 @@ class _Planner:
             input_len=usual.mean_input,
             output_len=forecast.output_tok_s.mean / forecast.requests_per_s,
         )
+
+
+def _as_benchmarked(workload: Workload, forecast: Forecast) -> Workload:
+    """A benchmark's clients cannot pause, so users who think become the rate that they make."""
+    if workload.design_rate or not workload.think_time:
+        return workload
+    return replace(workload, concurrency=None, growth=0.0, rate=float(f"{forecast.requests_per_s:.4g}"))
 
 
 def _sweep(replica: ReplicaModel, workload: Workload) -> list[SweepPoint]:

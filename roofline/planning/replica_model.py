@@ -92,6 +92,10 @@ class ReplicaModel:
     def requests_that_fit(self, workload: Workload) -> int:
         return max(1, self.memory.requests_that_fit(workload.mean_length, workload.shared_prefix))
 
+    def conversations_kept(self, workload: Workload) -> int:
+        on_host = self.trials.server.pool.host_capacity // self.memory.sequence_bytes(workload.mean_length)
+        return max(self.requests_that_fit(workload), on_host)
+
     def most_running(self, workload: Workload) -> int:
         return min(self.requests_that_fit(workload), self.memory.max_num_seqs)
 

@@ -104,7 +104,7 @@ class Trials:
         return simulated, source.closed_loop(-(-workload.clients * simulated // replicas))
 
     def _cell_replicas(self, workload: Workload, in_flight: float) -> int:
-        if workload.trace and workload.trace.prefixes and workload.has_chats:
+        if workload.follows_ids and workload.has_chats:
             return _REPLICAS_SHARING_A_LOG
         # A client that sends again at once finds its own replica the least busy, so replicas do not interact.
         if not (workload.design_rate or workload.think_time) and self.router in ("least-busy", "prefix"):

@@ -16,6 +16,7 @@ _SHORTEST_SPAN, _LONGEST_SPAN = 1.0, 5 * 365 * 86_400
 _BRIEF_SPAN, _BRIEF_RATE = PEAK_WINDOW_SECONDS, 1000  # so fast a log, in a unit that was assumed, is in another
 _TICKS = 86_400, 3600, 60, 1  # seconds
 _TIED_SHARE = 0.1
+_REGULAR_SHARE = 0.9
 _INSTEAD = "or give --trace-columns time=none and --rate"
 
 
@@ -54,14 +55,20 @@ def tick_of(path: Path, column: str, arrivals: NDArray[np.float64]) -> float:
         ),
         0,
     )
-    if tick > PEAK_WINDOW_SECONDS:
+    is_rounded = steps.min() > _TICKS[1] and (gaps == 0).mean() > _REGULAR_SHARE  # as to 1.76001E+12
+    if tick > PEAK_WINDOW_SECONDS or is_rounded:
+        known = {_TICKS[0]: "day", _TICKS[1]: "hour"}.get(tick, "rough time")
         raise InputError(
-            f"{path}: {column} tells only the {'day' if tick == _TICKS[0] else 'hour'} of a request, and a fleet is"
-            f" sized for the busiest minute. Name a finer column with --trace-columns time=NAME, {_INSTEAD}."
+            f"{path}: {column} tells only the {known} of a request, and a fleet is sized for the busiest minute."
+            f" Name a finer column with --trace-columns time=NAME, {_INSTEAD}."
         )
     return tick if tick and steps.min() < 2 * tick else 0  # bursts that come every ten seconds are real
 
 
-def is_a_row_a_period(arrivals: NDArray[np.float64]) -> bool:
-    gaps = np.diff(arrivals)
-    return bool(len(arrivals) >= _ENOUGH_ROWS and gaps[0] >= PEAK_WINDOW_SECONDS and np.allclose(gaps, gaps[0]))
+def period_of_totals(arrivals: NDArray[np.float64]) -> float | None:
+    """Where nearly every period has the same few rows, such as one for each model. Requests are never so regular."""
+    times, rows = np.unique(arrivals, return_counts=True)
+    if len(times) < _ENOUGH_ROWS or (period := np.median(gaps := np.diff(times))) < PEAK_WINDOW_SECONDS:
+        return None
+    is_regular = min(np.isclose(gaps, period).mean(), (rows == np.median(rows)).mean()) >= _REGULAR_SHARE
+    return float(period) if is_regular else None

@@ -24,7 +24,7 @@ class Drawer:
 
     def draw(self, number: int) -> list[Request]:
         workload = self.workload
-        if (trace := workload.trace) and trace.prefixes:  # only rows in their order keep what they share
+        if (trace := workload.trace) and workload.follows_ids:  # only rows in their order keep what they share
             self._next_row += number
             return self.from_trace(trace, np.arange(self._next_row - number, self._next_row))
         if trace:
@@ -36,7 +36,7 @@ class Drawer:
         """Places beyond either end of the log go round it again."""
         laps, rows = np.divmod(places, len(trace.prompts))
         requests = self._requests(trace.prompts[rows], trace.replies[rows])
-        if not trace.prefixes:
+        if not (trace.prefixes and self.workload.follows_ids):
             return self._with_histories(requests, trace.cached[rows])
         for request, row, lap in zip(requests, rows.tolist(), laps.tolist(), strict=True):
             request.content = request.content + trace.prefixes.content(row, lap)

@@ -79,6 +79,8 @@ class TrafficFiles(Options, frozen=True, kw_only=True):
             raise InputError("Give --trace or --metrics, not both.")
         timed = not (given.get("rate") or given.get("concurrency"))
         fields = read_scrapes(self.metrics, self.metrics_interval, timed)
+        if given.get("turns", 1) > 1:
+            raise InputError("--metrics counts whole prompts and what they reused, so leave out --turns.")
         if prefix := given.get("shared_prefix"):  # which is among the hits
             prompt = fields["input_len"]
             fields["cache_hit"] = max(0, (fields.get("cache_hit", 0) * prompt - prefix) / max(1, prompt - prefix))

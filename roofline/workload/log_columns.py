@@ -16,14 +16,17 @@ _NAMES = {
     "input": "input_tokens prompt_tokens context_tokens request_tokens input_length input_len prompt_length prompt_len"
     " tokens_in in_tokens tokens_prompt num_prefill_tokens prompt_token_count input_token_count isl",
     "output": "output_tokens completion_tokens generated_tokens response_tokens output_length output_len reply_tokens"
-    " tokens_out out_tokens tokens_completion num_decode_tokens completion_token_count output_token_count osl",
-    "cached": "cached_tokens cache_read_tokens cache_read_input_tokens",
-    "cache_written": "cache_creation_input_tokens cache_creation_tokens cache_write_input_tokens cache_write_tokens",
+    " tokens_out out_tokens tokens_completion num_decode_tokens completion_token_count output_token_count osl"
+    " candidates_token_count",
+    "cached": "cached_tokens cache_read_tokens cache_read_input_tokens cache_read_input_token_count cached_input_tokens"
+    " cached_prompt_tokens prompt_cache_hit_tokens cached_content_token_count",
+    "cache_written": "cache_creation_input_tokens cache_creation_tokens cache_write_input_tokens cache_write_tokens"
+    " cache_write_input_token_count",
     "session": "session_id conversation_id",
     "blocks": "hash_ids",
     "requests": "num_model_requests num_requests n_requests request_count total_requests api_requests requests count",
-    "time": "timestamp start_time started_at request_time arrival_time arrived_at arrival received_at created_at"
-    " created datetime time ts date",
+    "time": "timestamp start_time started_at request_start request_time arrival_time arrived_at arrival received_at"
+    " created_at created datetime time ts date",
     "date": "date day",
 }
 _TIME_SUFFIXES = ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns", "_utc")
@@ -31,8 +34,10 @@ _MAY_BE_DURATIONS = ("time", "request_time", "requesttime")
 # Before a length's name, each of these makes it something else: a limit, a part or a summary.
 _QUALIFYING_WORDS = """max maximum min minimum limit limits ratelimit budget quota remaining allowed requested expected
     estimated avg average mean median p50 p95 p99 cumulative cached cache uncached ephemeral reasoning thinking audio
-    image text accepted rejected details cost price per"""
+    image text accepted rejected details cost price per first"""
 _QUALIFIERS = frozenset(_QUALIFYING_WORDS.split())
+_OTHER_THINGS = frozenset({"user", "account", "org", "project", "key", "model", "session"})  # that have dates too
+_MAY_BE_A_LIMIT = "contexttokens"
 
 
 class LogColumns:
@@ -45,6 +50,7 @@ class LogColumns:
         self._names = {role: names.split() for role, names in _NAMES.items()}
         self._names["time"] = [name + suffix for name in self._names["time"] for suffix in _TIME_SUFFIXES]
         self.found: dict[str, str] = {}
+        self.unread_cache: str | None = None  # a column that seems to count cached tokens
 
     @property
     def spellings(self) -> list[str]:
@@ -66,6 +72,11 @@ class LogColumns:
                 self.found[role] = column
             elif role in ("input", "output"):
                 raise self._lacking(role, self._names[role][0], samples)
+        if "cached" not in self.found.keys() | self._chosen.keys():
+            unread = (
+                name for name in samples if "cache" in name and "token" in name and name not in self.found.values()
+            )
+            self.unread_cache = next(unread, None)
         if self._timed and (time := self._named("time", samples) if "time" in self._chosen else self._time(samples)):
             self.found["time"] = time
             if kind_of(samples[time]) is TimeKind.CLOCK and (date := self._date(samples)):
@@ -77,9 +88,11 @@ class LogColumns:
         if (chosen := self._chosen.get(role)) == NONE and NONE not in samples:
             return None
         names = [chosen] if chosen else self._names[role]
-        if exact := _exactly(names, samples):
+        exact = _exactly(names, samples)
+        if exact and (chosen or _joined(exact[0]) != _MAY_BE_A_LIMIT):
             return exact[0]
-        prefixed = _after_a_prefix(names, samples, frozenset() if chosen or role.startswith("cache") else _QUALIFIERS)
+        barred = frozenset() if chosen or role.startswith("cache") else _QUALIFIERS
+        prefixed = exact[:1] + _after_a_prefix(names, samples, barred)
         if role == "requests" and not chosen:  # `retry_count` is no count of requests
             prefixed = _after_a_prefix(names[:3], samples, _QUALIFIERS)
         if role in ("input", "output") and len({tuple(samples[column]) for column in prefixed}) > 1:
@@ -100,7 +113,7 @@ class LogColumns:
             if kind is TimeKind.NUMBER and may_be_a_duration and not moves_with_the_rows(samples[column]):
                 doubtful = column
                 del kinds[column]
-        for column in _after_a_prefix(names, samples, _QUALIFIERS):
+        for column in _after_a_prefix(names, samples, _QUALIFIERS | _OTHER_THINGS):
             if (kind := kind_of(samples[column])) is TimeKind.MOMENT and min(
                 kinds.values(), default=TimeKind.DAY
             ) >= TimeKind.DAY:

@@ -1,6 +1,7 @@
 """A request log as columns, whether it is CSV or JSON. A batch at a time, so that a long one takes little memory."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ Records = tuple[Sequence[int], list[Any]]  # line numbers, and the JSON value on
 MAX_BYTES = GIB
 COUNTS = ("input", "output", "cached", "cache_written", "requests")
 
+_UNKNOWN = -1  # as gateways write a count that they lack
 _OPENING = 4096  # characters that show whether a log is JSON
 _BATCH_ROWS = 100_000
 _BATCH_BYTES = 2**20
@@ -139,6 +141,7 @@ def _counts(path: Path, cells: Sequence[Any], lines: Sequence[int]) -> NDArray[n
         counts = np.fromiter(cells, np.float64)
     except (TypeError, ValueError, OverflowError):
         counts = np.array([_count(cell) for cell in cells])
+    counts[counts == _UNKNOWN] = 0
     for row in np.flatnonzero((counts < 0) | (counts > MAX_TOKENS))[:1]:
         raise InputError(
             f"{path}, line {lines[row]}: {str(cells[row])[:40]!r} is not a count of tokens from 0 to {MAX_TOKENS:,}."
@@ -151,7 +154,7 @@ def _count(cell: Any) -> float:
     try:
         return 0 if str(cell).strip().casefold() in NO_VALUE else float(cell)
     except (TypeError, ValueError, OverflowError):
-        return -1
+        return -math.inf
 
 
 def _sample(rows: Any) -> Any:

@@ -9,6 +9,7 @@ import msgspec
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import read_toml
 from ...catalog.tables import column_key
+from ..options import Amount, options_of
 from .files import LogFormat
 from .trace_file import Times
 from .workload import LENGTH_FIELDS, Workload
@@ -68,7 +69,9 @@ def _typed(table: dict[str, Any]) -> dict[str, Any]:
         if key not in _FIELD_TYPES:
             raise InputError(f"there is no setting {key!r}.{did_you_mean(key, _FIELD_TYPES)}")
         try:
+            if isinstance(value, str) and isinstance(option := options_of(Workload).get(key), Amount):
+                value = option.parse(value)
             fields[key] = msgspec.convert(value, str if key == "trace" else _FIELD_TYPES[key], strict=False)
-        except msgspec.ValidationError as error:
-            raise InputError(f"{key} cannot be {value!r}. {error}.") from error
+        except (msgspec.ValidationError, ValueError) as error:
+            raise InputError(f"{key} cannot be {value!r}. {str(error).rstrip('.')}.") from error
     return fields

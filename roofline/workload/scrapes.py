@@ -25,6 +25,8 @@ _METRICS = {
     "vllm:request_generation_tokens": "output",
     "vllm:prefix_cache_hits": "hits",
     "vllm:prefix_cache_queries": "queries",
+    "vllm:gpu_prefix_cache_hits": "hits",
+    "vllm:gpu_prefix_cache_queries": "queries",
     "sglang:num_requests": "requests",
     "sglang:prompt_tokens_histogram": "input",
     "sglang:generation_tokens_histogram": "output",
@@ -32,6 +34,7 @@ _METRICS = {
     "sglang:prompt_tokens": "queries",
 }
 _SUMS = {"vllm:prompt_tokens": "input", "vllm:generation_tokens": "output", "sglang:generation_tokens": "output"}
+_EARLIEST_STAMP = 1e8
 _SHORTEST_GAP = 5.0  # seconds between files' own times; any less, and they were probably copied together
 
 _Counter = tuple[str, str, float]  # what it counts; total, sum, count or bucket; and a bucket's upper bound
@@ -107,6 +110,8 @@ def _read(path: Path) -> _Scrape:
         raise InputError(
             f"{path} covers several models ({', '.join(sorted(map(str, models)))}). Keep the lines of one."
         )
+    if stamp and stamp < _EARLIEST_STAMP:  # OpenMetrics counts seconds, where the parser expects milliseconds
+        stamp *= 1000
     return _Scrape(path, dict(counters), stamp, started)
 
 

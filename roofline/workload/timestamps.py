@@ -34,6 +34,7 @@ _CLOCK = re.compile(r"\d{1,2}:\d\d(:\d\d)?([.,]\d+)?\s*([ap]m|z|utc|[+-]\d\d:?\d
 _CUT_CLOCK = re.compile(r"\d{1,2}:\d\d([.,]\d+)?")
 _BACKWARD_JUMP = 3600  # seconds, which only a new day explains
 _FEW_ROWS = 10
+_ENOUGH_SECONDS = 30  # different last two digits, all under 60, are no accident
 
 
 class TimeKind(IntEnum):
@@ -104,6 +105,11 @@ class TimeColumn:
                 return DAY
             if (values != np.round(values, _SERIAL_DECIMALS)).any():
                 raise self._unclear("seconds, or a spreadsheet's dates", "days")
+        if is_whole and len(np.unique(values % 100)) > _ENOUGH_SECONDS and (values % 100).max() < 60 < span:
+            raise InputError(
+                f"{self.path}: {self.name} seems to be a clock's digits, as in {values[0]:.0f}. Write it as"
+                " 2024-02-01 09:30:00, or give --time-unit."
+            )
         if self.is_mooncake and (is_whole or self.has_ids or gap > _SLOWEST_GAPS[1]):
             return UNITS["ms"]
         could_be_ms = span >= 1000 * _BRIEFEST_LOG and gap * _FASTEST_RATE >= 1000
@@ -156,7 +162,9 @@ class TimeColumn:
 
         readings = [in_seconds(cells, format="ISO8601")]
         if misread(readings[0]):
-            texts = np.array([str(cell).strip() if _is_moment(cell) else "" for cell in cells], object)
+            texts = np.array(
+                [str(cell).replace(" @ ", " ").strip() if _is_moment(cell) else "" for cell in cells], object
+            )
             orders = (False,) if next(filter(None, texts))[:4].isdigit() else (False, True)
             readings = [in_seconds(texts, dayfirst=day_first) for day_first in orders]
             readings = [reading for reading in readings if not misread(reading)] or readings[:1]
@@ -169,7 +177,8 @@ class TimeColumn:
     def _check_all_read(self, cells: NDArray[Any], unread: NDArray[np.bool_]) -> None:
         for cell in filter(_is_moment, cells[unread]):
             raise InputError(
-                f"{self.path}: {self.name} {str(cell)[:40]!r} is not a time. Write it as 2024-02-01 09:30:00."
+                f"{self.path}: {self.name} {str(cell)[:40]!r} is not a time. Write it as 2024-02-01 09:30:00,"
+                " or delete its row."
             )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,8 @@ from .prefixes import BlockIds, Sessions
 
 PEAK_WINDOW_SECONDS = 60.0
 
+_REPLY_WEIGHT = 5  # roughly, the prompt tokens that cost a busy server as much as one of a reply
+_CLEARLY_HEAVIER = 1.25
 _SPANS = {"years": 365 * 86_400, "days": 86_400, "hours": 3600, "minutes": 60}
 
 
@@ -55,20 +58,19 @@ class Trace:
 
     @cached_property
     def peak_to_mean(self) -> float:
-        """The rate in the busiest minute over the mean rate."""
+        """The load of the busiest minute over the mean load."""
         if self.arrivals is None or not self.rate:
             return 1.0
-        return max(1.0, float(self._next_minute.max()) / PEAK_WINDOW_SECONDS / self.rate)
+        return max(1.0, float(self._minute_loads.max()) / PEAK_WINDOW_SECONDS / self.rate)
 
     @property
     def summary(self) -> str:
         """What was read, for its owner to check."""
         parts = [f"{len(self.prompts):,} requests"]
         if self.arrivals is not None and self.rate:
-            busiest = self.rate * self.peak_to_mean
-            parts[0] += (
-                f" over {in_words(self.arrivals[-1])}, {self.rate:,.3g} a second ({busiest:,.3g} in its busiest minute)"
-            )
+            worth = "" if self._minute_loads is self._next_minute else "the work of "
+            busiest = f"{worth}{self.rate * self.peak_to_mean:,.3g} in its busiest minute"
+            parts[0] += f" over {in_words(self.arrivals[-1])}, {self.rate:,.3g} a second ({busiest})"
         parts.append(
             f"{self.mean_prompt:,.0f} tokens in and {self.mean_reply:,.0f} out on average, {self.longest:,} at most"
         )
@@ -79,7 +81,7 @@ class Trace:
 
     def busiest(self, count: int) -> slice:
         """Up to `count` consecutive rows around the busiest minute."""
-        start = int(self._next_minute.argmax())
+        start = int(self._minute_loads.argmax())
         middle = start + int(self._next_minute[start]) // 2
         first = max(0, min(middle - count // 2, len(self.prompts) - count))
         return slice(first, first + count)
@@ -91,6 +93,14 @@ class Trace:
     @cached_property
     def _by_length(self) -> NDArray[np.intp]:
         return np.argsort(self.prompts + self.replies, kind="stable")
+
+    @cached_property
+    def _minute_loads(self) -> NDArray[Any]:
+        """Requests or, where long ones make some minute clearly heavier, their work in requests of the mean size."""
+        counts, work = self._next_minute, self.prompts + _REPLY_WEIGHT * self.replies
+        done = np.concatenate([[0], np.cumsum(work)]) / work.mean()
+        loads = done[np.arange(len(counts)) + counts] - done[:-1]
+        return loads if loads.max() > _CLEARLY_HEAVIER * counts.max() else counts
 
     @cached_property
     def _next_minute(self) -> NDArray[np.intp]:

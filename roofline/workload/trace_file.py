@@ -1,5 +1,6 @@
 """Reads a request log, as CSV or JSON Lines, under the column names that gateways and public traces use."""
 
+import re
 from array import array
 from collections.abc import Mapping
 from itertools import chain
@@ -10,17 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...catalog.errors import InputError
-from .arrivals import check_span, is_a_row_a_period, tick_of, without_strays
+from .arrivals import check_span, period_of_totals, tick_of, without_strays
 from .log_columns import NONE, LogColumns
 from .log_formats import read_batches
 from .prefixes import BlockIds, Sessions
 from .timestamps import NO_VALUE, UNITS, TimeColumn
-from .trace import PEAK_WINDOW_SECONDS, Trace
+from .trace import PEAK_WINDOW_SECONDS, Trace, in_words
 
 # Times are checked for what would mislead the sizing of a fleet, or taken as they are, or not read at all.
 Times = Literal["checked", "as written", "ignored"]
 
 MAX_ROWS = 2_000_000
+
+_ANTHROPIC_NAME = re.compile(r"(?!.*(genai|cached)).*inputtoken(s|count)")
+_EXPLAINED = 0.8
+_LONG_SILENCE = 0.5  # of the span
 
 
 def read_trace(
@@ -52,6 +57,10 @@ class _Log:
         self._note_left_out(len(self.prompts) - len(self.kept), "no prompt or no reply")
         self.arrivals: NDArray[np.float64] | None = None
         self.tick, self.unit = 0.0, ""
+        if unread := self.columns.unread_cache:
+            self.notes.append(f"{path.name}: {unread} is not read. If it counts hits: --trace-columns cached={unread}.")
+        if "sum" in self.columns.found["input"].split("_") and "requests" not in chosen:
+            raise self._totals_refusal(f"it has {self.columns.found['input']}", ", --input-len and --output-len")
         if (requests := self.counts.get("requests")) is not None and requests.max() > 1:
             total = requests[self.kept].sum()
             raise self._totals_refusal(
@@ -79,9 +88,11 @@ class _Log:
             self.tick = tick_of(self.path, name, arrivals)
             if self.tick >= PEAK_WINDOW_SECONDS:
                 self.notes.append(f"{self.path.name}: {name} has no seconds, so requests are spread over their minute.")
-            if is_a_row_a_period(arrivals) and "requests" not in self.chosen:
-                raise self._totals_refusal(
-                    f"there is one row for every {arrivals[1]:,.0f} s", ", --input-len and --output-len"
+            if (period := period_of_totals(arrivals)) and "requests" not in self.chosen:
+                raise self._totals_refusal(f"rows come every {period:,.0f} s", ", --input-len and --output-len")
+            if (gap := np.diff(arrivals).max()) > max(_LONG_SILENCE * arrivals[-1], PEAK_WINDOW_SECONDS):
+                self.notes.append(
+                    f"{self.path.name}: no request came for {in_words(gap)}, which lowers the mean rate. Check {name}."
                 )
 
     def trace(self, flags: tuple[str, ...]) -> Trace:
@@ -127,8 +138,8 @@ class _Log:
         prompts, found = self.counts["input"], self.columns.found
         cached, written = (self.counts.get(role, np.zeros_like(prompts)) for role in ("cached", "cache_written"))
         names = [found[role].replace("_", "") for role in ("input", "cached", "cache_written") if role in found]
-        in_its_words = names[1:] and all(name.endswith("inputtokens") and "genai" not in name for name in names)
-        if in_its_words or (cached + written > prompts)[self.counts["output"] > 0].any():
+        in_its_words = names[1:] and all(map(_ANTHROPIC_NAME.fullmatch, names))
+        if in_its_words or (cached + written > prompts)[prompts * self.counts["output"] > 0].any():
             prompts = prompts + cached + written
             found["input"] = " + ".join(found[role] for role in ("input", "cached", "cache_written") if role in found)
         found.pop("cache_written", None)
@@ -144,7 +155,8 @@ class _Log:
         names = (str(cell).strip() for cell in self.cells["session"][self.kept])
         ids = [row if name.casefold() in NO_VALUE else numbers.setdefault(name, row) for row, name in enumerate(names)]
         sessions = Sessions.of(np.array(ids), prompts, replies)
-        return sessions if sessions.reusable_share() else None
+        # Where more was cached than conversations explain, the log's own count tells more.
+        return sessions if sessions.kept.sum() > _EXPLAINED * self.cached[self.kept].sum() else None
 
     def _note_left_out(self, rows: int, why: str) -> None:
         if rows:

@@ -143,7 +143,9 @@ class Source:
         assert trace.rate
         rows, share = len(trace.prompts), self.cell.share
         first = trace.busiest(round(scored / share)).start
-        before = max(margin, min(int(first * share), _REPLAYED)) if trace.prefixes else margin  # caches warm slowly
+        before = (
+            max(margin, min(int(first * share), _REPLAYED)) if self.workload.follows_ids else margin
+        )  # caches warm slowly
         offsets = np.arange(-before, scored + margin)
         laps, timed = np.divmod(first + np.floor(offsets / share).astype(np.intp), rows)
         times = trace.arrivals[timed] + laps * rows / trace.rate + self.random.uniform(0, trace.tick, len(offsets))

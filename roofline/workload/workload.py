@@ -132,6 +132,11 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return max((self.shared_prefix + earlier) / self.mean_input, self.trace.reusable_share if self.trace else 0)
 
     @property
+    def follows_ids(self) -> bool:
+        """Whether the ids in its log say what requests share. A given `cache_hit` overrules them."""
+        return bool(self.trace and self.trace.prefixes and not self.cache_hit)
+
+    @property
     def has_chats(self) -> bool:
         """Whether a request can reuse what only one replica has."""
         return bool(self.turns > 1 or self.cache_hit or (self.trace and self.trace.reusable_share))

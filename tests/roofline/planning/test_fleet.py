@@ -120,3 +120,15 @@ def test_chats_hit_where_the_router_keeps_them_and_until_they_pause_too_long(cha
 def test_users_who_think_send_less():
     result = plan(concurrency=50, think_time=20, replicas=2)
     assert result.requests_per_s == pytest.approx(50 / (20 + result.latency_ms.mean / 1e3), rel=0.01)
+
+
+def test_conversations_may_wait_in_host_memory():
+    on_card, on_host = (plan(**LONG_CHATS, rate=0.1, conversations=60, kv_offload=size) for size in (0, 400))
+    assert (on_card.fleet.sized_by, on_host.fleet.replicas) == ("conversations", 1)
+
+
+def test_users_who_pause_are_benchmarked_at_the_rate_that_they_make():
+    result = plan(concurrency=40, think_time=18)
+    words = result.launch.benchmarks["one replica's planned load"].split()
+    rate = float(words[words.index("--request-rate") + 1])
+    assert rate == pytest.approx(40 / (18 + result.latency_ms.mean / 1e3), rel=0.1)

@@ -159,7 +159,7 @@ def test_what_is_in_doubt_is_refused_with_the_flag_that_settles_it(save, form, c
 
 def test_a_row_for_each_minute_is_taken_for_totals(save):
     rows = [Row(60 * minute, 90_000, 20_000) for minute in range(30)]
-    with pytest.raises(InputError, match=r"totals.*one row for every 60 s"):
+    with pytest.raises(InputError, match=r"totals.*rows come every 60 s"):
         read_trace(save(lambda r: plain(r, timestamp=r.iso), rows))
 
 
@@ -211,3 +211,49 @@ def test_it_says_what_it_read(save):
         "usage_input_tokens + usage_cache_read_input_tokens + usage_cache_creation_input_tokens",
     ):
         assert part in summary
+
+
+@pytest.mark.parametrize(
+    "cells_of",
+    [
+        lambda r: {
+            "input": {"inputTokenCount": 9, "cacheReadInputTokenCount": r.prompt - 9},
+            "outputTokenCount": r.reply,
+        },
+        lambda r: {"input_tokens": r.prompt, "cached_input_tokens": r.prompt - 9, "output_tokens": r.reply},
+        lambda r: plain(r, prompt_cache_hit_tokens=r.prompt - 9, session_id=r.offset // 2),
+    ],
+)
+def test_cached_tokens_count_once_under_each_makers_names(save, cells_of):
+    trace = read_trace(save(cells_of))
+    assert trace.prompts.tolist() == [row.prompt for row in ROWS]
+    assert trace.reusable_share > 0.98
+
+
+@pytest.mark.parametrize("missing", ["", -1])
+def test_one_missing_prompt_changes_no_other_row(save, missing):
+    path = save(lambda r: plain(r, cached_tokens=300), edit=lambda records: records[5].update(prompt_tokens=missing))
+    assert read_trace(path).prompts.tolist() == [row.prompt for row in ROWS[:5] + ROWS[6:]]
+
+
+@pytest.mark.parametrize(
+    ("cells_of", "cause"),
+    [
+        (lambda r: plain(r, timestamp=f"{1.76e12 + 1e7 * (r.offset // 50):.5E}"), "only the rough time"),
+        (lambda r: plain(r, timestamp=f"{r.when:%Y%m%d%H%M%S}"), "clock's digits"),
+        (lambda r: plain(r, timestamp=1_760_000_040 + 60 * (ROWS.index(r) // 3)), "totals for periods"),
+        (lambda r: {"sum_input_tokens": r.prompt, "sum_output_tokens": r.reply}, "totals for periods"),
+        (lambda r: {"context_tokens": 8192, "usage": plain(r)}, "context_tokens or usage_prompt_tokens"),
+    ],
+)
+def test_what_only_looks_like_a_log_of_requests_is_refused(save, cells_of, cause):
+    with pytest.raises(InputError, match=cause):
+        read_trace(save(cells_of))
+
+
+def test_the_busiest_minute_is_the_one_with_most_work(save):
+    """A request a second throughout, of which a minute's are eleven times the work of the rest."""
+    rows = [Row(second + second % 7 / 10, 10_500 if 300 <= second < 360 else 500, 100) for second in range(600)]
+    trace = read_trace(save(lambda r: plain(r, timestamp=r.iso), rows))
+    assert trace.peak_to_mean == pytest.approx(11 / 2, rel=0.02)
+    assert trace.prompts[trace.busiest(50)].min() == 10_500

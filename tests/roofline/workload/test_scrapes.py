@@ -106,3 +106,10 @@ def test_one_flag_takes_all_the_files_that_follow_it(scrape, capsys):
     plan = json.loads(capsys.readouterr().out)
     assert (plan["load"]["rate"], plan["cache_hit_share"]) == (5, pytest.approx(0.25, abs=0.05))
     assert "3,000 requests over 10 minutes" in plan["notes"][0]
+
+
+def test_openmetrics_stamps_are_seconds(scrape):
+    paths = [scrape(1000, 0, stamped=True), scrape(4000, 600, stamped=True)]
+    for path in paths:
+        path.write_text(path.read_text().replace("000\n", ".0\n"))
+    assert read_scrapes(paths)["rate"] == pytest.approx(5)
