@@ -32,6 +32,7 @@ types: install
 # Refits the engine constants and their ranges, and rewrites the figures in the docs. It takes a few minutes.
 accuracy: install
 	$(BIN)/python benchmarks/accuracy/refit.py
+	$(BIN)/python benchmarks/accuracy/techniques.py
 
 layers: install
 	$(BIN)/lint-imports

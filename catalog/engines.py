@@ -27,6 +27,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     chunks: bool  # a prompt may be split over steps
     mixes: bool  # prompts share steps with decodes, rather than stalling them
     overlaps: bool  # the host prepares a step while the device runs the one before
+    holds_steps: int = 0  # the longest that prompts wait, under data-parallel attention, for every rank to have one
     reserve: Reserve | None = None  # with none, it admits on the prompt alone
 
 

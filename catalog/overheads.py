@@ -11,7 +11,7 @@ from .files import read_data
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Factor = Annotated[float, msgspec.Meta(ge=0.1, le=10)]
 Ratios = tuple[float, float]
-Doubt = Literal["borrowed", "moe", "pcie", "saturated", "unusual"]
+Doubt = Literal["borrowed", "moe", "pcie", "saturated", "unusual", "technique"]
 
 
 class Overheads(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +37,12 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True):
     experts_factor: Factor = 1.0
     int4_experts_factor: Factor = 1.0
     compile_s: Amount = 0.0
+    draft_us: Amount = 0.0
+    verify_ms: Amount = 0.0
+    speculating_launch_us: Amount = 0.0
+    lockstep_us: Amount = 0.0
+    ranks_prefill_factor: Factor = 1.0
+    handover_ms: Amount = 0.0
 
 
 class ErrorRange(msgspec.Struct, frozen=True):

@@ -50,7 +50,7 @@ class Gemm(_Operation, frozen=True, tag="gemm"):
 
 
 class DecodeAttention(_Operation, frozen=True, tag="decode_attention"):
-    """One new token for each sequence, against a paged cache of `dtype`. A window limits how far back it looks."""
+    """The last `queries` tokens of each sequence, against a paged cache of `dtype`. A window limits the look back."""
 
     batch: int
     context: int
@@ -58,6 +58,7 @@ class DecodeAttention(_Operation, frozen=True, tag="decode_attention"):
     kv_heads: int
     head_dim: int
     window: int | None = None
+    queries: int = 1  # more, where drafted tokens are checked
 
     @property
     def attended(self) -> int:
@@ -65,12 +66,12 @@ class DecodeAttention(_Operation, frozen=True, tag="decode_attention"):
 
     @property
     def flops(self) -> float:
-        return 4.0 * self.batch * self.attended * self.q_heads * self.head_dim
+        return 4.0 * self.batch * self.attended * self.queries * self.q_heads * self.head_dim
 
     @property
     def traffic(self) -> float:
         cached = self.attended * self.kv_heads * BYTES_PER_ELEMENT[self.dtype]
-        return 2 * self.batch * self.head_dim * (cached + self.q_heads * ACTIVATION_BYTES)
+        return 2 * self.batch * self.head_dim * (cached + self.queries * self.q_heads * ACTIVATION_BYTES)
 
 
 class MlaDecode(_Operation, frozen=True, tag="mla_decode"):

@@ -15,7 +15,7 @@ def runs(monkeypatch):
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks/accuracy")
     import runs
 
-    return runs.load_runs()
+    return runs.Runs("runs.csv").all + runs.Runs("techniques.csv").all
 
 
 def test_every_source_is_credited(runs):

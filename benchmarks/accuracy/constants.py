@@ -1,7 +1,7 @@
 """Fits the engine constants: robust least squares on log ratios, pulled towards values that need no fit."""
 
 import numpy as np
-from runs import METRICS, column, group_weights, load_runs, miss
+from runs import METRICS
 from scipy.optimize import least_squares
 
 # Each constant's value before any run is seen, and how far from that it may believably lie.
@@ -28,8 +28,6 @@ PRIORS = {
     "trtllm.pipeline_bubble": (0, 0.5),
     "trtllm.request_ms": (2, 3),
 }
-_USUAL, _SPREAD = np.array(list(PRIORS.values()), dtype=float).T
-_LEAST = np.array([0.3 if name.endswith(("_factor", "_share")) else 0 for name in PRIORS])
 _METRIC_WEIGHTS = {"ttft_ms": 0.5, "tpot_ms": 1.0, "output_tok_s": 0.4}
 _NOISE = 0.04  # errors beyond it count by their size, and not by its square
 _PRIOR_WEIGHT = 0.02  # of a constant that is one spread from its usual value, against a group that is 100% wrong
@@ -37,47 +35,54 @@ _STEP = 0.4  # of a spread, over which slopes are taken: a simulation is rough a
 
 
 class Fitter:
-    def __init__(self, parallel_map):
-        self._map = parallel_map
-        self._everything = np.ones(len(load_runs()), bool)
+    def __init__(self, runs, priors, parallel_map):
+        self._runs, self._names, self._map = runs, list(priors), parallel_map
+        self._usual, self._spread = np.array([prior[:2] for prior in priors.values()], dtype=float).T
+        self._least = np.array([0.3 if name.endswith(("_factor", "_share")) else 0 for name in priors])
+
+    def named(self, values):
+        return dict(zip(self._names, map(float, values), strict=True))
+
+    def rounded(self, values):
+        return np.array([float(f"{value:.3g}") for value in values.round(3)])
+
+    def bears_on(self, name):
+        return self._runs.column("engine") == name.rpartition(".")[0] if "." in name else None
 
     def misses(self, values, runs=None, spec=False):
         """By run and metric; NaN where a run is not among `runs`, or has no such measurement."""
-        indices = np.flatnonzero(self._everything if runs is None else runs)
-        misses = np.full((len(self._everything), len(METRICS)), np.nan)
-        misses[indices] = list(self._map(miss, [(index, named(values), spec) for index in indices]))
+        misses = np.full((len(self._runs.all), len(METRICS)), np.nan)
+        indices = range(len(misses)) if runs is None else np.flatnonzero(runs)
+        misses[indices] = list(self._map(self._runs.miss, [(index, self.named(values), spec) for index in indices]))
         return misses
 
     def slopes(self, values, misses):
         """Of each miss, for each constant in units of its spread."""
-        engines, slopes = column("engine"), []
-        for name, step in zip(PRIORS, np.diag(_STEP * _SPREAD), strict=True):
-            runs = engines == name.partition(".")[0] if "." in name else None
-            slopes.append(np.nan_to_num(self.misses(values + step, runs) - misses) / _STEP)
-        return np.stack(slopes, axis=-1)
+        steps = zip(self._names, np.diag(_STEP * self._spread), strict=True)
+        moved = (self.misses(values + step, self.bears_on(name)) for name, step in steps)
+        return np.stack([np.nan_to_num(each - misses) / _STEP for each in moved], axis=-1)
 
     def refine(self, values, runs, slopes, rounds):
         for _ in range(rounds):
-            values = solve(values, self.misses(values, runs), slopes)
+            values = self.solve(values, self.misses(values, runs), slopes)
         return values
 
+    def solve(self, values, misses, slopes):
+        return np.maximum(values + self._spread * self.moves(values, misses, slopes), self._least)
 
-def solve(values, misses, slopes):
-    """The best constants, if misses were linear in them."""
-    known = ~np.isnan(misses)
-    known[:, 2] &= column("kind") != "open"  # whose throughput is the rate that was sent
-    weights = np.stack([_METRIC_WEIGHTS[name] * group_weights(known[:, n]) for n, name in enumerate(METRICS)], axis=1)
+    def moves(self, values, misses, slopes):
+        """To the best constants, in units of their spreads, if misses were linear in them."""
+        known = ~np.isnan(misses)
+        known[:, 2] &= self._runs.column("kind") != "open"  # whose throughput is the rate that was sent
+        by_metric = zip(METRICS, known.T, strict=True)
+        weights = np.stack([_METRIC_WEIGHTS[name] * self._runs.group_weights(each) for name, each in by_metric], axis=1)
 
-    def residuals(moves):
-        errors = (misses + slopes @ moves)[known]
-        robust = errors * np.sqrt(2 * weights[known] / (np.hypot(errors, _NOISE) + _NOISE))
-        return np.concatenate([robust, np.sqrt(2 * _PRIOR_WEIGHT) * ((values - _USUAL) / _SPREAD + moves)])
+        def residuals(moves):
+            errors = (misses + slopes @ moves)[known]
+            robust = errors * np.sqrt(2 * weights[known] / (np.hypot(errors, _NOISE) + _NOISE))
+            return np.concatenate(
+                [robust, np.sqrt(2 * _PRIOR_WEIGHT) * ((values - self._usual) / self._spread + moves)]
+            )
 
-    least = (_LEAST - values) / _SPREAD - 1e-9
-    return np.maximum(
-        values + _SPREAD * least_squares(residuals, np.zeros(len(values)), bounds=(least, np.inf)).x, _LEAST
-    )
-
-
-def named(values):
-    return dict(zip(PRIORS, map(float, values), strict=True))
+        least = (self._least - values) / self._spread - 1e-9
+        return least_squares(residuals, np.zeros(len(values)), bounds=(least, np.inf)).x

@@ -3,26 +3,25 @@
 from typing import get_args
 
 import numpy as np
-from runs import group_weights, load_runs
 from scipy.optimize import linprog
 
 from roofcast.catalog.overheads import Doubt
 
-DOUBTS = get_args(Doubt)
+DOUBTS = [doubt for doubt in get_args(Doubt) if doubt != "technique"]  # which techniques.py fits
 FIELDS = "ttft", "tpot", "throughput"
 _TAIL = 0.05  # of runs, beyond each end
 _LEAST_WIDENING = 0.03  # where the runs are too few to show any
 
 
-def doubt_table():
+def doubt_table(runs):
     """For each run, a 1 for the usual range and for each doubt that applies."""
-    return np.array([[1, *(doubt in doubts for doubt in DOUBTS)] for doubts in (run.doubts for run in load_runs())])
+    return np.array([[1, *(doubt in doubts for doubt in DOUBTS)] for doubts in (run.doubts for run in runs.all)])
 
 
-def fit_ends(misses, table):
+def fit_ends(runs, misses, table):
     """Logarithms of the low and the high ratio, for each column of `table`."""
     known = ~np.isnan(misses)
-    weights = group_weights(known)[known]
+    weights = runs.group_weights(known)[known]
     return -_upper_quantile(misses[known], table[known], weights), _upper_quantile(
         -misses[known], table[known], weights
     )

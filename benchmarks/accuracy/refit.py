@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import tomlkit
-from constants import PRIORS, Fitter, named, solve
+from constants import PRIORS, Fitter
 from ranges import DOUBTS, FIELDS, doubt_table, fit_ends, holds
-from runs import column, group_weights
+from runs import Runs
 
+RUNS = Runs("runs.csv")
 CHECKOUT = Path(__file__).parents[2]
 OVERHEADS = CHECKOUT / "catalog/overheads.toml"
 TTFT, TPOT, THROUGHPUT = range(3)
@@ -21,35 +22,35 @@ _WORST_AT_DATASHEET = 95  # a percentile
 
 def main():
     document = tomlkit.parse(OVERHEADS.read_text())
-    values = np.array([float(_table_of(document, name)[name.rpartition(".")[2]]) for name in PRIORS])
-    sources = column("source")
+    values = stored(document, PRIORS)
+    sources = RUNS.column("source")
     with multiprocessing.Pool() as pool:
-        fitter = Fitter(partial(pool.imap, chunksize=4))
+        fitter = Fitter(RUNS, PRIORS, partial(pool.imap, chunksize=4))
         _progress("Taking slopes")
         slopes = fitter.slopes(values, fitter.misses(values))
-        values = np.array([float(f"{value:.3g}") for value in fitter.refine(values, None, slopes, _ROUNDS).round(3)])
+        values = fitter.rounded(fitter.refine(values, None, slopes, _ROUNDS))
         fitted = fitter.misses(values)
         left_out = np.empty_like(fitted)
         for source in dict.fromkeys(sources):
             _progress(f"Leaving out {source}")
             own = sources == source
-            without = fitter.refine(solve(values, _but(fitted, own), slopes), ~own, slopes, _ROUNDS)
-            left_out[own] = fitter.misses(without, own)[own]
+            others = fitter.refine(fitter.solve(values, without(fitted, own), slopes), ~own, slopes, _ROUNDS)
+            left_out[own] = fitter.misses(others, own)[own]
         datasheet = fitter.misses(values, spec=True)
     for misses in (fitted, left_out, datasheet):
-        misses[column("kind") == "open", THROUGHPUT] = np.nan  # which is the rate that was sent
-    table = doubt_table()
-    ends = [fit_ends(left_out[:, metric], table) for metric in (TTFT, TPOT, THROUGHPUT)]
-    _store(document, values, ends, datasheet)
-    _rewrite("docs/accuracy.md", "errors", _errors(fitted, left_out, datasheet))
-    _rewrite("docs/accuracy.md", "sources", _sources(left_out))
-    _rewrite("docs/accuracy.md", "ranges", _ranges(ends, left_out, table))
-    _rewrite("README.md", "errors", [[row[0], row[3], row[4]] for row in _errors(fitted, left_out, datasheet)[:4]])
+        misses[RUNS.column("kind") == "open", THROUGHPUT] = np.nan  # which is the rate that was sent
+    table = doubt_table(RUNS)
+    ends = [fit_ends(RUNS, left_out[:, metric], table) for metric in (TTFT, TPOT, THROUGHPUT)]
+    _store(document, fitter.named(values), ends, datasheet)
+    rewrite("docs/accuracy.md", "errors", _errors(fitted, left_out, datasheet))
+    rewrite("docs/accuracy.md", "sources", _sources(left_out))
+    rewrite("docs/accuracy.md", "ranges", _ranges(ends, left_out, table))
+    rewrite("README.md", "errors", [[row[0], row[3], row[4]] for row in _errors(fitted, left_out, datasheet)[:4]])
 
 
-def mean_error(misses, runs, signed=False):
+def mean_error(table, misses, runs, signed=False):
     """Over groups, of the mean within each. A run counts as at most 100% wrong."""
-    weights = group_weights(runs & ~np.isnan(misses))
+    weights = table.group_weights(runs & ~np.isnan(misses))
     errors = np.nan_to_num(np.minimum(np.expm1(misses), 1))
     return (
         f"{np.average(errors if signed else abs(errors), weights=weights):{'+' * signed}.1%}" if weights.any() else ""
@@ -57,7 +58,7 @@ def mean_error(misses, runs, signed=False):
 
 
 def _errors(fitted, left_out, datasheet):
-    kinds = column("kind")
+    kinds = RUNS.column("kind")
     measures = {
         "TPOT, closed loop": (TPOT, kinds == "closed"),
         "TPOT, open loop": (TPOT, kinds == "open"),
@@ -68,7 +69,7 @@ def _errors(fitted, left_out, datasheet):
         [
             name,
             (runs & ~np.isnan(fitted[:, metric])).sum(),
-            *(mean_error(each[:, metric], runs) for each in (fitted, left_out, datasheet)),
+            *(mean_error(RUNS, each[:, metric], runs) for each in (fitted, left_out, datasheet)),
         ]
         for name, (metric, runs) in measures.items()
     ]
@@ -76,22 +77,29 @@ def _errors(fitted, left_out, datasheet):
 
 
 def _sources(left_out):
-    sources, kinds, rows = column("source"), column("kind"), []
+    sources, kinds, rows = RUNS.column("source"), RUNS.column("kind"), []
     for source, kind in sorted(set(zip(sources, kinds, strict=True))):
         runs = (sources == source) & (kinds == kind)
-        tpot, ttft, tokens = (mean_error(left_out[:, metric], runs) for metric in (TPOT, TTFT, THROUGHPUT))
+        tpot, ttft, tokens = (mean_error(RUNS, left_out[:, metric], runs) for metric in (TPOT, TTFT, THROUGHPUT))
         rows.append(
-            [f"{source}, {kind}", runs.sum(), tpot, mean_error(left_out[:, TPOT], runs, signed=True), ttft, tokens]
+            [
+                f"{source}, {kind}",
+                runs.sum(),
+                tpot,
+                mean_error(RUNS, left_out[:, TPOT], runs, signed=True),
+                ttft,
+                tokens,
+            ]
         )
     return [["Source left out", "Runs", "TPOT", "Its bias", "TTFT", "Tokens/s"], *rows]
 
 
 def _ranges(ends, left_out, table):
     """Coverage is of ranges fitted without the run's source, too."""
-    misses, sources = left_out[:, TPOT], column("source")
+    misses, sources = left_out[:, TPOT], RUNS.column("source")
     held = np.zeros(len(misses), bool)
     for own in (sources == source for source in set(sources)):
-        held[own] = holds(misses, table, fit_ends(_but(misses, own), table))[own]
+        held[own] = holds(misses, table, fit_ends(RUNS, without(misses, own), table))[own]
     rows = []
     for term, name in enumerate(("Any run", *(f"× {doubt}" for doubt in DOUBTS))):
         runs = (table[:, term] > 0) & ~np.isnan(misses)
@@ -101,8 +109,8 @@ def _ranges(ends, left_out, table):
 
 
 def _store(document, values, ends, datasheet):
-    for name, value in named(values).items():
-        _table_of(document, name)[name.rpartition(".")[2]] = value
+    for name, value in values.items():
+        table_of(document, name)[name.rpartition(".")[2]] = value
     for term, name in enumerate(("usual", *DOUBTS)):
         for field, pair in zip(FIELDS, ends, strict=True):
             document["error"][name][field] = [round(float(np.exp(end[term])), 2) for end in pair]
@@ -112,17 +120,21 @@ def _store(document, values, ends, datasheet):
     OVERHEADS.write_text(tomlkit.dumps(document))
 
 
-def _table_of(document, name):
-    return document["engines"][name.partition(".")[0]] if "." in name else document["overheads"]
+def stored(document, names):
+    return np.array([float(table_of(document, name)[name.rpartition(".")[2]]) for name in names])
 
 
-def _but(misses, runs):
+def table_of(document, name):
+    return document["engines"][name.rpartition(".")[0]] if "." in name else document["overheads"]
+
+
+def without(misses, runs):
     misses = misses.copy()
     misses[runs] = np.nan
     return misses
 
 
-def _rewrite(page, name, rows):
+def rewrite(page, name, rows):
     """The table that follows the comment `<!-- make accuracy: NAME -->`."""
     header, *body = (f"| {' | '.join(map(str, row))} |\n" for row in rows)
     table = "".join([header, "|---|" + "--:|" * (len(rows[0]) - 1) + "\n", *body])

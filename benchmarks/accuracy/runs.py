@@ -3,24 +3,25 @@
 import csv
 import math
 from collections import Counter
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from roofcast.catalog.models import load_model
 from roofcast.roofline.calibration import calibrate
+from roofcast.roofline.engines import find_engine
+from roofcast.roofline.planning.candidates import Candidates
 from roofcast.roofline.planning.job import OPTIONS, Job
-from roofcast.roofline.planning.layouts import smallest_layout
-from roofcast.roofline.planning.replica_model import ReplicaModel
 
 METRICS = "ttft_ms", "tpot_ms", "output_tok_s"
-FILE = Path(__file__).with_name("runs.csv")
+_card = cache(calibrate)
 
 
-class Run(NamedTuple):
+@dataclass(frozen=True)
+class Run:
     row: dict
     job: Job
 
@@ -28,47 +29,58 @@ class Run(NamedTuple):
     def measured(self):
         return [float(self.row[f"measured_{metric}"] or math.nan) for metric in METRICS]
 
+    @property
+    def replicas(self):
+        return self.job.sizing.replicas or 1
+
     def replica(self, constants, spec=False):
         """`constants` are by name, or by `engine.name` for one engine's own."""
-        setup, card = self.job.setup, calibrate(self.row["gpu"], spec)
-        model = load_model(self.job.model, setup.weights)
-        deployment = smallest_layout(setup.deploy(model, card.gpu, self.job.scenarios[0].longest))
+        setup = self.job.setup
         own = {key.rpartition(".")[2]: value for key, value in constants.items() if key.startswith(f"{setup.engine}.")}
         common = {key: value for key, value in constants.items() if "." not in key}
-        return ReplicaModel(deployment, card, replace(deployment.engine.sheet.overheads, **common | own))
+        overheads = replace(find_engine(setup.engine).sheet.overheads, **common | own)
+        job = replace(self.job, spec=spec, sizing=replace(self.job.sizing, replicas=self.replicas))
+        return (
+            Candidates(job, [load_model(job.model, setup.weights)], overheads).on([_card(self.row["gpu"])])[0].replica
+        )
 
-    @property
+    @cached_property
     def doubts(self):
-        return self.replica({}).doubts(self.job.scenarios[0], 1)
+        return self.replica({}).doubts(self.job.scenarios[0], self.replicas)
 
     def forecast(self, constants, spec=False):
-        served = self.replica(constants, spec).trials.serve(self.job.scenarios[0], 1)
+        served = self.replica(constants, spec).trials.serve(self.job.scenarios[0], self.replicas)
         ttft, tpot = (served.statistic(metric, "mean") for metric in METRICS[:2])
-        return [ttft, tpot, served.requests_per_s * served.mean_reply]
+        return [ttft, tpot, served.requests_per_s * served.mean_reply * self.replicas / served.replicas]
+
+
+@dataclass(frozen=True)
+class Runs:
+    file: str
+
+    @property
+    def all(self):
+        return _load(self.file)
+
+    def column(self, name):
+        return np.array([run.row[name] for run in self.all])
+
+    def miss(self, task):
+        """log(forecast / measured) of each metric, for a run's index and some constants."""
+        index, constants, spec = task
+        return np.log(np.divide(self.all[index].forecast(constants, spec), self.all[index].measured))
+
+    def group_weights(self, counted):
+        """Each group weighs 1, shared among those of its runs that are `counted`."""
+        groups = self.column("group")
+        sizes = Counter(groups[counted])
+        return np.array([1 / sizes[group] if counts else 0 for group, counts in zip(groups, counted, strict=True)])
 
 
 @cache
-def load_runs():
-    with FILE.open(newline="", encoding="utf-8") as file:
+def _load(name):
+    with Path(__file__).with_name(name).open(newline="", encoding="utf-8") as file:
         return [Run(row, Job.of(row["model"], **_options(row))) for row in csv.DictReader(file)]
-
-
-def column(name):
-    return np.array([run.row[name] for run in load_runs()])
-
-
-def miss(task):
-    """log(forecast / measured) of each metric, for a run's index and some constants."""
-    index, constants, spec = task
-    run = load_runs()[index]
-    return np.log(np.divide(run.forecast(constants, spec), run.measured))
-
-
-def group_weights(counted):
-    """Each group weighs 1, shared among those of its runs that are `counted`."""
-    groups = column("group")
-    sizes = Counter(groups[counted])
-    return np.array([1 / sizes[group] if counts else 0 for group, counts in zip(groups, counted, strict=True)])
 
 
 def _options(row):

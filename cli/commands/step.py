@@ -17,7 +17,21 @@ MOST_SEQUENCES = 65_536
 MOST_TOKENS = 2**24
 
 
-@question(among(OPTIONS, "spec", "tp", "pp", "expert_parallel", "weights", "kv_dtype", "link", "ecc"))
+@question(
+    among(
+        OPTIONS,
+        "spec",
+        "tp",
+        "pp",
+        "expert_parallel",
+        "dp_attention",
+        "weights",
+        "kv_dtype",
+        "link",
+        "ecc",
+        "network_gbps",
+    )
+)
 def step(
     model: ModelName,
     gpu: Annotated[str, Text("--gpu", metavar="GPU", help=GPU_HELP)],

@@ -20,7 +20,13 @@ if TYPE_CHECKING:
 
 MOST_CASES = 10_000
 
-_MAY_NAME_FILES = ("model", "gpu", "trace")  # as may any File: relative to the table, if not to the working folder
+_MAY_NAME_FILES = (
+    "model",
+    "draft_model",
+    "gpu",
+    "prefill_gpu",
+    "trace",
+)  # as may any File: relative to the table, if not to the working folder
 _FRAME = {
     "cases": File("--cases", help="Answer each row of a CSV that has a column for each option."),
     "as_json": Flag("--json", help="Print JSON."),

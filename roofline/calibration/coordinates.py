@@ -41,7 +41,8 @@ def coordinates(op: Operation) -> tuple[Shape, float]:
         case DecodeAttention():
             streams = op.batch * op.kv_heads
             windowed = _UNRELATED * (op.attended < op.context)
-            layout = (log2(streams) / 4, log2(op.q_heads / op.kv_heads) / 4, log2(op.head_dim) / 2, windowed)
+            rows = op.queries * op.q_heads / op.kv_heads
+            layout = (log2(streams) / 4, log2(rows) / 4, log2(op.head_dim) / 2, windowed)
             return layout, log2(streams * op.attended * op.head_dim)
         case MlaDecode():
             width = op.latent_dim + op.rope_dim

@@ -36,6 +36,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_num_batched_tokens: int
     paging: Paging
+    ranks: int = 1  # each has such a pool and such limits; `kv_pool_tokens` and `requests_that_fit` count them all
     warnings: tuple[str, ...] = ()
 
     @property
@@ -57,14 +58,15 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
         shared_prefix = min(shared_prefix, tokens - 1)
         room = max(0, self.kv_pool_bytes - self.prefix_bytes(shared_prefix))
         count = room // self.sequence_bytes(tokens, shared_prefix)
-        return min(count, self.max_num_seqs) if self.state_pool_bytes else count
+        return self.ranks * (min(count, self.max_num_seqs) if self.state_pool_bytes else count)
 
 
 def budget(deployment: Deployment) -> Memory:
     """A model that does not fit is no error here: see `Memory.fits`."""
     _check(deployment)
     check_support(deployment)
-    stages = shard(deployment.model, deployment.parallelism)
+    *stages, last = shard(deployment.model, deployment.parallelism)
+    stages.append(_with_drafter(deployment, last))
     budgets = [_stage_budget(deployment, stage) for stage in dict.fromkeys(stages)]
     caching = [memory for memory in budgets if memory.sequence_bytes(1) or not memory.fits]
     tightest = min(caching, key=lambda memory: (-memory.shortfall_bytes, memory.kv_pool_tokens))
@@ -89,28 +91,37 @@ def _check(deployment: Deployment) -> None:
         )
 
 
+def _with_drafter(deployment: Deployment, stage: Stage) -> Stage:
+    if not (deployment.speculation and (drafter := deployment.speculation.drafter)):
+        return stage
+    [own] = shard(drafter, deployment.draft_parallelism)
+    borrowed = own.head.bytes if own.head and deployment.speculation.method == "mtp" else 0
+    return Stage(stage.layers + own.layers, stage.head, stage.weight_bytes + own.weight_bytes - borrowed)
+
+
 def _step_limits(deployment: Deployment) -> tuple[int, int]:
     """The most tokens and sequences in a step. A default gives way to what was asked for, so that the engine starts."""
     engine, sequences = deployment.engine, deployment.setup.max_num_seqs
-    tier, policy = engine.sheet.tier(deployment.gpu), engine.sheet.policy
-    tokens = deployment.setup.max_num_batched_tokens or tier.max_num_batched_tokens
+    policy, each = engine.sheet.policy, 1 + (deployment.speculation.tokens if deployment.speculation else 0)
+    usual_tokens, usual_sequences = engine.default_limits(deployment)
+    tokens = deployment.setup.max_num_batched_tokens or usual_tokens
     if not policy.chunks:
         tokens = max(tokens, deployment.max_model_len)
     if not policy.mixes:
-        return tokens, sequences or tier.max_num_seqs
+        return tokens, sequences or usual_sequences
     if not sequences:
-        return tokens, min(tier.max_num_seqs, tokens)
+        return tokens, max(1, min(usual_sequences, tokens // each))
     if deployment.setup.max_num_batched_tokens and tokens < sequences:
         raise InputError(
             f"Each running request takes a token of every step, so {engine.title} needs --max-num-batched-tokens"
             f" ({tokens:,}) to be at least --max-num-seqs ({sequences:,})."
         )
-    return max(tokens, sequences), sequences
+    return (tokens if deployment.setup.max_num_batched_tokens else max(tokens, each * sequences)), sequences
 
 
 def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     model, gpu, engine, length = deployment.model, deployment.gpu, deployment.engine, deployment.max_model_len
-    tokens, sequences = _step_limits(deployment)
+    (tokens, sequences), ranks = _step_limits(deployment), deployment.parallelism.dp_attention
     fraction = deployment.setup.memory_fraction or min(
         engine.default_fraction(deployment, tokens), gpu.memory_fraction or 1
     )
@@ -128,6 +139,7 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         )
     if pool.most_running and not (pool.startable and deployment.setup.max_num_seqs):
         sequences = min(sequences, pool.most_running)
+    blocks = pool.bytes * ceil(length / pages.block_size) // max(1, pages.sequence_bytes(length))
     return Memory(
         total_bytes=gpu.memory_bytes,
         weight_bytes=claims.weights,
@@ -136,10 +148,7 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         kv_pool_bytes=pool.bytes,
         state_pool_bytes=pool.state_bytes,
         unused_bytes=max(0, gpu.memory_bytes - claims.total - max(0, room)),
-        kv_pool_tokens=pool.bytes
-        * ceil(length / pages.block_size)
-        // max(1, pages.sequence_bytes(length))
-        * pages.block_size,
+        kv_pool_tokens=ranks * blocks * pages.block_size,
         shortfall_bytes=shortfall,
         longest_bytes=pool.longest,
         kv_dtype=kv_dtype,
@@ -147,6 +156,7 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         paging=pages,
+        ranks=ranks,
     )
 
 

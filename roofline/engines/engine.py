@@ -21,6 +21,7 @@ class Engine(ABC):
 
     port = 8000
     router = "vllm-router"  # the command that starts one
+    split_router = "vllm-router --vllm-pd-disaggregation --prefill URL --decode URL"  # for prefill and decode workers
     converts_at_load = True  # it casts an unquantised checkpoint, or quantises it to FP8
     unset_kv_dtypes: tuple[str, ...] = ("int8",)  # which its command has no flag for
 
@@ -45,6 +46,15 @@ class Engine(ABC):
         assert self.sheet.memory_fraction
         return self.sheet.memory_fraction
 
+    def files(self, deployment: "Deployment", memory: "Memory") -> dict[str, str]:
+        """Those that its command reads, by name."""
+        return {}
+
+    def default_limits(self, deployment: "Deployment") -> tuple[int, int]:
+        """The most tokens and sequences in a rank's step."""
+        tier = self.sheet.tier(deployment.gpu)
+        return tier.max_num_batched_tokens, tier.max_num_seqs
+
     def advice(self, deployment: "Deployment", memory: "Memory") -> Iterator[str]:
         yield from ()
 
@@ -61,6 +71,8 @@ class Engine(ABC):
             "tp": parallelism.tp,
             "pp": beyond_one(parallelism.pp),
             "expert_parallel": parallelism.expert_parallel and "true",
+            "dp_attention": beyond_one(parallelism.dp_attention),
+            **{name: getattr(setup, name) for name in ("speculative", "draft_model", "draft_tokens")},
             "weights": model.converted_from and model.weights,
             "kv_dtype": memory.kv_dtype,
             "memory_fraction": setup.memory_fraction,
@@ -80,6 +92,13 @@ class Engine(ABC):
         }
         metadata = shlex.join(f"{key}={value}" for key, value in facts.items() if value)
         return f"{command_line(['vllm', 'bench', 'serve'], flags)} --metadata {metadata}"
+
+    def draft_name(self, deployment: "Deployment") -> str | None:
+        is_head = deployment.setup.speculative == "eagle3"
+        drafter = deployment.speculation and deployment.speculation.drafter
+        if deployment.setup.speculative == "draft" and drafter:
+            return as_argument(drafter.name)
+        return as_argument(deployment.setup.draft_model or "EAGLE3_HEAD") if is_head else None
 
     def makes_weights(self, deployment: "Deployment") -> bool:
         """Whether it can make the planned weights from the named checkpoint."""

@@ -6,11 +6,19 @@ from ..step.forward import Work
 from .setup import Deployment
 
 _FUSES_CASTS = (9, 10)  # major compute capabilities
+_FUSES_EXPERTS = 10
+
+
+def has_fused_experts(deployment: Deployment) -> bool:
+    """On data-centre Blackwell, engines run NVIDIA's kernels, which tune themselves and take in the routing."""
+    return (deployment.gpu.compute_capability or (0, 0))[0] == _FUSES_EXPERTS
 
 
 class KernelFactors:
     def __init__(self, deployment: Deployment, overheads: Overheads) -> None:
         weights, gpu, self._overheads = deployment.model.weights, deployment.gpu, overheads
+        self._has_ranks = deployment.parallelism.dp_attention > 1
+        self._experts = 1.0 if has_fused_experts(deployment) else overheads.moe_prefill_factor
         fuses = weights == "fp8" and (gpu.compute_capability or (0, 0))[0] in _FUSES_CASTS
         self._any = overheads.kernel_factor * (overheads.fp8_factor if fuses else 1)
 
@@ -23,7 +31,9 @@ class KernelFactors:
     def prefilling(self, work: Work) -> float:
         """In a step that holds a prompt."""
         overheads = self._overheads
+        uneven = overheads.ranks_prefill_factor if self._has_ranks else 1
         if isinstance(work.op, PrefillAttention):
-            return self._any * overheads.attention_prefill_factor
-        own = overheads.moe_prefill_factor if isinstance(work.op, Moe) else 1
-        return self.decoding(work) * overheads.prefill_factor * own
+            return uneven * self._any * overheads.attention_prefill_factor
+        return (
+            uneven * self.decoding(work) * overheads.prefill_factor * (self._experts if isinstance(work.op, Moe) else 1)
+        )

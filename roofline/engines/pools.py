@@ -25,7 +25,7 @@ class Pool(NamedTuple):
 
 def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, step_tokens: int) -> Pool:
     sheet, length = deployment.engine.sheet, deployment.max_model_len
-    pages = paging(stage, kv_dtype, sheet.block_size)
+    pages = _with_drafts(deployment, paging(stage, kv_dtype, sheet.block_size))
     is_hybrid = pages.groups and any(isinstance(mixer, Recurrent) for layer, _ in stage.kinds for mixer in layer.mixers)
     if sheet.state_in_blocks and is_hybrid:
         return _with_state_in_blocks(deployment, stage, kv_dtype, room)
@@ -43,6 +43,14 @@ def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, st
     return Pool(pages, room, replace(pages, groups=groups).sequence_bytes(length))
 
 
+def _with_drafts(deployment: Deployment, pages: Paging) -> Paging:
+    """Each drafted token has a slot of its own, and a recurrent state to go back to."""
+    drafts = deployment.speculation.tokens if deployment.speculation else 0
+    token_bytes = sum(group.block_bytes for group in pages.groups) // pages.block_size
+    states = 1 if deployment.engine.sheet.state_share else 1 + drafts  # a pool that is set apart has its own slots
+    return replace(pages, state_bytes=states * pages.state_bytes + drafts * token_bytes)
+
+
 def _with_state_in_blocks(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int) -> Pool:
     """Every layer has pages of one size, so a block grows until a layer's state fits in it, and the state is padded."""
     caching = [(layer.kv_bytes(1, kv_dtype), count) for layer, count in stage.kinds if layer.kv_bytes(1)]
@@ -54,6 +62,7 @@ def _with_state_in_blocks(deployment: Deployment, stage: Stage, kv_dtype: Dtype,
     counts = [sum(count for _, count in kinds) for kinds in (caching, recurring)]
     block_bytes = block_size * token_bytes * min(counts)
     pages = replace(paging(stage, kv_dtype, block_size), state_bytes=ceil(counts[1] / min(counts)) * block_bytes)
+    pages = _with_drafts(deployment, pages)
     startable = room // block_bytes if deployment.engine.has("state_block_check") else None
     return Pool(
         pages, room, pages.sequence_bytes(deployment.max_model_len), 0, room // pages.sequence_bytes(1), startable

@@ -6,16 +6,22 @@ import msgspec
 
 from ...catalog.dtypes import SPELLINGS, Dtype
 from ...catalog.engines import engine_names, find_sheet
-from ...catalog.errors import UnsupportedError
+from ...catalog.errors import InputError, UnsupportedError
 from ...catalog.gpus import Gpu, Link
 from ...catalog.models import KvDtype, Model
 from ..options import Amount, Choice, Count, Flag, Gibibytes, Options, Text
 from ..parallel.parallelism import ONE_GPU, Parallelism, parallelisms
+from ..step.network import USUAL_NETWORK, Network
+from ..step.speculation import USUAL_DRAFT_TOKENS, Method, Speculation, speculation
 from ..workload.limits import MAX_CLIENTS, MAX_TOKENS
 from . import Engine, find_engine
 
+Role = Literal["prefill", "decode"]
+
 LENGTH_STEP = 256
 MAX_GPUS = 256  # along one axis of parallelism, and in one machine
+
+_MOST_DRAFT_TOKENS = 32
 
 
 def _dtype(*flags: str, among: tuple[str, ...], help: str) -> Choice:
@@ -36,8 +42,14 @@ class Setup(Options, frozen=True, kw_only=True):
         int | None, Count("--pp", "--pipeline-parallel-size", "--pp-size", help="Pipeline stages.", most=MAX_GPUS)
     ] = None
     expert_parallel: Annotated[
-        bool, Flag("--expert-parallel", "--enable-expert-parallel", help="Give each tensor-parallel GPU whole experts.")
+        bool, Flag("--expert-parallel", "--enable-expert-parallel", help="Give each GPU whole experts.")
     ] = False
+    dp_attention: Annotated[
+        int | None,
+        Count(
+            "--dp-attention", help="Ranks of --tp GPUs, each with its own cache, that share the experts.", most=MAX_GPUS
+        ),
+    ] = None
     weights: Annotated[
         Dtype | None,
         _dtype(
@@ -105,14 +117,57 @@ class Setup(Options, frozen=True, kw_only=True):
             "--kv-offload", "--kv-offloading-size", help="Host memory that a replica caches KV in.", most=100_000
         ),
     ] = 0.0
+    network_gbps: Annotated[
+        float,
+        Amount(
+            "--network",
+            "--network-gbps",
+            help="Gb/s for each GPU between machines; 400 by default.",
+            least=0.1,
+            most=10**9,
+        ),
+    ] = USUAL_NETWORK.gbps
+    speculative: Annotated[
+        Method | None,
+        Choice(
+            "--speculative",
+            among=get_args(Method),
+            spellings={"draft_model": "draft", "standalone": "draft", "nextn": "mtp", "none": None},
+            help="How tokens are drafted, for the model to check.",
+        ),
+    ] = None
+    draft_model: Annotated[
+        str | None, Text("--draft-model", metavar="MODEL", help="The small model of draft, or the head of eagle3.")
+    ] = None
+    draft_tokens: Annotated[
+        int | None, Count("--draft-tokens", help="Drafted for each step; 3 by default.", most=_MOST_DRAFT_TOKENS)
+    ] = None
+    acceptance_length: Annotated[
+        float | None,
+        Amount(
+            "--acceptance-length",
+            help="Mean tokens that a step emits, the model's own included; by default, the method's usual.",
+            least=1,
+            most=_MOST_DRAFT_TOKENS + 1,
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.speculative and (self.draft_model or self.draft_tokens or self.acceptance_length):
+            raise InputError("--draft-model, --draft-tokens and --acceptance-length need a method: add --speculative.")
+        if self.draft_model and self.speculative in ("ngram", "mtp"):
+            raise InputError(f"--speculative {self.speculative} runs no other model: leave out --draft-model.")
+        if (self.acceptance_length or 0) > (most := (self.draft_tokens or USUAL_DRAFT_TOKENS) + 1):
+            raise InputError(f"A step emits at most {most} tokens: lower --acceptance-length, or raise --draft-tokens.")
 
     @property
     def parallelism(self) -> Parallelism:
-        """On one GPU, unless `tp` or `pp` says otherwise."""
-        return Parallelism(self.tp or 1, self.pp or 1, self.expert_parallel)
+        """On one GPU, unless it says otherwise."""
+        return Parallelism(self.tp or 1, self.pp or 1, self.expert_parallel, self.dp_attention or 1)
 
     def parallelisms(self, model: Model, widest_tp: int) -> list[Parallelism]:
-        return parallelisms(model, widest_tp, self.tp, self.pp, self.expert_parallel)
+        return parallelisms(model, widest_tp, self.tp, self.pp, self.expert_parallel, self.dp_attention or 1)
 
     def install(self, gpu: Gpu) -> Gpu:
         if gpu.is_slice and self.parallelism.gpus > 1:
@@ -134,10 +189,30 @@ class Deployment(msgspec.Struct, frozen=True):
     setup: Setup
     max_model_len: int
     parallelism: Parallelism = ONE_GPU
+    role: Role | None = None  # where prefill and decode have workers of their own
 
     @property
     def engine(self) -> Engine:
         return find_engine(self.setup.engine, self.setup.engine_version)
+
+    @property
+    def network(self) -> Network:
+        return Network(self.setup.network_gbps)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        setup, tokens = self.setup, self.setup.draft_tokens or USUAL_DRAFT_TOKENS
+        if not setup.speculative:
+            return None
+        return speculation(self.model, setup.speculative, setup.draft_model, tokens, setup.acceptance_length)
+
+    @property
+    def draft_parallelism(self) -> Parallelism:
+        """A drafter with no experts has nothing to share between ranks."""
+        drafter = self.speculation and self.speculation.drafter
+        return (
+            self.parallelism if drafter and drafter.is_moe and self.model.is_moe else Parallelism(self.parallelism.tp)
+        )
 
     @property
     def runs_in_fp16(self) -> bool:

@@ -8,11 +8,13 @@ from ..memory.claims import Claims
 from .budget import Memory
 from .engine import Engine
 from .setup import Deployment
-from .shell import as_argument, beyond_one, command_line
+from .shell import Flags, as_argument, beyond_one, command_line
 
 _REFUSE_FLASHINFER = ("gpt_oss", "llama4", "gemma4", "olmo", "exaone")  # families, by how their names begin
 _USUAL_TOWER_PARAMS = 12 * 24 * 1024**2  # in the layers of the encoder that it measures others by
 _LATENT_GRAPH_TOKENS = 2048
+_ALGORITHMS = {"ngram": "NGRAM", "draft": "STANDALONE", "eagle3": "EAGLE3", "mtp": "EAGLE"}
+_SPECULATING_REQUESTS = 48
 _LARGER_GRAPHS_FROM_TP = 4
 _LEAST_FRACTION = 0.001
 # The reserve that it leaves by default, in MiB: a base, and so much for each of these.
@@ -24,25 +26,37 @@ class Sglang(Engine):
     across_nodes = "run this on each, with its own --node-rank and the first one's address for HEAD"
     port = 30000
     router = "sglang-router launch"
+    split_router = "sglang-router launch --pd-disaggregation --prefill URL 8998 --decode URL"
 
     def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
         """The fraction is of what is free before loading, and covers only weights and pool."""
         return fraction * (card - claims.context - claims.buffers) - claims.weights
 
+    def default_limits(self, deployment: Deployment) -> tuple[int, int]:
+        """Its limits are a whole replica's, and are divided among the ranks."""
+        tokens, sequences = super().default_limits(deployment)
+        ranks = deployment.parallelism.dp_attention
+        return tokens // ranks, max(1, _SPECULATING_REQUESTS // ranks) if deployment.speculation else sequences
+
     def default_fraction(self, deployment: Deployment, step_tokens: int) -> float:
         """All of the card but a reserve for activations and graphs."""
         tier, parallelism = self.sheet.tier(deployment.gpu), deployment.parallelism
-        graphs = _A_GRAPH_SEQUENCE * tier.graph_batches[parallelism.tp >= _LARGER_GRAPHS_FROM_TP]
+        graphs = _A_GRAPH_SEQUENCE * tier.graph_batches[parallelism.width >= _LARGER_GRAPHS_FROM_TP]
         graphs += (
             _LATENT_PREFILL_GRAPHS if deployment.model.has_latent_attention else _A_PREFILL_GRAPH * tier.prefill_graphs
         )
-        reserve = max(_BASE + _A_STEP_TOKEN * step_tokens + _A_GPU * parallelism.gpus + graphs, tier.least_reserve_mib)
+        reserve = max(
+            _BASE + _A_STEP_TOKEN * step_tokens * parallelism.dp_attention + _A_GPU * parallelism.gpus + graphs,
+            tier.least_reserve_mib,
+        )
         fraction = 1 - reserve * MIB / deployment.gpu.memory_bytes
         if towers := deployment.model.towers:
             fraction *= 0.95 * min(max(1.1 - 0.1 * towers[0].split_params / _USUAL_TOWER_PARAMS, 0.8), 1.05)
         return max(_LEAST_FRACTION, round(fraction, 3))
 
     def graph_tokens(self, deployment: Deployment, memory: Memory) -> int:
+        if deployment.speculation and deployment.model.is_moe:  # as in every run that has been published
+            return 0
         return (
             min(self.sheet.graph_tokens, _LATENT_GRAPH_TOKENS)
             if deployment.model.has_latent_attention
@@ -50,19 +64,22 @@ class Sglang(Engine):
         )
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
-        parallelism = deployment.parallelism
+        parallelism, ranks = deployment.parallelism, deployment.parallelism.dp_attention
         host_gb = math.ceil(deployment.setup.kv_offload * GIB / 1e9 / parallelism.gpus)  # each GPU has its own
         flags = {
             "--model-path": as_argument(deployment.model.name),
-            "--tp-size": parallelism.tp,
+            "--tp-size": parallelism.width,
+            **(self._rank_flags(ranks) if ranks > 1 else {}),
             "--pp-size": beyond_one(parallelism.pp),
-            "--ep-size": parallelism.tp if parallelism.expert_parallel else None,
+            "--ep-size": parallelism.width if parallelism.expert_parallel else None,
             "--enable-ep-moe": parallelism.expert_parallel and not self.has("ep_size_alone"),
             **self._precision_flags(deployment, memory, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
             "--mem-fraction-static": memory.memory_fraction,
             "--context-length": deployment.max_model_len,
-            "--max-running-requests": deployment.setup.max_num_seqs,
-            "--chunked-prefill-size": memory.max_num_batched_tokens,
+            "--max-running-requests": deployment.setup.max_num_seqs and ranks * deployment.setup.max_num_seqs,
+            "--chunked-prefill-size": ranks * memory.max_num_batched_tokens,
+            **self._speculative_flags(deployment),
+            "--disaggregation-mode": deployment.role,
             **({"--enable-hierarchical-cache": True, "--hicache-size": host_gb} if host_gb else {}),
             "--attention-backend": "flashinfer" if self._needs_flashinfer(deployment) else None,
             **({"--nnodes": nodes, "--node-rank": 0, "--dist-init-addr": "HEAD:20000"} if nodes > 1 else {}),
@@ -75,9 +92,8 @@ class Sglang(Engine):
             yield "Keep FlashInfer: in this version, on this card, Triton attention is reported to garble MoE models."
         if memory.state_pool_bytes:
             yield f"Recurrent state holds the batch to {memory.max_num_seqs:,}: see --mamba-full-memory-ratio."
-        if (tp := deployment.parallelism.tp) > 1 and deployment.model.has_latent_attention:
-            flag = f"--attn-dp-size {tp}" if self.has("attn_dp_size") else f"--enable-dp-attention --dp-size {tp}"
-            yield f"Every GPU holds the whole latent cache. `{flag}` spreads it, which is not modelled here."
+        if deployment.speculation and not deployment.setup.max_num_seqs:
+            yield f"When it speculates, SGLang runs {_SPECULATING_REQUESTS} requests at most unless told otherwise."
 
     def benchmark_tool(self, deployment: Deployment, memory: Memory) -> str:
         flags = {
@@ -87,6 +103,25 @@ class Sglang(Engine):
             "--output-file": "results.jsonl",
         }
         return command_line(["python", "-m", self.sheet.benchmark_module, "--backend", "sglang"], flags)
+
+    def _rank_flags(self, ranks: int) -> Flags:
+        return (
+            {"--attn-dp-size": ranks}
+            if self.has("attn_dp_size")
+            else {"--dp-size": ranks, "--enable-dp-attention": True}
+        )
+
+    def _speculative_flags(self, deployment: Deployment) -> Flags:
+        """A chain of tokens, where its default may be a tree."""
+        if not (speculation := deployment.speculation):
+            return {}
+        chain = {"--speculative-num-steps": speculation.tokens, "--speculative-eagle-topk": 1}
+        return {
+            "--speculative-algorithm": _ALGORITHMS[speculation.method],
+            "--speculative-draft-model-path": self.draft_name(deployment),
+            **({"--speculative-ngram-max-bfs-breadth": 1} if speculation.method == "ngram" else chain),
+            "--speculative-num-draft-tokens": speculation.tokens + 1,
+        }
 
     def _needs_flashinfer(self, deployment: Deployment) -> bool:
         model, on_card = deployment.model, deployment.gpu.compute_capability == self.sheet.flashinfer_for_experts_on

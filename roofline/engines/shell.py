@@ -3,6 +3,8 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
+import msgspec
+
 Flags = Mapping[str, object]  # True is a bare flag; None and False leave the flag out
 
 
@@ -14,6 +16,12 @@ def command_line(program: Sequence[str], flags: Flags) -> str:
         elif value is not None and value is not False:
             words += [flag, f"{value:.4g}" if isinstance(value, float) else str(value)]
     return shlex.join(words)
+
+
+def as_json(**settings: object) -> str | None:
+    """Of those that are set, if any."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    return msgspec.json.encode(given).decode() if given else None
 
 
 def as_argument(name: str) -> str:

@@ -1,10 +1,10 @@
 """What an engine will not start with."""
 
-from ...catalog.errors import InfeasibleError
-from ...catalog.models import LatentAttention
-from .setup import Deployment
+from collections.abc import Iterator
 
-_FEATURE_FLAGS = {"pipeline": "--pp", "kv_offload": "--kv-offload"}
+from ...catalog.errors import InfeasibleError
+from ...catalog.models import LatentAttention, Model
+from .setup import Deployment
 
 
 def check_support(deployment: Deployment) -> None:
@@ -14,10 +14,44 @@ def check_support(deployment: Deployment) -> None:
         raise InfeasibleError(
             f"{engine.title} {engine.version} cannot run {deployment.model.name} on {deployment.gpu.name}: {obstacle}."
         )
-    used = {"pipeline": deployment.parallelism.pp > 1, "kv_offload": deployment.setup.kv_offload}
-    for feature, flag in _FEATURE_FLAGS.items():
-        if used[feature] and not (engine := deployment.engine).has(feature):
-            raise InfeasibleError(f"{engine.title} {engine.version} has no {flag}. {engine.sheet.arrival_of(feature)}")
+    engine = deployment.engine
+    for feature, flags in _features(deployment):
+        if not engine.has(feature):
+            raise InfeasibleError(f"{engine.title} {engine.version} has no {flags}. {engine.sheet.arrival_of(feature)}")
+    if deployment.parallelism.pp > 1 and (deployment.speculation or deployment.parallelism.dp_attention > 1):
+        raise InfeasibleError("roofcast does not model --pp with --speculative or --dp-attention. Use more --tp.")
+    if deployment.speculation and (drafter := deployment.speculation.drafter):
+        _check_drafter(deployment, drafter)
+
+
+def _features(deployment: Deployment) -> Iterator[tuple[str, str]]:
+    """Those that it uses, each with the options that ask for it."""
+    method, is_ranked = deployment.setup.speculative, deployment.parallelism.dp_attention > 1
+    if deployment.parallelism.pp > 1:
+        yield "pipeline", "--pp"
+    if deployment.setup.kv_offload:
+        yield "kv_offload", "--kv-offload"
+    if is_ranked:
+        yield "dp_attention", "--dp-attention"
+    if is_ranked and deployment.parallelism.tp > 1:
+        yield "tp_within_ranks", "--tp above 1 with --dp-attention"
+    if deployment.role:
+        yield "disaggregation", "separate prefill workers"
+    if method:
+        yield method, f"--speculative {method}"
+    if method and is_ranked:
+        yield f"{method}_with_dp_attention", f"--speculative {method} with --dp-attention"
+
+
+def _check_drafter(deployment: Deployment, drafter: Model) -> None:
+    engine, model, is_whole = deployment.engine, deployment.model, deployment.setup.speculative == "draft"
+    if is_whole and drafter.vocab != model.vocab and not engine.has("unlike_vocabularies"):
+        raise InfeasibleError(
+            f"{engine.title} needs a draft model with the same vocabulary, but {drafter.name} has {drafter.vocab:,}"
+            f" tokens and {model.name} {model.vocab:,}. Choose another --draft-model."
+        )
+    if obstacle := deployment.draft_parallelism.obstacle(drafter):
+        raise InfeasibleError(f"TP {deployment.parallelism.tp} {obstacle} of {drafter.name}. Lower --tp.")
 
 
 def _precision(deployment: Deployment) -> str | None:

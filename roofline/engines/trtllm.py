@@ -1,19 +1,19 @@
 """TensorRT-LLM."""
 
-from collections.abc import Iterator
-
 from ...catalog.files import GIB
 from ..memory.claims import Claims
 from .budget import Memory
 from .engine import Engine
 from .setup import Deployment
-from .shell import as_argument, beyond_one, command_line
+from .shell import as_argument, as_json, beyond_one, command_line
+
+_DECODING_TYPES = {"ngram": "NGram", "draft": "DraftTarget", "eagle3": "Eagle", "mtp": "MTP"}
 
 
 class Trtllm(Engine):
     across_nodes = "start this on all of them under MPI or Slurm, through trtllm-llmapi-launch"
+    split_router = "trtllm-serve disaggregated -c FILE, with their URLs under context_servers and generation_servers"
     converts_at_load = False
-    unset_kv_dtypes = ("int8", "fp8")
 
     def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
         """The fraction is of what is still free after warming up."""
@@ -23,19 +23,45 @@ class Trtllm(Engine):
         parallelism = deployment.parallelism
         flags = {
             "--trust_remote_code": deployment.model.remote_code,
-            "--tp_size": parallelism.tp,
+            "--tp_size": parallelism.width,
             "--pp_size": beyond_one(parallelism.pp),
-            "--ep_size": parallelism.tp if parallelism.expert_parallel else None,
+            "--ep_size": parallelism.width if parallelism.expert_parallel else None,
             "--max_seq_len": deployment.max_model_len,
             "--max_batch_size": memory.max_num_seqs,
             "--max_num_tokens": memory.max_num_batched_tokens,
             "--kv_cache_free_gpu_memory_fraction": memory.memory_fraction,
+            "--extra_llm_api_options": next(iter(self.files(deployment, memory)), None),
         }
         return command_line(["trtllm-serve", as_argument(deployment.model.name)], flags)
 
-    def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
-        if size := round(deployment.setup.kv_offload * GIB / deployment.parallelism.gpus):
-            yield f"The command does not offload KV: set kv_cache_config.host_cache_size to {size} in its options file."
+    def files(self, deployment: Deployment, memory: Memory) -> dict[str, str]:
+        """What has no flag goes in a file, as JSON, which is also YAML."""
+        options = self._options(deployment, memory)
+        return {f"{deployment.role or 'trtllm'}-options.yaml": options} if options else {}
+
+    def _options(self, deployment: Deployment, memory: Memory) -> str | None:
+        host_bytes = round(deployment.setup.kv_offload * GIB / deployment.parallelism.gpus)
+        cache = {"dtype": "fp8"} if memory.kv_dtype == "fp8" else {}
+        cache_config = cache | ({"host_cache_size": host_bytes} if host_bytes else {})
+        is_unoverlapped = deployment.role == "prefill" or deployment.setup.speculative in ("ngram", "draft")
+        balance = {"enable_balance": True, "batching_wait_iters": 0, "timeout_iters": self.sheet.policy.holds_steps}
+        return as_json(
+            kv_cache_config=cache_config | {"free_gpu_memory_fraction": memory.memory_fraction}
+            if cache_config
+            else None,
+            enable_attention_dp=deployment.parallelism.dp_attention > 1 or None,
+            attention_dp_config=balance if deployment.parallelism.dp_attention > 1 and not deployment.role else None,
+            speculative_config=self._speculative_config(deployment),
+            cache_transceiver_config=deployment.role and {"backend": "DEFAULT"},
+            disable_overlap_scheduler=is_unoverlapped or None,
+        )
+
+    def _speculative_config(self, deployment: Deployment) -> dict[str, object] | None:
+        if not (speculation := deployment.speculation):
+            return None
+        length = "num_nextn_predict_layers" if speculation.method == "mtp" else "max_draft_len"
+        drafter = {"speculative_model_dir": name} if (name := self.draft_name(deployment)) else {}
+        return {"decoding_type": _DECODING_TYPES[speculation.method], length: speculation.tokens, **drafter}
 
 
 ENGINE = Trtllm

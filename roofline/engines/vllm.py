@@ -7,9 +7,11 @@ from ..memory.claims import Claims
 from .budget import Memory
 from .engine import PLAIN_DTYPES, Engine
 from .setup import Deployment
-from .shell import Flags, as_argument, beyond_one, command_line
+from .shell import Flags, as_argument, as_json, beyond_one, command_line
 
 _NO_MEDIA = '{"image":0,"video":0,"audio":0}'
+_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+_LONGEST_NGRAM = 4
 _LEAST_MARGIN_BYTES = GIB
 _MARGIN_OVER_ACTIVATIONS = 0.75
 
@@ -41,6 +43,7 @@ class Vllm(Engine):
         flags = {
             "--tensor-parallel-size": parallelism.tp,
             "--pipeline-parallel-size": beyond_one(parallelism.pp),
+            "--data-parallel-size": beyond_one(parallelism.dp_attention),
             "--enable-expert-parallel": parallelism.expert_parallel,
             **self._precision_flags(deployment, memory, {"fp8": "fp8", **PLAIN_DTYPES}),
             "--gpu-memory-utilization": None if takes_all and memory.memory_fraction == 1 else memory.memory_fraction,
@@ -48,14 +51,19 @@ class Vllm(Engine):
             "--max-num-seqs": memory.max_num_seqs,
             "--max-num-batched-tokens": memory.max_num_batched_tokens,
             "--kv-offloading-size": deployment.setup.kv_offload or None,
+            "--speculative-config": self._speculative_config(deployment),
+            "--kv-transfer-config": deployment.role
+            and as_json(kv_connector="NixlConnector", kv_role=_ROLES[deployment.role]),
             **(self._text_only_flags if deployment.model.towers else {}),
-            **(self._node_flags(nodes) if nodes > 1 else {}),
+            **(self._node_flags(deployment, nodes) if nodes > 1 else {}),
         }
         return command_line(["vllm", "serve", as_argument(deployment.model.name)], flags)
 
     def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
         if self.has("takes_all_memory") and memory.memory_fraction < (deployment.gpu.memory_fraction or 1):
             yield "This vLLM sizes its pool safely by itself: a memory fraction below 1 only wastes KV space."
+        if deployment.role:
+            yield "Install nixl. Workers on one machine each need their own VLLM_NIXL_SIDE_CHANNEL_PORT."
         if deployment.model.towers:
             yield (
                 f"The plan is for text. Without {next(iter(self._text_only_flags))}, the vision or audio encoder's"
@@ -68,9 +76,22 @@ class Vllm(Engine):
             {"--language-model-only": True} if self.has("language_model_only") else {"--limit-mm-per-prompt": _NO_MEDIA}
         )
 
-    def _node_flags(self, nodes: int) -> Flags:
+    def _speculative_config(self, deployment: Deployment) -> str | None:
+        if not (speculation := deployment.speculation):
+            return None
+        names = {"draft": "draft_model", "mtp": "mtp" if self.has("mtp_by_name") else "deepseek_mtp"}
+        return as_json(
+            method=names.get(speculation.method, speculation.method),
+            model=self.draft_name(deployment),
+            num_speculative_tokens=speculation.tokens,
+            prompt_lookup_max=_LONGEST_NGRAM if speculation.method == "ngram" else None,
+        )
+
+    def _node_flags(self, deployment: Deployment, nodes: int) -> Flags:
         if self.has("nnodes"):
             return {"--nnodes": nodes, "--node-rank": 0, "--master-addr": "HEAD"}
+        if (ranks := deployment.parallelism.dp_attention) > 1:
+            return {"--data-parallel-size-local": max(1, ranks // nodes), "--data-parallel-backend": "ray"}
         return {"--distributed-executor-backend": "ray"}
 
 

@@ -44,10 +44,12 @@ def claims_on(
     weights = stage.weight_bytes + _rotary_bytes(model) + _copied_expert_bytes(model, stage, engine, parallelism.tp)
     weights += _padded_expert_bytes(stage, engine)
     activations = _activation_bytes(model, stage, engine, tokens=tokens, sequences=sequences, pp=parallelism.pp)
+    others_tokens = (parallelism.dp_attention - 1) * tokens  # on their way to the experts and back
+    activations += round(2 * others_tokens * model.hidden * BYTES_PER_ELEMENT[model.dtype])
     if gpu.compute_capability is None:
         return Claims(weights, activations)
-    collectives = engine.collectives_gib if gpu.joins_by_nvlink(parallelism.tp) else engine.pcie_collectives_gib
-    buffers = engine.buffers_gib + (parallelism.tp > 1) * collectives
+    collectives = engine.collectives_gib if gpu.joins_by_nvlink(parallelism.width) else engine.pcie_collectives_gib
+    buffers = engine.buffers_gib + (parallelism.width > 1) * collectives
     graphs = (
         (_GRAPH_POOL_GIB + _GRAPH_GIB_PER_LAYER * len(stage.layers)) * _graphs(2 * sequences) / _graphs(_LARGEST_GRAPH)
     )

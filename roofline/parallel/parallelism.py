@@ -1,6 +1,7 @@
 """How one replica is spread over GPUs, and which ways a model allows."""
 
 import msgspec
+from msgspec.structs import replace
 
 from ...catalog.errors import InputError
 from ...catalog.models import Attention, CompressedAttention, Experts, Model, Recurrent
@@ -9,15 +10,24 @@ MAX_TP = 64
 MOST_STAGES = 16  # that are tried unasked
 GPUS_PER_HOST = 8
 
+_RANKED_GPUS = 2, 4, 8, 16, 32
+_POWERS = 1, 2, 4, 8
+
 
 class Parallelism(msgspec.Struct, frozen=True):
     tp: int = 1
     pp: int = 1
-    expert_parallel: bool = False  # each tensor-parallel GPU holds whole experts, rather than a slice of each
+    expert_parallel: bool = False  # each GPU of a stage holds whole experts, rather than a slice of each
+    dp_attention: int = 1  # ranks of `tp` GPUs, each with its own requests and all but the routed experts
+
+    @property
+    def width(self) -> int:
+        """The GPUs of one stage, which hold the routed experts once between them."""
+        return self.tp * self.dp_attention
 
     @property
     def gpus(self) -> int:
-        return self.tp * self.pp
+        return self.width * self.pp
 
     def check(self, model: Model) -> None:
         if not 1 <= self.tp <= MAX_TP:
@@ -26,6 +36,15 @@ class Parallelism(msgspec.Struct, frozen=True):
             raise InputError(f"--pp must be from 1 to the model's {len(model.layers)} layers, not {self.pp}.")
         if self.expert_parallel and not model.is_moe:
             raise InputError(f"{model.name} has no experts to spread. Leave out expert parallelism.")
+        if self.dp_attention > 1 and not model.is_moe:
+            raise InputError(
+                f"{model.name} has no experts for ranks to share, so they are whole copies: give --replicas."
+            )
+        if self.dp_attention > 1 and not replace(self, dp_attention=1).obstacle(model) and self.obstacle(model):
+            raise InputError(
+                f"--dp-attention {self.dp_attention} at TP {self.tp} {self.obstacle(model)} of {model.name}."
+                " Use a power of two."
+            )
         if obstacle := self.obstacle(model):
             choices = ", ".join(str(way.tp) for way in parallelisms(model, MAX_TP, None, 1, self.expert_parallel))
             raise InputError(
@@ -45,9 +64,9 @@ class Parallelism(msgspec.Struct, frozen=True):
                     return f"does not divide the {mixer.out_groups} groups of heads"
             for mlp in layer.mlps:
                 if isinstance(mlp, Experts) and self.expert_parallel:
-                    if mlp.experts % self.tp:
+                    if mlp.experts % self.width:
                         return f"does not divide the {mlp.experts} experts"
-                elif mlp.ffn % self.tp:
+                elif mlp.ffn % (self.width if isinstance(mlp, Experts) else self.tp):
                     return f"does not divide the MLP width, {mlp.ffn},"
         return None
 
@@ -58,13 +77,22 @@ def parallelisms(
     tp: int | None = None,
     pp: int | None = None,
     expert_parallel: bool = False,
+    dp_attention: int = 1,
 ) -> list[Parallelism]:
     """Every way that the model allows, by TP and then by PP. A given `tp` or `pp` is kept, or else refused."""
-    Parallelism(tp or 1, pp or 1, expert_parallel).check(model)
+    Parallelism(tp or 1, pp or 1, expert_parallel, dp_attention).check(model)
     widths = [tp] if tp else range(1, min(widest_tp, MAX_TP) + 1)
     depths = [pp] if pp else range(1, min(MOST_STAGES, len(model.layers)) + 1)
-    allowed = (width for width in widths if not Parallelism(width, 1, expert_parallel).obstacle(model))
-    return [Parallelism(width, depth, expert_parallel) for width in allowed for depth in depths]
+    allowed = (width for width in widths if not Parallelism(width, 1, expert_parallel, dp_attention).obstacle(model))
+    return [Parallelism(width, depth, expert_parallel, dp_attention) for width in allowed for depth in depths]
+
+
+def data_parallelisms(model: Model, widest_tp: int) -> list[Parallelism]:
+    """The ways with data-parallel attention and whole experts, by their GPUs and then by TP."""
+    ways = (
+        Parallelism(tp, 1, True, gpus // tp) for gpus in _RANKED_GPUS for tp in _POWERS if tp < min(gpus, 2 * widest_tp)
+    )
+    return [way for way in ways if model.is_moe and not way.obstacle(model)]
 
 
 ONE_GPU = Parallelism()

@@ -1,4 +1,4 @@
-"""One GPU's share of a model under tensor, pipeline and expert parallelism, by the engines' rules."""
+"""One GPU's share of a model under each kind of parallelism, by the engines' rules."""
 
 from collections import Counter
 from functools import cached_property, lru_cache
@@ -90,9 +90,11 @@ def _split_mixer(mixer: Mixer, tp: int) -> Mixer:
 
 
 def _split_mlp(mlp: Mlp, parallelism: Parallelism) -> Mlp:
-    if isinstance(mlp, Experts) and parallelism.expert_parallel:
-        return replace(mlp, ranks=parallelism.tp)
-    return replace(mlp, ffn=mlp.ffn // parallelism.tp)
+    if not isinstance(mlp, Experts):
+        return replace(mlp, ffn=mlp.ffn // parallelism.tp)
+    if parallelism.expert_parallel:
+        return replace(mlp, ranks=parallelism.width)
+    return replace(mlp, ffn=mlp.ffn // parallelism.width)
 
 
 def _outer_bytes(model: Model, head: Linear, tp: int, first: bool, last: bool) -> float:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from dataclasses import replace as changed
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ...catalog.errors import InfeasibleError, InputError, UnsupportedError, did_you_mean
 from ...catalog.files import is_file
@@ -61,8 +61,9 @@ class Outcome:
 
     @property
     def name(self) -> str:
-        gpus = self.plan.fleet.gpus if self.plan else self.offer.count
-        return f"{gpus:,} × {self.offer.card.name}" if gpus else self.offer.card.name
+        if self.plan:
+            return self.plan.hardware(self.offer.card.name)
+        return f"{self.offer.count:,} × {self.offer.card.name}" if self.offer.count else self.offer.card.name
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,10 @@ def compare_cards(
 def outcome_of(job: Job, offer: Offer) -> Outcome:
     if (calibration := offer.card.calibration) is None:
         return Outcome(offer, None, ["Its profile is too thin to plan from. Probe it without --only."])
-    job, longest = replace(job, prices=Prices(gpu_hour=offer.price)), max(each.longest for each in job.scenarios)
+    job, longest = (
+        replace(job, prices=replace(job.prices, gpu_hour=offer.price)),
+        max(each.longest for each in job.scenarios),
+    )
     fits_on = None
     try:
         deployments = [
@@ -147,13 +151,13 @@ def _fewest_gpus(deployments: Sequence[Deployment], gpus_per_node: int) -> int |
 
 def _on_exactly(job: Job, offer: Offer, deployment: Deployment, card: Calibration) -> Job:
     """The job, with the way of using all the cards that holds and replies soonest."""
+    if job.split.is_asked:
+        raise InputError(f"A count such as {offer.count}x does not say how many of the cards prefill. Leave it out.")
     count, tried = offer.count or 1, []
     refusal: Exception = InputError(f"{count} × {offer.card.name} cannot be split as --tp, --pp and --spare ask.")
     for way in ways_to_use_all(deployment, count, job.sizing.gpus_per_node):
         if (replicas := count // way.gpus - job.sizing.spare) > 0:
-            split = replace(
-                job, setup=replace(job.setup, tp=way.tp, pp=way.pp), sizing=replace(job.sizing, replicas=replicas)
-            )
+            split = replace(job, setup=replace(job.setup, **asdict(way)), sizing=replace(job.sizing, replicas=replicas))
             try:
                 plan = solve(replace(split, sweep=False), card).plan
                 tried.append((Standing(len(plan.problems), 0, count, (), plan.latency_ms.mean), split))

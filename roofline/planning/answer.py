@@ -6,12 +6,12 @@ from typing import Literal
 import msgspec
 
 from ..engines.budget import Memory
+from ..engines.setup import Deployment
 from ..workload.metrics import METRIC_NAMES, Latency, Throughput
 from ..workload.targets import Targets
 from .cost import Cost
-from .launch import Instructions
 
-Limit = Literal["memory bandwidth", "compute", "interconnect", "host", "KV pool", "sequence limit"]
+Limit = Literal["memory bandwidth", "compute", "interconnect", "host", "KV pool", "sequence limit", "prefill workers"]
 
 
 class Forecast(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,6 +68,12 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     pp: int
     expert_parallel: bool
     weights: str
+    dp_attention: int = 1
+
+    @classmethod
+    def of(cls, deployment: Deployment) -> "Layout":
+        card, parallelism = deployment.gpu, msgspec.structs.asdict(deployment.parallelism)
+        return cls(gpu=card.id, gpu_name=card.name, weights=deployment.model.weights, **parallelism)
 
 
 class Load(msgspec.Struct, frozen=True, kw_only=True):
@@ -89,7 +95,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class FleetOption(msgspec.Struct, frozen=True, kw_only=True):
-    """A fleet that would do. `replicas` and `gpus` include the spares."""
+    """A fleet that would do. `replicas` and `gpus` include the spares, and `gpus` any prefill workers."""
 
     layout: Layout
     source: str
@@ -124,6 +130,60 @@ class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
     limit: str
 
 
+class Instructions(msgspec.Struct, frozen=True):
+    command: str  # for one replica
+    benchmark_tool: str  # the words with which every benchmark begins
+    benchmarks: dict[str, str]  # by what each checks
+    advice: list[str]
+    prefill_command: str | None = None  # for one prefill worker; `command` is then a decode worker's
+    files: dict[str, str] = {}  # that the commands read, by name
+
+
+class Speculating(msgspec.Struct, frozen=True, kw_only=True):
+    method: str
+    draft_tokens: int
+    acceptance_length: float
+    is_assumed: bool
+    drafter_bytes: int  # on each GPU
+    speed_up: float  # of decoding, at the plan's batch
+    stops_paying_at: int | None  # requests running on a replica; None if it pays for as many as fit
+
+
+class PrefillWorkers(msgspec.Struct, frozen=True, kw_only=True):
+    layout: Layout
+    source: str
+    replicas: int
+    gpus: int
+    memory: Memory
+    utilisation: float
+    transfer_ms: float  # of a mean prompt's cache
+    network_gbps: float
+
+
+class Versus(msgspec.Struct, frozen=True, kw_only=True):
+    """A disaggregated fleet against the best ordinary one, if there is any."""
+
+    ordinary: FleetOption | None
+    split_wins: (
+        bool  # it costs less or, with no prices, takes fewer GPUs: in all, or for each token if there is no goal
+    )
+
+
+class FrontierPoint(msgspec.Struct, frozen=True, kw_only=True):
+    layout: Layout
+    kv_dtype: str
+    users: int  # on one replica
+    tok_s_per_user: float
+    tok_s_per_gpu: float
+
+
+class Optimized(msgspec.Struct, frozen=True, kw_only=True):
+    settings: dict[str, int | str]  # that were chosen over the defaults
+    affects_quality: list[str]
+    is_complete: bool  # or else time ran out
+    frontier: list[FrontierPoint]  # from the fastest for a user to the most for a GPU
+
+
 class Plan(Forecast, frozen=True, kw_only=True):
     """Its own latency and throughput are those of `load`, the scenario that needs the most replicas."""
 
@@ -148,8 +208,20 @@ class Plan(Forecast, frozen=True, kw_only=True):
     problems: list[str]  # only a fleet of a given size can have any
     notes: list[str]  # what was assumed
     warnings: list[str]
+    speculation: Speculating | None = None
+    prefill: PrefillWorkers | None = (
+        None  # beside them, `layout`, `memory` and `fleet.replicas` are the decode workers'
+    )
+    versus: Versus | None = None
+    optimized: Optimized | None = None
+
+    def hardware(self, card: str | None = None) -> str:
+        """Such as `8 × L40S + 2 × H100 SXM`. `card` is another name for the first."""
+        prefill = self.prefill if self.prefill and self.prefill.layout.gpu != self.layout.gpu else None
+        own = f"{self.fleet.gpus - (prefill.gpus if prefill else 0):,} × {card or self.layout.gpu_name}"
+        return f"{own} + {prefill.gpus:,} × {prefill.layout.gpu_name}" if prefill else own
 
     @property
     def decode_batch(self) -> int:
-        """The sequences in one pass. Under PP each stage has its own share of those running."""
-        return math.ceil(max(1, round(self.mean_batch)) / self.layout.pp)
+        """The sequences in one pass. Each stage or rank has its own share of those running."""
+        return math.ceil(max(1, round(self.mean_batch)) / self.layout.pp / self.layout.dp_attention)

@@ -38,7 +38,7 @@ def benchmarks(
     is_one_user = load == bench(*usual, users(1), seed=1)
     replayed = {"the same, drawn as it was planned": _replay(deployment, memory, workload, replicas)}
     return {
-        **({} if is_one_user else {"one replica's planned load": load}),
+        **({} if is_one_user else {"the planned load" if deployment.role else "one replica's planned load": load}),
         **(replayed if _needs_a_trace(workload) else {}),
         "one user": bench(*usual, users(1), seed=3),
         "rising concurrency": f"for users in {_RISING_CONCURRENCY}; do {rising}; done",

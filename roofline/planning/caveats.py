@@ -37,7 +37,7 @@ def caveats(
 
 def _about_the_replica(replica: ReplicaModel) -> Iterator[str]:
     deployment = replica.deployment
-    yield from (*replica.calibration.warnings, *replica.caveats, *replica.memory.warnings)
+    yield from replica.warnings()
     if deployment.model.estimated:
         yield f"The architecture is estimated: {deployment.model.estimated}"
     if unknown_version := deployment.engine.sheet.version_warning:
@@ -61,6 +61,8 @@ def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> 
             f"The log is played {speed:.3g} times as fast, pauses included. That many more users would find less in"
             " the caches: check with --turns and --think-time."
         )
+    if workload.has_chats and replica.parallelism.dp_attention > 1:
+        yield "Each rank has its own prefix cache. The hits here need a router that sends a chat back to its rank."
     if workload.requests and replica.compile_seconds:
         yield (
             f"This benchmark includes {replica.compile_seconds:.0f} s in which a new server compiles its recurrent"
@@ -70,14 +72,14 @@ def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> 
         yield f"Requests reach {workload.longest:,} tokens. Those above {limit:,} are cut to that length here."
     running = replicas * replica.most_running(workload)
     if not (workload.design_rate or workload.think_time) and workload.clients > running:
-        by_pool = running < replicas * replica.memory.max_num_seqs
+        by_pool = running < replicas * replica.trials.server.max_sequences
         cure = "A larger --tp or --kv-dtype fp8 would hold more" if by_pool else "--max-num-seqs is the limit"
         yield f"Only about {running:,} of {workload.clients:,} requests run at once; the rest queue. {cure}."
 
 
 def _about_the_cache(replica: ReplicaModel, workload: Workload, fleet: Fleet, forecast: Forecast) -> Iterator[str]:
     offloaded = replica.trials.server.pool.host_capacity
-    if 0 < offloaded <= replica.memory.kv_pool_bytes:
+    if 0 < offloaded <= replica.trials.server.pool.capacity:
         yield "--kv-offload is no larger than the KV pool, whose blocks it copies, so it adds little or nothing."
     if workload.reusable_share - forecast.cache_hit_share > _MUCH_LOST:
         scattered = fleet.replicas - fleet.spare > 1 and fleet.router != "prefix"

@@ -1,7 +1,7 @@
 """How many replicas carry the traffic within its targets, and what happens when some are lost."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...catalog.errors import InfeasibleError
@@ -17,7 +17,16 @@ from .replica_model import ReplicaModel
 
 # An option that needs both so many times the GPUs of the best so far, and so many more, is no runner-up.
 _FAR_BEHIND = 1.3, 4
+_MOST_FED = 200  # decode workers, by one prefill worker
 _ROUGH_WITHIN = 0.9  # the true count is at least this share of a rough one, less one
+
+
+@dataclass(frozen=True)
+class PrefillPool:
+    replica: ReplicaModel
+    workers: int
+    least: int  # with no headroom
+    price: float | None
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,20 @@ class Candidate:
     replica: ReplicaModel
     card: Calibration  # as it was given, even if the replica runs at its datasheet's peaks
     price: float | None
+    prefill: PrefillPool | None = None
+    changes: tuple[tuple[str, int | str], ...] = ()  # to the settings that the job left open
+
+    def gpus(self, serving: int, spare: int) -> int:
+        return sum(gpus for gpus, _ in self._parts(serving, spare))
+
+    def bill(self, serving: int, spare: int) -> float:
+        """For an hour. With no prices, a GPU counts 1."""
+        return sum(gpus * (price or 1) for gpus, price in self._parts(serving, spare))
+
+    def _parts(self, serving: int, spare: int) -> Iterator[tuple[int, float | None]]:
+        yield (serving + spare) * self.replica.gpus, self.price
+        if pool := self.prefill:
+            yield (pool.workers + spare) * pool.replica.gpus, pool.price
 
     @property
     def family(self) -> tuple[Calibration, str]:
@@ -63,6 +86,22 @@ class FleetSearch:
             raise InfeasibleError(self._why_not(candidates))
         return best_first(found, self._standing, self.sizing.objective)
 
+    def most_to_beat(self, best: Sized, candidate: Candidate) -> int:
+        """The most replicas with which a candidate would be cheaper."""
+        price = Candidate.gpus if self.sizing.objective == "gpus" else Candidate.bill
+        spare, allowed = self.sizing.spare, price(best.candidate, best.serving, self.sizing.spare)
+        if self.sizing.replicas:
+            return self.sizing.replicas * self._standing(best).problems
+        fixed = price(candidate, 0, spare)
+        return max(0, math.ceil(round((allowed - fixed) / (price(candidate, 1, spare) - fixed), 9)) - 1)
+
+    def better_than(self, best: Sized | None, candidate: Candidate) -> Sized | None:
+        most = self.most_to_beat(best, candidate) if best else MAX_REPLICAS
+        rough = self._size(candidate, most)
+        if rough and self.sizing.replicas:
+            return None if self._standing(rough).problems else rough
+        return rough and self._settle(rough, most)
+
     def minimum_gpus(self, best: Sized, others: Sequence[Sized]) -> int:
         """With no headroom and no spares, on the layout of that card and precision that then needs fewest."""
         gpus = best.serving * best.candidate.replica.gpus
@@ -73,7 +112,7 @@ class FleetSearch:
                 rough = scaled if sized is best else self._size(sized.candidate, most, headroom=1)
                 if bare := rough and self._settle(rough, most, headroom=1):
                     gpus = bare.serving * replica.gpus
-        return gpus
+        return gpus + (pool.least * pool.replica.gpus if (pool := best.candidate.prefill) else 0)
 
     def sized_by(self, sized: Sized) -> str | None:
         if self.sizing.replicas or sized.serving == 1:
@@ -105,6 +144,8 @@ class FleetSearch:
 
     def _size(self, candidate: Candidate, most: int, headroom: float | None = None) -> Sized | None:
         """Roughly."""
+        if candidate.prefill and not self.sizing.replicas:
+            most = min(most, _MOST_FED * candidate.prefill.workers)
         given, needs = self.sizing.replicas, [self._need(candidate.replica, each, headroom) for each in self.scenarios]
         if most < (given or 1) or (not given and any(need.is_hopeless(most) for need in needs)):
             return None
@@ -145,15 +186,16 @@ class FleetSearch:
         return sized
 
     def _gpus(self, sized: Sized) -> int:
+        """Leaving out prefill workers, which are the same throughout a family."""
         return (sized.serving + self.sizing.spare) * sized.candidate.replica.gpus
 
     def _standing(self, sized: Sized) -> Standing:
         """The simplest has no pipeline, and then small replicas."""
-        replica, gpus = sized.candidate.replica, self._gpus(sized)
+        replica, count = sized.candidate.replica, (sized.serving, self.sizing.spare)
         return Standing(
             problems=bool(self.sizing.replicas and self.problems(replica, sized.binding, sized.serving)),
-            bill=gpus * (sized.candidate.price or 1),
-            gpus=gpus,
+            bill=sized.candidate.bill(*count),
+            gpus=sized.candidate.gpus(*count),
             complexity=(replica.parallelism.pp > 1, replica.gpus),
             wait_ms=replica.trials.serve(sized.binding, sized.serving).statistic("latency_ms", "mean"),
         )
@@ -165,7 +207,9 @@ class FleetSearch:
 
         outcomes = {candidate.replica: idle_misses(candidate.replica) for candidate in candidates}
         closest = min(outcomes, key=lambda r: max((m.forecast_ms / m.target_ms for m in outcomes[r]), default=0))
-        if not (misses := outcomes[closest]):
+        if not (misses := outcomes[closest]) and candidates[0].prefill:
+            return "No count of decode workers would do behind these prefill workers. Give more --prefill-replicas."
+        if not misses:
             return f"Even {MAX_REPLICAS:,} replicas would not do. Check the rate, the bursts and the targets."
         nearest = " and ".join(f"{METRIC_NAMES[m.metric]} {m.nearest_workable_ms:,.10g} ms" for m in misses)
         return (

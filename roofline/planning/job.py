@@ -12,6 +12,7 @@ from ..simulation.router import RouterName
 from ..workload.files import LogFormat, TrafficFiles
 from ..workload.targets import Targets
 from ..workload.workload import Workload
+from .spellings import EngineSpellings
 
 Objective = Literal["gpus", "cost"]
 
@@ -44,8 +45,7 @@ class Sizing(Options, frozen=True, kw_only=True):
     ] = 0.7
     spare: Annotated[int, Count("--spare", help="Replicas to add as spares.", least=0, most=MAX_REPLICAS)] = 0
     replicas: Annotated[
-        int | None,
-        Count("--replicas", "--data-parallel-size", help="Judge a fleet of this size instead.", most=MAX_REPLICAS),
+        int | None, Count("--replicas", help="Judge a fleet of this size instead.", most=MAX_REPLICAS)
     ] = None
     router: Annotated[
         RouterName,
@@ -74,6 +74,26 @@ class Sizing(Options, frozen=True, kw_only=True):
     ] = None
 
 
+class Split(Options, frozen=True, kw_only=True):
+    """Workers of their own for prefill. The set-up and the count of replicas then describe the decode workers."""
+
+    disaggregate: Annotated[
+        bool, Flag("--disaggregate", help="Search for prefill and decode workers, and compare with the ordinary fleet.")
+    ] = False
+    prefill_replicas: Annotated[
+        int | None, Count("--prefill-replicas", help="Workers that only read prompts.", most=MAX_REPLICAS)
+    ] = None
+    prefill_tp: Annotated[int | None, Count("--prefill-tp", help="Their --tp.", most=MAX_GPUS)] = None
+    prefill_dp_attention: Annotated[
+        int | None, Count("--prefill-dp-attention", help="Their --dp-attention.", most=MAX_GPUS)
+    ] = None
+    prefill_gpu: Annotated[str | None, Text("--prefill-gpu", metavar="GPU", help="Their card, if not the same.")] = None
+
+    @property
+    def is_asked(self) -> bool:
+        return self != Split()
+
+
 class Prices(Options, frozen=True, kw_only=True):
     """In any one currency."""
 
@@ -82,6 +102,9 @@ class Prices(Options, frozen=True, kw_only=True):
         Text(
             "--price", metavar="PRICE", parse=_prices, help="Of a GPU-hour; with several cards, a list in their order."
         ),
+    ] = None
+    prefill_gpu_hour: Annotated[
+        float | None, Amount("--prefill-price", help="Of an hour on the --prefill-gpu.", least=1e-6, most=MAX_PRICE)
     ] = None
     api_input: Annotated[
         float, Amount("--api-input-price", help="An API's, for a million input tokens.", most=MAX_PRICE)
@@ -118,12 +141,20 @@ class Job(Options, frozen=True):
     prices: Prices = Prices()
     spec: Annotated[bool, Flag("--spec", help="Use datasheet peaks: a ceiling, not a forecast.")] = False
     sweep: Annotated[bool, Flag("--sweep", help="Add latency against throughput as concurrency rises.")] = False
+    split: Split = Split()
+    optimize: Annotated[
+        bool, Flag("--optimize", "--optimise", help="Also search the KV dtype and the limits of a step.")
+    ] = False
 
     @classmethod
     def of(cls, model: str, **options: Any) -> Self:
         """From flat options, named as the fields of its parts are. None stands for the default."""
         for name in options.keys() - OPTIONS.keys():
             raise InputError(f"There is no option {name!r}.{did_you_mean(name, OPTIONS)}")
+
+        options = EngineSpellings(**{name: options.get(name) for name in options_of(EngineSpellings)}).applied(
+            model, options
+        )
 
         def given(part: type[Options]) -> dict[str, Any]:
             return {name: options[name] for name in options_of(part) if options.get(name) is not None}
@@ -136,14 +167,19 @@ class Job(Options, frozen=True):
         return self.sizing.precisions or (self.setup.weights,)
 
     @property
+    def searches(self) -> bool:
+        """Whether layouts and counts are tried, rather than the smallest that fits."""
+        return (self.has_goal or self.optimize) and not self.sizing.replicas
+
+    @property
     def has_goal(self) -> bool:
         """With a rate or a target, every fleet that holds does the same job. Without, a faster one does more."""
         return bool(self.targets.limits) or any(workload.design_rate for workload in self.scenarios)
 
 
-_PARTS: dict[str, Any] = {"setup": Setup, "targets": Targets, "sizing": Sizing, "prices": Prices}
+_PARTS: dict[str, Any] = {"setup": Setup, "targets": Targets, "sizing": Sizing, "prices": Prices, "split": Split}
 OPTIONS = {
     name: option
-    for part in (Job, Setup, Workload, TrafficFiles, LogFormat, Targets, Sizing, Prices)
+    for part in (Job, Setup, Workload, TrafficFiles, LogFormat, Targets, Sizing, Split, Prices, EngineSpellings)
     for name, option in options_of(part).items()
 }

@@ -4,40 +4,48 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
 from ..engines import Engine
 from ..engines.budget import Memory
 from ..engines.setup import Deployment
 from ..simulation.router import RouterName
 from ..workload.workload import Workload
+from .answer import Instructions
 from .benchmarks import benchmarks
 from .job import Sizing
+from .replica_model import ReplicaModel
+from .split_model import SplitModel
 
 _POLICIES = {"round-robin": "round_robin", "random": "random", "prefix": "cache_aware"}
 
 
-class Instructions(msgspec.Struct, frozen=True):
-    command: str  # for one replica
-    benchmark_tool: str  # the words with which every benchmark begins
-    benchmarks: dict[str, str]  # by what each checks
-    advice: list[str]
-
-
 def instructions(
-    deployment: Deployment, memory: Memory, workload: Workload, serving: int, sizing: Sizing, hit_share: float
+    replica: ReplicaModel, workload: Workload, serving: int, sizing: Sizing, hit_share: float
 ) -> Instructions:
-    engine, nodes = deployment.engine, math.ceil(deployment.parallelism.gpus / sizing.gpus_per_node)
+    deployment, memory, engine = replica.deployment, replica.memory, replica.deployment.engine
+    split = replica if isinstance(replica, SplitModel) else None
+    workers = [replica, split.prefill] if split else [replica]
+    nodes = [math.ceil(each.gpus / sizing.gpus_per_node) for each in workers]
+    commands = [engine.command(each.deployment, each.memory, count) for each, count in zip(workers, nodes, strict=True)]
     advice = [
         *_about_the_checkpoint(deployment, memory),
-        *_about_the_layout(deployment, nodes),
-        *_about_the_router(engine, serving + sizing.spare, sizing.router),
+        *_about_the_layout(deployment, max(nodes)),
+        *(
+            _about_the_split(engine, split.workers + sizing.spare, serving + sizing.spare)
+            if split
+            else _about_the_router(engine, serving + sizing.spare, sizing.router)
+        ),
         *engine.advice(deployment, memory),
         "If it runs out of memory, look for other processes on the card; then lower the memory fraction, the context"
         " and the precision, in that order.",
     ]
-    command, tool = engine.command(deployment, memory, nodes), engine.benchmark_tool(deployment, memory)
-    return Instructions(command, tool, benchmarks(deployment, memory, workload, serving, hit_share), advice)
+    return Instructions(
+        command=commands[0],
+        benchmark_tool=engine.benchmark_tool(deployment, memory),
+        benchmarks=benchmarks(deployment, memory, workload, 1 if split else serving, hit_share),
+        advice=advice,
+        prefill_command=commands[1] if split else None,
+        files={name: text for each in workers for name, text in engine.files(each.deployment, each.memory).items()},
+    )
 
 
 def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[str]:
@@ -50,6 +58,8 @@ def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[st
             f"Name a checkpoint with {model.weights} weights in the command: {engine.title} does not make them from"
             f" {model.converted_from} at load."
         )
+    if deployment.setup.speculative == "eagle3" and not deployment.setup.draft_model:
+        yield "Put a head that was trained for this model in place of EAGLE3_HEAD."
     if model.remote_code:
         yield "--trust-remote-code runs the publisher's own Python from the checkpoint. Read it first, or try without."
     if memory.kv_dtype in engine.unset_kv_dtypes:
@@ -59,8 +69,13 @@ def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[st
 def _about_the_layout(deployment: Deployment, nodes: int) -> Iterator[str]:
     if nodes > 1:
         yield f"A replica spans {nodes} machines: {deployment.engine.across_nodes}."
-    if deployment.parallelism.tp > 1 and not deployment.gpu.joins_by_nvlink(deployment.parallelism.tp):
-        yield "With no NVLink, every layer's all-reduce crosses PCIe: weigh --pp, or replicas of one GPU."
+    if (width := deployment.parallelism.width) > 1 and not deployment.gpu.joins_by_nvlink(width):
+        yield "With no NVLink, every layer's traffic crosses PCIe: weigh --pp, or replicas of one GPU."
+
+
+def _about_the_split(engine: Engine, prefill: int, decode: int) -> Iterator[str]:
+    yield f"Start {prefill:,} prefill and {decode:,} decode workers, each on its own GPUs and port."
+    yield f"The router, which the benchmarks go through: {engine.split_router}"
 
 
 def _about_the_router(engine: Engine, replicas: int, router: RouterName) -> Iterator[str]:

@@ -4,11 +4,12 @@ from itertools import groupby, islice
 
 from ..engines.budget import fits
 from ..engines.setup import Deployment
-from ..parallel.parallelism import GPUS_PER_HOST, Parallelism
+from ..parallel.parallelism import GPUS_PER_HOST, Parallelism, data_parallelisms
 from .remedies import require_fit
 
 # How many pipeline depths to try for each TP. Over PCIe, stages are often a better use of cards than TP.
 _NVLINK_DEPTHS, _PCIE_DEPTHS = 2, 4
+_RANKED_SIZES = 3
 _MOST_STAGES_OF_A_COUNT = 8
 
 
@@ -38,7 +39,18 @@ def layouts_to_search(deployment: Deployment, gpus_per_node: int) -> list[Deploy
         tried = (deployment.under(way) for way in pipelines if may_outgrow or way.gpus <= gpus_per_node)
         fitting = list(islice(filter(fits, tried), depths))
         layouts += [layout for layout in fitting if layout.parallelism.gpus <= gpus_per_node] or fitting[:1]
-    return layouts or [smallest_layout(deployment)]
+    return layouts + _with_ranks(deployment, gpus_per_node) or [smallest_layout(deployment)]
+
+
+def _with_ranks(deployment: Deployment, gpus_per_node: int) -> list[Deployment]:
+    """Data-parallel attention on the fewest GPUs that fit, and on more, each at the smallest TP."""
+    setup = deployment.setup
+    if setup.tp or (setup.pp or 1) > 1 or setup.dp_attention or not deployment.model.is_moe:
+        return []
+    sizes = groupby(data_parallelisms(deployment.model, gpus_per_node), lambda way: way.gpus)
+    smallest = (next(filter(fits, map(deployment.under, ways)), None) for _, ways in sizes)
+    layouts = list(islice(filter(None, smallest), _RANKED_SIZES))
+    return [each for each in layouts if each.parallelism.gpus <= max(gpus_per_node, 2 * layouts[0].parallelism.gpus)]
 
 
 def ways_to_use_all(deployment: Deployment, count: int, gpus_per_node: int) -> list[Parallelism]:
@@ -46,5 +58,7 @@ def ways_to_use_all(deployment: Deployment, count: int, gpus_per_node: int) -> l
     deepest = deployment.setup.pp or _MOST_STAGES_OF_A_COUNT
     largest = count if deployment.gpu.has_peers else 1
     allowed = deployment.setup.parallelisms(deployment.model, gpus_per_node)
+    if not (deployment.setup.tp or deployment.setup.pp or deployment.setup.dp_attention):
+        allowed += [way for way in data_parallelisms(deployment.model, gpus_per_node) if way.tp == 1]
     even = (way for way in allowed if count % way.gpus == 0 and way.gpus <= largest and way.pp <= deepest)
     return sorted(even, key=lambda way: way.gpus)

@@ -97,11 +97,18 @@ class Need:
     @property
     def _least(self) -> int:
         """With chats, what the caches save is known only from a run."""
-        return max(1, math.ceil(self._for_room if self.workload.has_chats else self.guess))
+        return max(
+            1,
+            math.ceil(
+                self._for_room if self.workload.has_chats and self.replica.deployment.role != "decode" else self.guess
+            ),
+        )
 
     @property
     def _for_conversations(self) -> float:
         workload = self.workload
+        if self.replica.deployment.role == "decode":  # prefill workers keep them
+            return 0
         return (workload.conversations or 0) * (1 + workload.growth) / self.replica.conversations_kept(workload)
 
     @property
@@ -112,10 +119,7 @@ class Need:
         return self._for_conversations
 
     def _is_overloaded(self, replicas: int) -> bool:
-        each, trials = (self.workload.design_rate or 0) * self.headroom / replicas, self.replica.trials
-        if not each or each <= trials.cold_capacity(self.workload):
-            return False
-        return each > trials.capacity(self.workload, replicas, self.headroom)
+        return self.replica.trials.is_saturated(self.workload, replicas, self.headroom)
 
     def _seems_enough(self, replicas: int) -> bool:
         rates = self._rates if self.workload.burst else self._rates[:1]

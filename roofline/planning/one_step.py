@@ -8,7 +8,9 @@ from ...catalog.files import GIB
 from ...catalog.models import load_model
 from ..calibration import Calibration
 from ..engines.setup import Setup
+from ..operations import Collective
 from ..profiles.datasheet import ideal_seconds, ideal_times
+from ..step.network import Network
 from ..step.stepper import Batch, Chunk, OperationTime, StepTimer
 
 Phase = Literal["decode", "prefill"]
@@ -20,7 +22,13 @@ def time_step(
     """What `step --json` prints. `context` is the tokens that each sequence has cached, or has in its prompt."""
     setup = setup or Setup()
     calibration = calibration.of(setup.install(calibration.gpu))
-    stepper = StepTimer(load_model(model, setup.weights), calibration, setup.parallelism, setup.kv_dtype)
+    stepper = StepTimer(
+        load_model(model, setup.weights),
+        calibration,
+        setup.parallelism,
+        setup.kv_dtype,
+        network=Network(setup.network_gbps),
+    )
     work = Batch(batch, context) if phase == "decode" else Batch(chunks=(Chunk(context, count=batch),))
     costs = stepper.breakdown(work)
     seconds = sum(cost.seconds for cost in costs)
@@ -31,12 +39,13 @@ def time_step(
         "batch": batch,
         "context": context,
         "tp": stepper.tp,
+        "dp_attention": stepper.parallelism.dp_attention,
         "pp": len(stepper.stages),
         "weights": stepper.model.weights,
         "kv_dtype": stepper.kv_dtype,
         "step_ms": seconds * 1e3,
         "spec_ms": sum(cost.count * ideal_seconds(cost.op, calibration.gpu) for cost in costs) * 1e3,
-        "tokens_per_s": work.tokens / seconds,
+        "tokens_per_s": work.tokens * stepper.parallelism.dp_attention / seconds,
         "joules": stepper.joules(work),
         "estimated": stepper.model.estimated is not None,
         "calibration": {"source": stepper.source(work), "description": stepper.description(work)},
@@ -55,7 +64,7 @@ def _describe(cost: OperationTime, stepper: StepTimer) -> dict[str, Any]:
         "spec_ms": cost.count * max(memory, compute) * 1e3,
         "flops": cost.count * cost.op.flops,
         "traffic_bytes": cost.count * cost.op.traffic,
-        "bound": "link" if cost.op.name == "all_reduce" else "memory" if memory >= compute else "compute",
+        "bound": "link" if isinstance(cost.op, Collective) else "memory" if memory >= compute else "compute",
         "source": cost.source,
     }
 

@@ -1,28 +1,32 @@
 """Puts a plan together: the layouts to try, the fleet that wins, and all there is to say about it."""
 
 import math
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from statistics import fmean
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from ...catalog.errors import InfeasibleError, InputError, UnsupportedError
-from ...catalog.models import Model, load_model
+from ...catalog.errors import InfeasibleError, InputError
+from ...catalog.models import load_model
 from ..calibration import Calibration, calibrate
 from ..calibration.resolve import newest_profile_name
 from ..engines import find_engine
 from ..engines.fitted import engine_constants
 from ..step.stepper import Batch, Chunk, OperationTime, StepTimer
 from ..workload.workload import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Workload
-from .answer import Basis, Fleet, FleetOption, Forecast, Layout, Load, Plan, Scenario, SweepPoint
+from . import optimizer
+from .answer import Basis, Fleet, FleetOption, Forecast, Layout, Load, Optimized, Plan, Scenario, SweepPoint, Versus
+from .candidates import Candidates
 from .caveats import caveats
 from .cost import Cost, price_fleet
 from .fleet import Candidate, FleetSearch, Sized
-from .job import Job
+from .job import Job, Split
 from .launch import instructions
-from .layouts import layouts_to_search, smallest_layout_for_nodes
 from .replica_model import HOST_TRANSFER, ReplicaModel
+from .techniques import prefill_workers, speculating
 
 Cards = str | Calibration | Sequence[str | Calibration]
 
@@ -72,8 +76,8 @@ class _Planner:
         self.scenarios = [
             replace(self._with_lengths(each), seed=each.seed if each.requests else 0) for each in job.scenarios
         ]
-        self._searches = job.has_goal and not sizing.replicas
-        if self._searches and any((workload.requests or 0) > MAX_REQUESTS_IN_A_SEARCH for workload in job.scenarios):
+        self.ordinary: Plan | None = None
+        if job.searches and any((workload.requests or 0) > MAX_REQUESTS_IN_A_SEARCH for workload in job.scenarios):
             raise InputError(
                 f"A fleet search simulates the run many times, so --requests is at most {MAX_REQUESTS_IN_A_SEARCH:,}."
                 " Leave it out, or give --replicas."
@@ -82,7 +86,7 @@ class _Planner:
         self.constants = engine_constants(find_engine(setup.engine, setup.engine_version))
 
     def solve(self, cards: Sequence[Calibration]) -> Solution:
-        best, *others = self.search.rank(self._candidates(cards))
+        (best, *others), optimized = self._rank(cards)
         replica, workload = best.candidate.replica, best.binding
         deployment, calibration, memory = replica.deployment, replica.calibration, replica.memory
         scenarios = [
@@ -91,6 +95,11 @@ class _Planner:
         ]
         binding = scenarios[self.scenarios.index(workload)]
         fleet = self._fleet(best, others)
+        if (speculation := deployment.speculation) and not speculation.given_length:
+            self.notes.append(
+                f"Assuming that a step emits {speculation.acceptance_length:g} tokens, as is usual."
+                " It depends on the text, so the range is wide: give --acceptance-length."
+            )
         if self.setup.kv_offload:
             rate, origin = replica.trials.server.pool.host_rate / 1e9, calibration.origin_of(HOST_TRANSFER)
             origin = "datasheet" if origin == "spec" else origin
@@ -119,8 +128,7 @@ class _Planner:
             cost=self._cost(replica, fleet, scenarios[0]),
             sweep=_sweep(replica, workload) if self.job.sweep else [],
             launch=instructions(
-                deployment,
-                memory,
+                replica,
                 _as_benchmarked(workload, binding.forecast),
                 best.serving,
                 self.sizing,
@@ -128,9 +136,14 @@ class _Planner:
             ),
             problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
             notes=list(dict.fromkeys(self.notes)),
-            warnings=list(dict.fromkeys([*self.constants.warnings, *warnings])),
+            warnings=list(
+                dict.fromkeys([*self.constants.warnings, *warnings, *(optimized.affects_quality if optimized else ())])
+            ),
+            speculation=speculating(replica, workload, binding.forecast),
+            prefill=prefill_workers(best.candidate, workload, binding.forecast, self.sizing.spare),
+            optimized=optimized,
         )
-        return Solution(plan, best.candidate)
+        return Solution(replace(plan, versus=self._versus(plan)), best.candidate)
 
     def _with_lengths(self, workload: Workload) -> Workload:
         """Fills in any length that was not given, within the context that the model and the set-up allow."""
@@ -158,30 +171,38 @@ class _Planner:
             self.notes.append(f"Assuming {lengths} ({flags}).")
         return replace(workload, **assumed)
 
-    def _candidates(self, cards: Sequence[Calibration]) -> list[Candidate]:
-        candidates, refusals = [], []
-        for card, price in zip(cards, self.job.prices.for_cards(len(cards)), strict=True):
-            timings = card.datasheet() if self.job.spec else card
-            for model in self.models:
-                try:
-                    candidates += [Candidate(replica, card, price) for replica in self._replicas(model, timings)]
-                except (InfeasibleError, UnsupportedError) as refusal:
-                    refusals.append(refusal)
-        if not candidates:
-            raise InfeasibleError(f"None of these fits. For one: {refusals[-1]}") if refusals[1:] else refusals[0]
-        self.notes += map(str, refusals)
-        return candidates
+    def _rank(self, cards: Sequence[Calibration]) -> tuple[list[Sized], Optimized | None]:
+        job, began = replace(self.job, scenarios=self._paced(cards)), time.monotonic()
+        usual = Candidates(job, self.models, self.constants.overheads)
+        if not job.optimize:
+            ranked = self.search.rank(usual.on(cards))
+            self.notes += map(str, usual.refusals)
+            return ranked, None
+        candidates = optimizer.candidates(usual, cards)
+        ranked, is_complete = optimizer.optimize(self.search, candidates, began)
+        return ranked, optimizer.report(ranked[0].candidate, candidates, ranked[0].binding, is_complete)
 
-    def _replicas(self, model: Model, card: Calibration) -> list[ReplicaModel]:
-        deployment = self.setup.deploy(model, card.gpu, max(workload.longest for workload in self.scenarios))
-        if (mean := max(workload.mean_length for workload in self.scenarios)) > deployment.max_model_len:
-            limit = "--max-model-len" if self.setup.max_model_len else "the model's trained length"
-            raise InputError(f"Prompt plus reply is {mean:,} tokens, but {limit} is {deployment.max_model_len:,}.")
-        if self._searches:
-            layouts = layouts_to_search(deployment, self.sizing.gpus_per_node)
-        else:
-            layouts = [smallest_layout_for_nodes(deployment, self.sizing.gpus_per_node)]
-        return [ReplicaModel(layout, card, self.constants.overheads, self.sizing.router) for layout in layouts]
+    def _paced(self, cards: Sequence[Calibration]) -> Sequence[Workload]:
+        """Prefill workers are sized by a rate. Clients are taken to send as fast as they do to the ordinary fleet."""
+        if not self.job.split.is_asked or (self.job.split.prefill_replicas and not self.job.split.disaggregate):
+            return self.scenarios
+        sizing = replace(self.sizing, replicas=None)
+        with suppress(InfeasibleError):
+            self.ordinary = solve(replace(self.job, split=Split(), sizing=sizing, sweep=False), cards).plan
+            return [_at_its_rate(w, s.forecast) for w, s in zip(self.scenarios, self.ordinary.scenarios, strict=True)]
+        return self.scenarios
+
+    def _versus(self, plan: Plan) -> Versus | None:
+        if not (self.job.split.disaggregate or self.ordinary):
+            return None
+        if not (ordinary := self.ordinary):
+            return Versus(ordinary=None, split_wins=not plan.problems)
+
+        def bill(each: Plan) -> float:
+            return (each.fleet.cost_per_hour or each.fleet.gpus) / (1 if self.job.has_goal else each.output_tok_s.mean)
+
+        option = FleetOption(**{name: getattr(ordinary.fleet, name) for name in FleetOption.__struct_fields__})
+        return Versus(ordinary=option, split_wins=not plan.problems and bill(plan) < bill(ordinary))
 
     def _scenario(self, candidate: Candidate, workload: Workload, replicas: int, seed: int) -> Scenario:
         replica = candidate.replica
@@ -204,7 +225,7 @@ class _Planner:
         ]
         shown = seeded if missed[0] == missed[1] else workload
         forecast = replica.forecast(shown, replicas)
-        if self.job.spec:
+        if self.job.spec and not candidate.prefill:
             real = ReplicaModel(replica.deployment, candidate.card, self.constants.overheads, self.sizing.router)
             forecast = forecast.as_ceiling_of(real.forecast(shown, replicas))
         return Scenario(
@@ -220,7 +241,7 @@ class _Planner:
         for sized in others:
             leaders.setdefault(sized.candidate.family, sized)
         shown = [sized for rank, sized in enumerate(others) if rank < _RUNNERS_UP or sized in leaders.values()]
-        per_node = self.sizing.gpus_per_node / replica.gpus
+        pools = [(replica, best.serving), *([(p.replica, p.workers)] if (p := best.candidate.prefill) else [])]
         rate = best.binding.design_rate
         return Fleet(
             **asdict(option),
@@ -229,28 +250,26 @@ class _Planner:
             minimum_gpus=None if self.sizing.replicas else self.search.minimum_gpus(best, others),
             sized_by=self.search.sized_by(best),
             is_close=self.search.is_close(best),
-            nodes=math.ceil(option.replicas / (int(per_node) or per_node)),
+            nodes=sum(self._nodes(each, count + self.sizing.spare) for each, count in pools),
             sized_for_rate=rate / self.sizing.utilisation if rate and not self.sizing.replicas else None,
             outages=self.search.outages(replica, option.replicas) if rate or option.replicas > 1 else [],
             runners_up=[self._option(sized) for sized in shown],
         )
 
+    def _nodes(self, replica: ReplicaModel, count: int) -> int:
+        per_node = self.sizing.gpus_per_node / replica.gpus
+        return math.ceil(count / (int(per_node) or per_node))
+
     def _option(self, sized: Sized) -> FleetOption:
         replica, price, workload = sized.candidate.replica, sized.candidate.price, sized.binding
         deployment, replicas = replica.deployment, sized.serving + self.sizing.spare
         served, error = replica.trials.serve(workload, sized.serving), replica.error(workload, sized.serving)
-        layout = Layout(
-            gpu=deployment.gpu.id,
-            gpu_name=deployment.gpu.name,
-            **asdict(deployment.parallelism),
-            weights=deployment.model.weights,
-        )
         return FleetOption(
-            layout=layout,
+            layout=Layout.of(deployment),
             source=replica.source,
             replicas=replicas,
-            gpus=replicas * replica.gpus,
-            cost_per_hour=price and price * replicas * replica.gpus,
+            gpus=sized.candidate.gpus(sized.serving, self.sizing.spare),
+            cost_per_hour=price and sized.candidate.bill(sized.serving, self.sizing.spare),
             replica_capacity=replica.trials.capacity(workload, sized.serving) if workload.design_rate else None,
             utilisation=replica.utilisation(workload, sized.serving),
             ttft_ms=served.latency("ttft_ms", error.ttft),
@@ -274,7 +293,11 @@ class _Planner:
 
 def _as_benchmarked(workload: Workload, forecast: Forecast) -> Workload:
     """A benchmark's clients cannot pause, so users who think become the rate that they make."""
-    if workload.design_rate or not workload.think_time:
+    return _at_its_rate(workload, forecast) if workload.think_time else workload
+
+
+def _at_its_rate(workload: Workload, forecast: Forecast) -> Workload:
+    if workload.design_rate:
         return workload
     return replace(workload, concurrency=None, growth=0.0, rate=float(f"{forecast.requests_per_s:.4g}"))
 

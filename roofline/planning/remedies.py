@@ -56,7 +56,7 @@ def remedies(deployment: Deployment) -> Iterator[str]:
 def _fewest_gpus(deployment: Deployment) -> Parallelism | None:
     """Tensor parallelism first, then pipeline stages of the largest TP."""
     present = deployment.parallelism
-    allowed = parallelisms(deployment.model, expert_parallel=present.expert_parallel)
+    allowed = parallelisms(deployment.model, expert_parallel=present.expert_parallel, dp_attention=present.dp_attention)
     larger = (way for way in allowed if way.gpus > present.gpus and (way.pp == 1 or way.tp == allowed[-1].tp))
     return next((way for way in larger if fits(deployment.under(way))), None)
 

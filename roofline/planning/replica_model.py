@@ -1,6 +1,7 @@
 """One copy of a model under an engine, and how it serves its share of a workload."""
 
 import math
+from collections.abc import Iterator
 from functools import cache, cached_property
 
 from ...catalog.files import GIB
@@ -43,18 +44,23 @@ class ReplicaModel:
         graph_tokens = deployment.engine.graph_tokens(deployment, self.memory)
         self.times = StepTimes(deployment, calibration, self.overheads, graph_tokens)
         self.stepper = self.times.stepper
-        self.trials = Trials(self._server(), deployment.max_model_len, router)
+        self.trials = Trials(self._server(), deployment.max_model_len, router, deployment.role == "prefill")
 
     def __str__(self) -> str:
-        deployment = self.deployment
-        return f"{deployment.gpu.id}, {deployment.model.weights}, TP {self.parallelism.tp}, PP {self.parallelism.pp}"
+        deployment, parallelism = self.deployment, self.parallelism
+        ranks = f", DP attention {parallelism.dp_attention}" * (parallelism.dp_attention > 1)
+        return f"{deployment.gpu.id}, {deployment.model.weights}, TP {parallelism.tp}, PP {parallelism.pp}{ranks}"
+
+    def of(self, deployment: Deployment) -> "ReplicaModel":
+        """The same card and engine, set up otherwise."""
+        return ReplicaModel(deployment, self.calibration, self.overheads, self.trials.router)
 
     def at_datasheet_peaks(self) -> "ReplicaModel":
         if self.calibration.spec:
             return self
         return ReplicaModel(self.deployment, self.calibration.datasheet(), Overheads(), self.trials.router)
 
-    @cached_property
+    @property
     def source(self) -> Provenance:
         return self.stepper.source(_USUAL_STEP)
 
@@ -74,7 +80,11 @@ class ReplicaModel:
         least = 1 - (1 - 1 / self.overheads.int4_experts_factor) * slowed / sum(
             cost.seconds for cost in self._usual_step
         )
-        return error_range(self.doubts(workload, replicas)).widened(ErrorRange((least, 1), (least, 1), (1, 1 / least)))
+        error = error_range(self.doubts(workload, replicas)).widened(ErrorRange((least, 1), (least, 1), (1, 1 / least)))
+        if not (speculation := self.deployment.speculation):
+            return error
+        low, usual, high = speculation.likely_lengths
+        return error.widened(ErrorRange((1, 1), (usual / high, usual / low), (low / usual, high / usual)))
 
     @cached_property
     def _usual_step(self) -> list[OperationTime]:
@@ -89,6 +99,9 @@ class ReplicaModel:
     def caveats(self) -> list[str]:
         return self.stepper.caveats(_USUAL_STEP)
 
+    def warnings(self) -> Iterator[str]:
+        yield from (*self.calibration.warnings, *self.caveats, *self.memory.warnings)
+
     def requests_that_fit(self, workload: Workload) -> int:
         return max(1, self.memory.requests_that_fit(workload.mean_length, workload.shared_prefix))
 
@@ -97,7 +110,7 @@ class ReplicaModel:
         return max(self.requests_that_fit(workload), on_host)
 
     def most_running(self, workload: Workload) -> int:
-        return min(self.requests_that_fit(workload), self.memory.max_num_seqs)
+        return min(self.requests_that_fit(workload), self.trials.server.max_sequences)
 
     def utilisation(self, workload: Workload, replicas: int) -> float | None:
         """The design rate over the rate that saturates so many replicas. A closed loop has none."""
@@ -119,13 +132,13 @@ class ReplicaModel:
         tokens = rate * served.mean_reply
         # Short of saturation, an open loop delivers what is asked of it, whatever the error in step times.
         low, high = (min(1, ratio / load) * max(load, 1) if load else ratio for ratio in error.throughput)
-        steps = typical_steps(totals, workload, self.parallelism.pp)
+        steps = typical_steps(totals, workload, self.parallelism.pp * self.memory.ranks)
         always_busy = served.clients and not workload.think_time
         decodes = min(
             -(-(served.clients or 0) // served.replicas) if always_busy else steps.batch, self.most_running(workload)
         )
         decode_seconds = self.times.seconds(decodes, steps.context, ())
-        pool = self.memory.kv_pool_bytes
+        pool = self.trials.server.pool.capacity
         return Forecast(
             ttft_ms=served.latency("ttft_ms", error.ttft),
             tpot_ms=served.latency("tpot_ms", error.tpot),
@@ -165,11 +178,13 @@ class ReplicaModel:
         """The least share of its time that prompts can take, and the seconds of a step that holds one."""
         if workload.trace or workload.reusable_share or workload.longest > self.deployment.max_model_len:
             return 0, 0
+        if self.deployment.role == "decode":
+            return 0, 0
         prompt, budget = round(workload.mean_input), self.memory.max_num_batched_tokens
         count = max(1, min(budget // prompt, self.memory.max_num_seqs))
         seconds = self.times.pass_seconds(Batch(chunks=(Chunk(prompt, count=count),)))
         one = self.times.pass_seconds(Batch(chunks=(Chunk(min(prompt, budget)),)))
-        return _SURELY * rate * seconds / (count + 1) / self.parallelism.pp, one
+        return _SURELY * rate * seconds / (count + 1) / self.parallelism.pp / self.memory.ranks, one
 
     def _server(self) -> Server:
         memory, deployment = self.memory, self.deployment
@@ -187,9 +202,9 @@ class ReplicaModel:
         def passing_bytes(blocks: int) -> int:
             return paging.passing_bytes(blocks, -(-memory.max_num_batched_tokens // block))
 
-        host_bytes = round(deployment.setup.kv_offload * GIB / self.gpus)
+        host_bytes = round(deployment.setup.kv_offload * GIB / self.gpus * memory.ranks)
         pool = PoolShape(
-            capacity=memory.kv_pool_bytes,
+            capacity=memory.ranks * memory.kv_pool_bytes,
             block_size=block,
             sequence_bytes=sequence_bytes,
             prefix_bytes=prefix_bytes,
@@ -200,11 +215,14 @@ class ReplicaModel:
         return Server(
             step_time=self.times.seconds,
             pool=pool,
-            max_sequences=memory.max_num_seqs,
+            max_sequences=memory.ranks * memory.max_num_seqs,
             max_tokens=memory.max_num_batched_tokens,
             policy=deployment.engine.sheet.policy,
             microbatches=self.parallelism.pp,
-            intake_seconds=self.overheads.request_ms / 1e3,
+            ranks=memory.ranks,
+            receives_caches=deployment.role == "decode",
+            intake_seconds=self.overheads.request_ms / 1e3 / memory.ranks * (deployment.role != "decode"),
             compile_seconds=self.compile_seconds,
-            delay_seconds=self.overheads.delay_ms / 1e3,
+            delay_seconds=(self.overheads.handover_ms if deployment.role == "decode" else self.overheads.delay_ms)
+            / 1e3,
         )

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ..engines.steptimes import StepTimes
-from ..operations import AllReduce
+from ..operations import Collective
 from ..profiles.datasheet import ideal_times
 from ..simulation.replica import Totals
 from ..step.stepper import Batch, Chunk
@@ -22,14 +22,15 @@ class TypicalSteps:
     passes: dict[Batch, float]  # a microbatch of each kind of step, and the share of busy time spent in that kind
 
 
-def typical_steps(totals: Totals, workload: Workload, stages: int) -> TypicalSteps:
+def typical_steps(totals: Totals, workload: Workload, lanes: int) -> TypicalSteps:
+    """A step is shared among `lanes`: pipeline stages, or ranks."""
     decoding_seconds = totals.busy_seconds - totals.prefill_seconds
     batch = max(1, round(totals.batch_integral / totals.busy_seconds))
     context = round(totals.context_integral / totals.batch_integral if totals.batch_integral else workload.mean_input)
-    prompt_tokens = math.ceil(totals.prefill_tokens / totals.prefill_steps)
+    prompt_tokens = math.ceil(totals.prefill_tokens / totals.prefill_steps) if totals.prefill_steps else 1
     length = min(prompt_tokens, round(workload.mean_input))
-    prompts = Chunk(length, count=max(1, round(prompt_tokens / length / stages)))
-    decodes = math.ceil(batch / stages)
+    prompts = Chunk(length, count=max(1, round(prompt_tokens / length / lanes)))
+    decodes = math.ceil(batch / lanes)
     passes = {
         Batch(decodes, context): decoding_seconds / totals.busy_seconds,
         Batch(decodes, context, (prompts,)): totals.prefill_seconds / totals.busy_seconds,
@@ -44,13 +45,14 @@ def limiting_resource(totals: Totals, steps: TypicalSteps, times: StepTimes) -> 
     if totals.seconds_short_of_slots > _OFTEN_BLOCKED * totals.busy_seconds:
         return "sequence limit"
     shares: dict[Limit, float] = defaultdict(float)
-    for batch, share in steps.passes.items():
-        whole = times.pass_seconds(batch)
+    for plain, share in steps.passes.items():
+        batch = times.as_checked(plain)
+        whole = max(times.pass_seconds(batch), times.stepper.seconds(batch))
         shares["host"] += share
         for cost in times.stepper.breakdown(batch):
             memory, compute = ideal_times(cost.op, times.stepper.calibration.gpu)
             on_card: Limit = "compute" if compute > memory else "memory bandwidth"
-            shares["interconnect" if isinstance(cost.op, AllReduce) else on_card] += share * cost.seconds / whole
+            shares["interconnect" if isinstance(cost.op, Collective) else on_card] += share * cost.seconds / whole
             shares["host"] -= share * cost.seconds / whole
     return max(shares, key=lambda limit: shares[limit])
 

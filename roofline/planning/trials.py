@@ -7,7 +7,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from ..simulation.clock import Clock
-from ..simulation.replica import Server
+from ..simulation.replica import Server, Totals
 from ..simulation.router import RouterName
 from ..workload.metrics import Metrics
 from ..workload.request import Request
@@ -36,8 +36,9 @@ class Served(Metrics):
 class Trials:
     """`headroom` multiplies the rate of an open loop."""
 
-    def __init__(self, server: Server, max_length: int, router: RouterName) -> None:
-        self.server, self.max_length, self.router = server, max_length, router
+    def __init__(self, server: Server, max_length: int, router: RouterName, only_prompts: bool = False) -> None:
+        """With `only_prompts`, each request ends at its first token."""
+        self.server, self.max_length, self.router, self._only_prompts = server, max_length, router, only_prompts
         self._served: dict[tuple[Workload, int, float], Served] = {}
         self._given_up: dict[tuple[Workload, int, float], Clock] = {}
         self.serve_alone = cache(self._serve_alone)
@@ -70,12 +71,24 @@ class Trials:
             return self._capacity_with_hits(workload, replicas, headroom)
         return self.cold_capacity(workload)
 
+    def is_saturated(self, workload: Workload, replicas: int, headroom: float) -> bool:
+        each = (workload.design_rate or 0) * headroom / replicas
+        return bool(each) and each > self.cold_capacity(workload) and each > self.capacity(workload, replicas, headroom)
+
+    def _clock(self, traffic: Traffic, simulated: int, replicas: int, totals: Totals | None) -> Clock:
+        return Clock(self.server, self._trimmed(traffic), simulated, self.router, totals)
+
+    def _trimmed(self, traffic: Traffic) -> Traffic:
+        for request in traffic.requests if self._only_prompts else ():
+            request.reply = 1
+        return traffic
+
     def _add_a_draw(self, workload: Workload, replicas: int, headroom: float, targets: Targets | None = None) -> bool:
         before = self._served.get(key := (workload, replicas, headroom))
         draws = before.draws if before else ()
         if not (clock := self._given_up.pop(key, None)):
             simulated, traffic = self._traffic(workload, replicas, headroom, len(draws))
-            clock = Clock(self.server, traffic, simulated, self.router, before.totals if before else None)
+            clock = self._clock(traffic, simulated, replicas, before.totals if before else None)
         traffic = clock.traffic
         if ended := clock.run(targets.watch(traffic.requests) if targets else None):
             self._served[key] = Served(clock, *draws, traffic)
@@ -87,14 +100,13 @@ class Trials:
         """How many replicas to simulate, and what comes to them."""
         rate = headroom * (workload.design_rate or 0) / replicas
         in_flight = self._in_flight(workload, rate) if rate else workload.clients / replicas
-        simulated = min(replicas, self._cell_replicas(workload, in_flight))
-        pool, sticks = self.server.pool, self.router == "prefix" and workload.has_chats
-        token_bytes = self._bytes(workload.mean_length) / workload.mean_length
+        simulated = min(replicas, self._cell_replicas(workload, in_flight, replicas))
+        sticks = self.router == "prefix" and workload.has_chats
         cell = Cell(
             share=simulated / replicas,
             is_dealt_evenly=self.router != "random" and not sticks,
             keeps_chats=sticks,
-            cache_tokens=simulated * max(pool.capacity, pool.host_capacity) / token_bytes,
+            cache_tokens=self._cache_tokens(workload, simulated, replicas),
         )
         if simulated == 1 < replicas:
             cell = Cell(share=1 / replicas)
@@ -103,12 +115,19 @@ class Trials:
             return simulated, source.open_loop(rate * simulated, in_flight * simulated)
         return simulated, source.closed_loop(-(-workload.clients * simulated // replicas))
 
-    def _cell_replicas(self, workload: Workload, in_flight: float) -> int:
+    def _cache_tokens(self, workload: Workload, simulated: int, replicas: int) -> float:
+        pool, token_bytes = self.server.pool, self._bytes(workload.mean_length) / workload.mean_length
+        return simulated * max(pool.capacity, pool.host_capacity) / token_bytes
+
+    def _cell_replicas(self, workload: Workload, in_flight: float, replicas: int) -> int:
         if workload.follows_ids and workload.has_chats:
             return _REPLICAS_SHARING_A_LOG
         # A client that sends again at once finds its own replica the least busy, so replicas do not interact.
         if not (workload.design_rate or workload.think_time) and self.router in ("least-busy", "prefix"):
             return 1
+        return self._crowd_replicas(in_flight)
+
+    def _crowd_replicas(self, in_flight: float) -> int:
         return min(max(_CELL_REPLICAS[0], math.ceil(_IN_A_CELL / in_flight)), _CELL_REPLICAS[1])
 
     def _in_flight(self, workload: Workload, rate: float) -> float:
@@ -117,12 +136,11 @@ class Trials:
         context, most = prompt + workload.mean_output / 2, self._most_running(workload)
         known = workload.shared_prefix
         prefill = step_time(0, 0, [(prompt - known, known)])
-        added = max(0, prefill - step_time(0, 0, [(1, 0)]))
+        added = 0 if self.server.receives_caches else max(0, prefill - step_time(0, 0, [(1, 0)])) / self.server.ranks
+        reply = 0 if self._only_prompts else workload.mean_output
         idle_share, batch = max(_LEAST_IDLE_SHARE, 1 - rate * added), 1.0
         for _ in range(6):
-            batch = min(
-                most, rate * (prefill + workload.mean_output * step_time(math.ceil(batch), context, ())) / idle_share
-            )
+            batch = min(most, rate * (prefill + reply * step_time(math.ceil(batch), context, ())) / idle_share)
         return batch
 
     def _most_running(self, workload: Workload) -> int:
@@ -131,7 +149,10 @@ class Trials:
         prefix = workload.shared_prefix // pool.block_size
         common = pool.prefix_bytes(prefix)
         own = max(1, pool.sequence_bytes(max(-(-tokens // pool.block_size), prefix + 1), prefix) - common)
-        return max(1, min((pool.capacity - common) // own, self.server.max_sequences))
+        most = self.server.max_sequences
+        if self._only_prompts:  # those of two steps
+            most = min(most, 2 * self.server.ranks * math.ceil(self.server.max_tokens / workload.mean_input))
+        return max(1, min((pool.capacity - common) // own, most))
 
     def _bytes(self, tokens: int) -> int:
         return self.server.pool.sequence_bytes(-(-tokens // self.server.pool.block_size), 0)
@@ -139,7 +160,10 @@ class Trials:
     def _serve_alone(self, workload: Workload) -> Served:
         """One request at a time: what no number of replicas can improve on."""
         source = Source(replace(workload, think_time=0), self.max_length, Cell())
-        return self._run(source.benchmark_loop(1, workload.turns * math.ceil(_SERVED_ALONE / workload.turns)))
+        traffic = source.benchmark_loop(1, workload.turns * math.ceil(_SERVED_ALONE / workload.turns))
+        clock = self._clock(traffic, 1, 1, None)
+        clock.run()
+        return Served(clock, traffic)
 
     def _cold_capacity(self, workload: Workload) -> float:
         """If no chat were ever found in a cache."""
@@ -179,7 +203,7 @@ class Trials:
             running *= 2  # they share more blocks than was foreseen
 
     def _run(self, traffic: Traffic) -> Served:
-        clock = Clock(self.server, traffic)
+        clock = Clock(self.server, self._trimmed(traffic))
         clock.run()
         return Served(clock, traffic)
 

@@ -1,7 +1,7 @@
 """Drives some replicas, behind a router, through some traffic."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import count
 
@@ -24,6 +24,7 @@ class Clock:
     ) -> None:
         self.totals = totals or Totals()
         self.replicas = [Replica(server, self.totals, traffic.is_benchmark) for _ in range(replicas)]
+        self._engines = self.replicas
         self.traffic, self._router = traffic, ROUTERS[router](replicas, traffic.seed)
         self._order = count()
         first = traffic.requests[: traffic.clients]
@@ -36,13 +37,13 @@ class Clock:
         for request in scored:
             request.scored = True
         self._left = len(scored)
-        for index in range(replicas) if traffic.common else ():
+        for index in range(self._caches()) if traffic.common else ():
             self._remember(traffic.common, index)
 
     def run(self, gives_up: Callable[[Request], bool] | None = None) -> bool:
         """Whether all scored requests have ended. `gives_up` sees any that ends, and may stop the clock for now."""
-        left, sends, stretches, loads = self._left, self._sends, self._stretches, self._router.loads
-        replicas, is_closed = self.replicas, bool(self.traffic.clients)
+        left, sends, stretches = self._left, self._sends, self._stretches
+        replicas, is_closed = self._engines, bool(self.traffic.clients)
         given_up = False
         while left and not given_up:
             if sends[0][0] <= stretches[0][0]:
@@ -53,13 +54,12 @@ class Clock:
             if (replica := replicas[index]).due != time:
                 continue
             if ended := replica.finish():
-                loads[index] -= len(ended)
-                for request in ended:
+                for request in self._leave(ended, time, index):
                     left -= request.scored
                     if gives_up and gives_up(request):
                         given_up = True
                     if is_closed and (following := request.then or next(self._unsent, None)):
-                        self._follow(following, time, index)
+                        self._follow(following, time, request.replica)
             replica.begin()
             if replica.due < math.inf:
                 heappush(stretches, (replica.due, index))
@@ -70,9 +70,20 @@ class Clock:
         if not request.reply:
             self.replicas[self._router.chose_earlier(request)].pool.remember(request.content, request.prompt)
             return
-        request.replica = index = self._router.choose(request) if len(self.replicas) > 1 else 0
+        index = self._router.choose(request) if len(self.replicas) > 1 else 0
         self._router.loads[index] += 1
-        replica = self.replicas[index]
+        self._submit(request, time, index)
+
+    def _leave(self, ended: Sequence[Request], time: float, index: int) -> Sequence[Request]:
+        """Gives those that are over for their clients."""
+        self._router.loads[index] -= len(ended)
+        return ended
+
+    def _caches(self) -> int:
+        return len(self.replicas)
+
+    def _submit(self, request: Request, time: float, index: int) -> None:
+        request.replica, replica = index, self._engines[index]
         due = replica.due
         replica.submit(request, time)
         if replica.due != due:

@@ -32,6 +32,8 @@ class Server:
     max_tokens: int
     policy: Policy
     microbatches: int = 1  # in flight at once, each with its own token budget: one for each pipeline stage
+    ranks: int = 1  # they step together, each with its own token budget; the pool and `max_sequences` cover them all
+    receives_caches: bool = False  # a prompt comes already computed
     intake_seconds: float = 0.0  # the front end takes in one request at a time
     delay_seconds: float = 0.0  # on the way in, holding up no other request
     compile_seconds: float = 0.0  # at the first prompt of a benchmark
@@ -66,11 +68,13 @@ class Replica:
         self._arriving: deque[Request] = deque()
         self._waiting: deque[Request] = deque()
         self._prefilling: Request | None = None  # the one whose prompt the last step left unfinished
+        self._unfinished: list[Request] = []  # and those on other ranks
         self._decoding: dict[int, Request] = {}  # by ticket, oldest first
         self._finishing: list[tuple[int, int]] = []  # a heap of (step, ticket)
         self._tickets = self._context = 0
         self._now = self._intake_free = self._last_step_began = 0.0
         self._obstacle: _Obstacle | None = None
+        self._held_until: int | None = None  # the step up to which prompts wait for others
         # The stretch under way.
         self._steps = self._decodes = 0
         self._step_seconds, self._stall_seconds = 0.0, is_benchmark * server.compile_seconds
@@ -98,10 +102,19 @@ class Replica:
         self._obstacle = None
         while pool.used + pool.next_growth > pool.capacity:
             self._preempt()
-        if (self._prefilling or self._waiting) and self._begin_prefill():
+            if self._unfinished:
+                self._prefilling = self._unfinished.pop()
+        if self._waiting and self.server.receives_caches:
+            self._receive()
+        held = self._steps_to_hold() if self._waiting and self.server.ranks > 1 else 0
+        if (self._prefilling or self._waiting) and not held and self._begin_prefill():
             return
-        if decodes := len(self._decoding):
+        if self._finishing and self._finishing[0][0] <= pool.step:  # it came with its only token
+            self.due = self._now
+        elif decodes := len(self._decoding):
             self._decodes, self._steps = decodes, pool.steps_that_fit(self._finishing[0][0] - pool.step)
+            if 0 < held < self._steps:
+                self._steps = held
             self._time_the_decoding()
             if arriving and self._steps > 1:
                 self._stop_for_an_arrival()
@@ -112,12 +125,12 @@ class Replica:
         """Gives the requests that ended."""
         self._now = self._last_step_began = self.due
         if not self._steps:
-            return ()
+            return self._retire()
         self._last_step_began -= self._step_seconds
         self._elapse()
         if self._prompts:
             for request in self._prompts:
-                if request is not self._prefilling:
+                if request is not self._prefilling and request not in self._unfinished:
                     self._start_decoding(request)
             self._prompts = ()
         return self._retire() if self._finishing and self._finishing[0][0] <= self.pool.step else ()
@@ -129,19 +142,59 @@ class Replica:
 
     def _stop_for_an_arrival(self) -> None:
         """Behind a request that cannot be admitted, it changes nothing."""
-        if not self._waiting:
+        if not self._obstacle:
             until = (self._arriving[0].queued - self._now) / self._step_seconds
             if (steps := math.ceil(until) + self.server.policy.overlaps) < self._steps:
                 self._steps = steps if steps > 1 else 1
                 self._time_the_decoding()
 
+    def _steps_to_hold(self) -> int:
+        """A prompt on one rank stalls all, so an engine may wait a while for every rank to have one."""
+        if len(self._waiting) >= self.server.ranks or len(self._decoding) < self.server.ranks or self._obstacle:
+            return 0
+        if self._held_until is None:
+            self._held_until = self.pool.step + self.server.policy.holds_steps
+        return max(0, self._held_until - self.pool.step)
+
+    def _receive(self) -> None:
+        """Only a request that was preempted is computed here."""
+        while self._waiting and not self._waiting[0].generated and (request := self._admit(0)):
+            self.pool.extend(request, request.prompt)
+            request.computed = request.prompt
+            self._start_decoding(request)
+
     def _begin_prefill(self) -> bool:
         """First come, first served, within the token budget. False if no prompt can be taken on."""
-        server, policy = self.server, self.server.policy
-        budget = server.max_tokens * server.microbatches - (len(self._decoding) if policy.mixes else 0)
+        server = self.server
+        decodes = -(-len(self._decoding) // server.ranks) if server.policy.mixes else 0
+        budget = server.max_tokens * server.microbatches - decodes
         prompts: list[Request] = []
         chunks: list[Chunk] = []
-        while budget > 0 and (request := self._prefilling or self._admit(prompts, budget)):
+        if server.ranks == 1:
+            self._fill(budget, prompts, chunks)
+        else:
+            self._fill_ranks(budget, prompts, chunks)
+        if prompts:
+            self._held_until = None
+            self._time_the_prefill(prompts, chunks)
+        return bool(prompts)
+
+    def _fill_ranks(self, budget: int, prompts: list[Request], chunks: list[Chunk]) -> None:
+        """An unfinished prompt goes on where it is, so each rank has one at most."""
+        carried = [*self._unfinished, *filter(None, [self._prefilling])]
+        left: list[Request] = []
+        for _ in range(self.server.ranks):
+            self._prefilling = carried.pop(0) if carried else None
+            self._unfinished = carried
+            self._fill(budget, prompts, chunks)
+            left += filter(None, [self._prefilling])
+            if not (carried or self._waiting):
+                break
+        self._prefilling, self._unfinished = left.pop() if left else None, left
+
+    def _fill(self, budget: int, prompts: list[Request], chunks: list[Chunk]) -> None:
+        server, policy, before = self.server, self.server.policy, len(prompts)
+        while budget > 0 and (request := self._prefilling or self._next(len(prompts), len(prompts) > before, budget)):
             tokens = needed = request.prompt + request.generated - request.computed
             if policy.chunks and (needed > budget or needed > server.max_tokens):
                 tokens = min(budget, server.max_tokens)
@@ -156,17 +209,17 @@ class Replica:
             request.computed += tokens
             budget -= tokens
             self.totals.prefill_tokens += tokens
-        if prompts:
-            self._time_the_prefill(prompts, chunks)
-        return bool(prompts)
 
-    def _admit(self, prompts: list[Request], budget: int) -> Request | None:
+    def _next(self, prompts: int, is_begun: bool, budget: int) -> Request | None:
+        if not self._waiting or (is_begun and self._waiting[0].prompt > budget and not self.server.policy.chunks):
+            return None
+        return self._admit(prompts + len(self._unfinished))
+
+    def _admit(self, prompts: int) -> Request | None:
         """The head of the queue, unless something stands in its way. A step that preempted admits nobody."""
-        if not self._waiting or self._obstacle:
+        if self._obstacle:
             return None
-        request, running = self._waiting[0], len(self._decoding) + len(prompts)
-        if prompts and request.prompt > budget and not self.server.policy.chunks:
-            return None
+        request, running = self._waiting[0], len(self._decoding) + prompts
         if running >= self.server.max_sequences:
             self._obstacle = "sequence limit"
             return None
@@ -184,7 +237,7 @@ class Replica:
     def _time_the_prefill(self, prompts: list[Request], chunks: list[Chunk]) -> None:
         decodes = len(self._decoding) if self.server.policy.mixes else 0
         steps = 1
-        if prompts[0] is self._prefilling and not self._stall_seconds:
+        if prompts[0] is prompts[-1] is self._prefilling and not (self._stall_seconds or self.server.ranks > 1):
             steps, chunks = self._repeat(self._prefilling, chunks, decodes)
         context = self._context / decodes + (steps - 1) / 2 if decodes else 0.0
         self._step_seconds = self.server.step_time(decodes, context, chunks) + self._stall_seconds

@@ -19,7 +19,9 @@ from ...catalog.models import (
 )
 from ..operations import (
     ACTIVATION_BYTES,
+    AllGather,
     AllReduce,
+    AllToAll,
     Copy,
     DecodeAttention,
     Elementwise,
@@ -33,6 +35,7 @@ from ..operations import (
     rope_cache,
     silu_mul,
 )
+from ..parallel.parallelism import Parallelism
 
 _FP32_BYTES = 4
 _SCAN_CHUNK = 64  # tokens between the states that a recurrent layer's prefill writes out
@@ -52,8 +55,8 @@ class Work(NamedTuple):
     op: Operation
 
 
-def token_work(layer: Layer, tokens: int, tp: int, skew: float, needs_cast: Callable[[Gemm], bool]) -> Iterator[Work]:
-    """All that treats tokens alike, whichever sequence they belong to."""
+def token_work(layer: Layer, tokens: int, tp: int, needs_cast: Callable[[Gemm], bool]) -> Iterator[Work]:
+    """All that treats a rank's tokens alike, whichever sequence they belong to."""
     for linear in layer.linears:
         gemm = Gemm(linear.dtype, tokens, linear.n, linear.k)
         if needs_cast(gemm):
@@ -82,38 +85,53 @@ def token_work(layer: Layer, tokens: int, tp: int, skew: float, needs_cast: Call
                 yield _norm(tokens, block.out_width)
             case DenseMlp():
                 yield Work("activation", silu_mul(tokens, block.ffn))
-            case Experts():
-                yield Work("experts", _busiest_experts(block, layer.expert_linears[0], tokens, skew))
     for _ in filter(None, (layer.mixers, layer.mlps)):
         yield Work("norm", add_rmsnorm(tokens, layer.hidden))
         if tp > 1:
             yield Work("all-reduce", AllReduce("bf16", tokens * layer.hidden * ACTIVATION_BYTES, tp))
 
 
-def decode_work(layer: Layer, batch: int, context: int, kv_dtype: Dtype) -> Iterator[Work]:
-    """Each of `batch` sequences looks back over `context` tokens."""
+def expert_work(layer: Layer, tokens: int, parallelism: Parallelism, skew: float) -> Iterator[Work]:
+    """For the `tokens` of all ranks. Whole experts are sent only their own; slices need every token."""
+    if not (experts := layer.experts):
+        return
+    first, gpus = layer.expert_linears[0], parallelism.width
+    yield Work("experts", _busiest_experts(experts, first, tokens, skew))
+    if parallelism.dp_attention > 1:
+        size = tokens * first.k * ACTIVATION_BYTES
+        reached = 1 - (1 - 1 / gpus) ** experts.top_k  # the share of GPUs that one token goes to
+        crossing = AllToAll("bf16", ceil(size * reached), gpus) if experts.ranks > 1 else AllGather("bf16", size, gpus)
+        yield from (Work("dispatch", crossing), Work("combine", crossing))
+
+
+def decode_work(layer: Layer, batch: int, context: int, kv_dtype: Dtype, queries: int = 1) -> Iterator[Work]:
+    """The last `queries` tokens of each of `batch` sequences look back over `context`, which is read once for all.
+
+    Where an indexer picks what each token reads, they share nothing.
+    """
     for mixer in layer.mixers:
         match mixer:
             case Attention():
                 shape = mixer.heads, mixer.kv_heads, _mean_head_dim(mixer)
                 window = _reach(mixer, context)
                 name = "decode attention" + (", windowed" if mixer.window else "")
-                yield Work(name, DecodeAttention(kv_dtype, batch, context, *shape, window))
+                yield Work(name, DecodeAttention(kv_dtype, batch, context, *shape, window, queries))
             case LatentAttention():
                 picked = min(context, mixer.index_top_k or context)
-                yield Work("MLA decode", MlaDecode(kv_dtype, batch, picked, mixer.heads, mixer.kv_rank, mixer.rope_dim))
+                rows, heads = (batch * queries, mixer.heads) if mixer.index_heads else (batch, queries * mixer.heads)
+                yield Work("MLA decode", MlaDecode(kv_dtype, rows, picked, heads, mixer.kv_rank, mixer.rope_dim))
                 if mixer.index_heads:
                     keys = ceil(context / mixer.index_pool)
-                    yield Work("indexer", DecodeAttention(kv_dtype, batch, keys, *_indexer_shape(mixer)))
+                    yield Work("indexer", DecodeAttention(kv_dtype, batch, keys, *_indexer_shape(mixer), None, queries))
             case CompressedAttention():
                 runs = context // mixer.pool if mixer.pool else 0
                 picked = min(context, mixer.recent) + min(runs, mixer.index_top_k or runs)
-                yield Work("MLA decode", MlaDecode(kv_dtype, batch, picked, mixer.heads, mixer.head_dim, 0))
+                yield Work("MLA decode", MlaDecode(kv_dtype, batch * queries, picked, mixer.heads, mixer.head_dim, 0))
                 if mixer.index_heads and runs:
-                    yield Work("indexer", DecodeAttention(kv_dtype, batch, runs, *_indexer_shape(mixer)))
+                    yield Work("indexer", DecodeAttention(kv_dtype, batch, runs, *_indexer_shape(mixer), None, queries))
             case Recurrent():
-                yield Work("convolution", Elementwise("bf16", 2 * batch * mixer.in_width * ACTIVATION_BYTES))
-                yield Work("recurrent state", Copy("fp32", max(1, 2 * batch * mixer.state_bytes)))
+                yield Work("convolution", Elementwise("bf16", 2 * batch * queries * mixer.in_width * ACTIVATION_BYTES))
+                yield Work("recurrent state", Copy("fp32", max(1, (1 + queries) * batch * mixer.state_bytes)))
 
 
 def chunk_work(layer: Layer, chunk: Chunk, kv_dtype: Dtype) -> Iterator[Work]:

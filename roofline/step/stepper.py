@@ -12,7 +12,8 @@ from ..calibration import Calibration, Provenance
 from ..operations import PROBE_ROUTING_SKEW, Gemm, Moe, Operation
 from ..parallel.parallelism import GPUS_PER_HOST, ONE_GPU, Parallelism
 from ..parallel.sharding import Stage, shard
-from .forward import Chunk, Work, chunk_work, decode_work, handover_work, head_work, token_work
+from .forward import Chunk, Work, chunk_work, decode_work, expert_work, handover_work, head_work, token_work
+from .network import USUAL_NETWORK, Network
 
 __all__ = ["Batch", "Chunk", "OperationTime", "StepTimer", "Stepper"]
 
@@ -31,19 +32,21 @@ _KIND_NAMES = {
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """`decodes` sequences that each add a token to a mean of `context`, and the prompts that share their step."""
+    """`decodes` sequences that each add `queries` tokens to a mean of `context`, and the prompts in their step."""
 
     decodes: int = 0
     context: int = 0
     chunks: tuple[Chunk, ...] = ()
+    queries: int = 1
 
     @property
     def tokens(self) -> int:
-        return self.decodes + sum(chunk.count * chunk.tokens for chunk in self.chunks)
+        return self.queries * self.decodes + sum(chunk.count * chunk.tokens for chunk in self.chunks)
 
     @property
     def sequences(self) -> int:
-        return self.decodes + sum(chunk.count for chunk in self.chunks)
+        """Or rather, the tokens that are sampled from."""
+        return self.queries * self.decodes + sum(chunk.count for chunk in self.chunks)
 
 
 class OperationTime(msgspec.Struct, frozen=True):
@@ -57,8 +60,8 @@ class OperationTime(msgspec.Struct, frozen=True):
 class StepTimer:
     """Times batches of one model on one group of GPUs. `routing_skew` is the Zipf exponent of experts' popularity.
 
-    A pass is the sum of four remembered parts, for callers that keep tables of their own: `token_seconds`,
-    `head_seconds`, `decode_seconds`, and `chunk_seconds` for each chunk.
+    A batch is that of each rank of data-parallel attention. A pass is the sum of five remembered parts, for callers
+    that keep tables of their own: the `_seconds` of tokens, experts, head, decoding, and each chunk.
     """
 
     def __init__(
@@ -69,9 +72,10 @@ class StepTimer:
         kv_dtype: Dtype | None = None,
         routing_skew: float = PROBE_ROUTING_SKEW,
         stretch: Callable[[Work], float] = lambda _: 1.0,
+        network: Network = USUAL_NETWORK,
     ) -> None:
         """`stretch` is how much longer an engine's kernel takes than the one that was timed."""
-        self._stretch = stretch
+        self._stretch, self._network = stretch, network
         self.model = model
         self.calibration = calibration
         self.parallelism, self.tp = parallelism, parallelism.tp
@@ -80,14 +84,22 @@ class StepTimer:
         self.stages = shard(model, parallelism)
         self._kinds = list(Counter(layer for stage in self.stages for layer in stage.layers).items())
         self.token_seconds = lru_cache(_REMEMBERED)(self._token_seconds)
+        self.expert_seconds = lru_cache(_REMEMBERED)(self._expert_seconds)
         self.head_seconds = lru_cache(_REMEMBERED)(self._head_seconds)
         self.decode_seconds = lru_cache(_REMEMBERED)(self._decode_seconds)
         self.chunk_seconds = lru_cache(_REMEMBERED)(self._chunk_seconds)
 
     def seconds(self, batch: Batch) -> float:
         """Through every pipeline stage in turn."""
-        attention = self.decode_seconds(batch.decodes, batch.context) + sum(map(self.chunk_seconds, batch.chunks))
-        return self.token_seconds(batch.tokens) + self.head_seconds(batch.sequences) + attention
+        return sum(
+            (
+                self.token_seconds(batch.tokens),
+                self.expert_seconds(batch.tokens * self.parallelism.dp_attention),
+                self.head_seconds(batch.sequences),
+                self.decode_seconds(batch.decodes, batch.context, batch.queries),
+                *map(self.chunk_seconds, batch.chunks),
+            )
+        )
 
     def breakdown(self, batch: Batch) -> list[OperationTime]:
         """`seconds`, operation by operation."""
@@ -106,7 +118,7 @@ class StepTimer:
             if (watts := self.calibration.watts(cost.op)) is None:
                 return None
             energy += watts * cost.seconds
-        return self.tp * energy
+        return self.parallelism.width * energy
 
     def source(self, batch: Batch) -> Provenance:
         """That of the card's timings, unless the model's own matmuls are largely borrowed."""
@@ -127,9 +139,12 @@ class StepTimer:
             if (origin := calibration.origin_of(cost.op)) != cost.source:
                 second_hand[origin][_kind(cost.op)] = None
         caveats = [f"Efficiency is {origin} for {', '.join(kinds)}." for origin, kinds in second_hand.items()]
-        links = {cost.source for cost in costs if cost.name == "all-reduce"}
-        if links - {"probed", "spec"} and not gpu.joins_by_nvlink(self.tp):
-            bridge = " With NVLink bridges, give --link bridge." * (self.tp <= (gpu.nvlink_gpus or 0))
+        links, width = (
+            {cost.source for cost in costs if cost.name in ("all-reduce", "dispatch")},
+            self.parallelism.width,
+        )
+        if links - {"probed", "spec"} and not gpu.joins_by_nvlink(width):
+            bridge = " With NVLink bridges, give --link bridge." * (width <= (gpu.nvlink_gpus or 0))
             caveats.append(
                 f"All-reduce is timed as on a {'well-wired' if gpu.peer_to_peer else 'slow'} PCIe {gpu.pcie_generation}"
                 f" host. Beyond two cards, hosts differ fivefold by their topology: probe yours.{bridge}"
@@ -138,8 +153,8 @@ class StepTimer:
             caveats.append(f"{gpu.name} keeps {self.model.weights} weights small but computes on them at 16 bits.")
         if self.model.unchecked:
             caveats.append(f"The catalog's entry for {self.model.name} has not been checked against its config.")
-        if self.tp > GPUS_PER_HOST:
-            caveats.append(f"TP {self.tp} spans hosts, but all-reduce is timed as if within one: expect slower.")
+        if width > GPUS_PER_HOST:
+            caveats.append(f"Each layer spans hosts, whose network is taken to be {self._network} (--network).")
         return caveats
 
     def _token_seconds(self, tokens: int) -> float:
@@ -148,27 +163,37 @@ class StepTimer:
         layers = sum(count * self._total(self._token_work(layer, tokens)) for layer, count in self._kinds)
         return layers + sum(self._total(handover_work(tokens, self.model.hidden)) for _ in self.stages[1:])
 
+    def _expert_seconds(self, tokens: int) -> float:
+        return sum(count * self._total(self._expert_work(layer, tokens)) for layer, count in self._kinds)
+
     def _head_seconds(self, sequences: int) -> float:
         head = self.stages[-1].head
         return self._total(head_work(head, sequences, self.tp)) if head and sequences else 0.0
 
-    def _decode_seconds(self, decodes: int, context: int) -> float:
-        return sum(count * self._total(self._decode_work(layer, decodes, context)) for layer, count in self._kinds)
+    def _decode_seconds(self, decodes: int, context: int, queries: int = 1) -> float:
+        batch = Batch(decodes, context, queries=queries)
+        return sum(count * self._total(self._decode_work(layer, batch)) for layer, count in self._kinds)
 
     def _chunk_seconds(self, chunk: Chunk) -> float:
         return sum(count * self._total(chunk_work(layer, chunk, self.kv_dtype)) for layer, count in self._kinds)
 
     def _layer_work(self, layer: Layer, batch: Batch) -> Iterator[Work]:
         yield from self._token_work(layer, batch.tokens)
-        yield from self._decode_work(layer, batch.decodes, batch.context)
+        yield from self._expert_work(layer, batch.tokens * self.parallelism.dp_attention)
+        yield from self._decode_work(layer, batch)
         for chunk in batch.chunks:
             yield from chunk_work(layer, chunk, self.kv_dtype)
 
     def _token_work(self, layer: Layer, tokens: int) -> Iterable[Work]:
-        return token_work(layer, tokens, self.tp, self.routing_skew, self._needs_cast) if tokens else ()
+        return token_work(layer, tokens, self.tp, self._needs_cast) if tokens else ()
 
-    def _decode_work(self, layer: Layer, decodes: int, context: int) -> Iterable[Work]:
-        return decode_work(layer, decodes, max(1, context), self.kv_dtype) if decodes else ()
+    def _expert_work(self, layer: Layer, tokens: int) -> Iterable[Work]:
+        return expert_work(layer, tokens, self.parallelism, self.routing_skew) if tokens else ()
+
+    def _decode_work(self, layer: Layer, batch: Batch) -> Iterable[Work]:
+        if not batch.decodes:
+            return ()
+        return decode_work(layer, batch.decodes, max(1, batch.context), self.kv_dtype, batch.queries)
 
     def _exit_work(self, stage: Stage, batch: Batch) -> Iterable[Work]:
         if not batch.tokens:
@@ -185,7 +210,7 @@ class StepTimer:
         return sum(map(self._in_a_step, works))
 
     def _in_a_step(self, work: Work) -> float:
-        seconds = self.calibration.seconds(work.op) * self._stretch(work)
+        seconds = self.calibration.seconds(work.op) * self._stretch(work) + self._network.added_to(work.op)
         return seconds if self.calibration.spec else max(seconds, SHORTEST_KERNEL)
 
 

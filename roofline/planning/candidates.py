@@ -1,0 +1,61 @@
+"""The layouts of each card and precision that a job could run on."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ...catalog.errors import InfeasibleError, InputError, UnsupportedError
+from ...catalog.models import Model
+from ...catalog.overheads import Overheads
+from ..calibration import Calibration, calibrate
+from ..engines.setup import Deployment
+from .fleet import Candidate
+from .job import Job
+from .layouts import layouts_to_search, smallest_layout_for_nodes
+from .prefill_pool import prefill_pool
+from .replica_model import ReplicaModel
+from .split_model import SplitModel
+
+
+class Candidates:
+    def __init__(self, job: Job, models: Sequence[Model], overheads: Overheads) -> None:
+        self.job, self.models, self.overheads = job, models, overheads
+        self.refusals: list[Exception] = []
+
+    def on(self, cards: Sequence[Calibration]) -> list[Candidate]:
+        found, refusals = [], self.refusals
+        for card, price in zip(cards, self.job.prices.for_cards(len(cards)), strict=True):
+            for model in self.models:
+                try:
+                    found += self._of(model, card, price)
+                except (InfeasibleError, UnsupportedError) as refusal:
+                    refusals.append(refusal)
+        if not found:
+            raise InfeasibleError(f"None of these fits. For one: {refusals[-1]}") if refusals[1:] else refusals[0]
+        return found
+
+    def _of(self, model: Model, card: Calibration, price: float | None) -> list[Candidate]:
+        job, timings = self.job, card.datasheet() if self.job.spec else card
+        deployment = self._deploy(model, card)
+        if job.searches:
+            layouts = layouts_to_search(deployment, job.sizing.gpus_per_node)
+        else:
+            layouts = [smallest_layout_for_nodes(deployment, job.sizing.gpus_per_node)]
+        if not job.split.is_asked:
+            replicas = (ReplicaModel(each, timings, self.overheads, job.sizing.router) for each in layouts)
+            return [Candidate(replica, card, price) for replica in replicas]
+        prefill_card = calibrate(job.split.prefill_gpu) if job.split.prefill_gpu else card
+        prefill_price = job.prices.prefill_gpu_hour or (price if prefill_card.gpu.id == card.gpu.id else None)
+        if bool(price) != bool(prefill_price):
+            raise InputError("Give a price for each kind of card: --price, and --prefill-price for --prefill-gpu.")
+        pool = prefill_pool(job, deployment, prefill_card, self.overheads, prefill_price)
+        models = (SplitModel(each, timings, self.overheads, pool.replica, pool.workers) for each in layouts)
+        return [Candidate(replica, card, price, pool) for replica in models]
+
+    def _deploy(self, model: Model, card: Calibration) -> Deployment:
+        setup, scenarios = self.job.setup, self.job.scenarios
+        deployment = setup.deploy(model, card.gpu, max(workload.longest for workload in scenarios))
+        if (mean := max(workload.mean_length for workload in scenarios)) > deployment.max_model_len:
+            limit = "--max-model-len" if setup.max_model_len else "the model's trained length"
+            raise InputError(f"Prompt plus reply is {mean:,} tokens, but {limit} is {deployment.max_model_len:,}.")
+        return replace(deployment, role="decode") if self.job.split.is_asked else deployment

@@ -1,0 +1,91 @@
+"""The prefill workers of a disaggregated fleet: their layout, and how many there are."""
+
+import math
+
+from msgspec.structs import replace
+
+from ...catalog.errors import InfeasibleError
+from ...catalog.overheads import Overheads
+from ..calibration import Calibration
+from ..engines.setup import Deployment
+from ..parallel.parallelism import Parallelism
+from ..workload.targets import Targets
+from ..workload.workload import Workload
+from .fleet import Candidate, FleetSearch, PrefillPool
+from .job import Job
+from .layouts import layouts_to_search, smallest_layout_for_nodes
+from .needs import Need
+from .replica_model import ReplicaModel
+
+_SHARE_OF_TARGET = 0.9  # of what the transfer leaves; the rest is for joining a decode batch
+
+
+def prefill_pool(
+    job: Job, decode: Deployment, card: Calibration, overheads: Overheads, price: float | None
+) -> PrefillPool:
+    """As the job gives it, or else the fewest GPUs that keep up with its rates and meet its first-token targets."""
+    split, timings = job.split, card.datasheet() if job.spec else card
+    deployment = _deployment(job, decode, card)
+    scenarios = [each for each in job.scenarios if each.design_rate]
+    if split.prefill_replicas or not scenarios:
+        layouts = [smallest_layout_for_nodes(deployment, job.sizing.gpus_per_node)]
+    else:
+        layouts = layouts_to_search(deployment, job.sizing.gpus_per_node)
+    replicas = [ReplicaModel(layout, timings, overheads, job.sizing.router) for layout in layouts]
+    if not scenarios or (split.prefill_replicas and job.sizing.replicas):
+        return PrefillPool(replicas[0], split.prefill_replicas or 1, split.prefill_replicas or 1, price)
+    targets = _first_token_targets(job.targets, replicas[0], scenarios)
+    headroom = 1 if job.sizing.replicas else 1 / job.sizing.utilisation
+    if workers := split.prefill_replicas:
+        for workload in scenarios:
+            if failure := Need(replicas[0], workload, targets, headroom).failure(workers):
+                raise InfeasibleError(
+                    f"{workers:,} prefill workers fall short on {failure}, whatever decodes. Add more, or leave out"
+                    " --prefill-replicas and give --disaggregate."
+                )
+        return PrefillPool(replicas[0], workers, workers, price)
+    sizing = replace(job.sizing, replicas=None, spare=0)
+    search = FleetSearch(replace(job, scenarios=scenarios, targets=targets, sizing=sizing))
+    best = search.rank([Candidate(replica, card, None) for replica in replicas])[0]
+    replica = best.candidate.replica
+    sending = math.ceil(headroom * max(_sending_load(replica, each) for each in scenarios))
+    return PrefillPool(
+        replica, max(best.serving, sending), max(search.minimum_gpus(best, []) // replica.gpus, 1), price
+    )
+
+
+def _deployment(job: Job, decode: Deployment, card: Calibration) -> Deployment:
+    """Ranks hold whole experts where they can. The sequence limit is the decode workers' alone."""
+    split, tp, ranks = job.split, job.split.prefill_tp, job.split.prefill_dp_attention
+    whole_experts = (ranks or 1) > 1 and not Parallelism(tp or 1, 1, True, ranks or 1).obstacle(decode.model)
+    setup = replace(
+        job.setup,
+        tp=tp,
+        pp=1,
+        dp_attention=ranks,
+        expert_parallel=decode.model.is_moe and (whole_experts or job.setup.expert_parallel),
+        max_num_seqs=None,
+        max_model_len=decode.max_model_len,
+        link=None if split.prefill_gpu else job.setup.link,
+    )
+    return replace(setup.deploy(decode.model, card.gpu, decode.max_model_len), role="prefill")
+
+
+def _first_token_targets(targets: Targets, replica: ReplicaModel, scenarios: list[Workload]) -> Targets:
+    longest = max(each.input_p95 or round(each.mean_input) for each in scenarios)
+    transfer_ms = 1e3 * replica.deployment.network.seconds(replica.memory.sequence_bytes(longest))
+    transfer_ms += replica.overheads.handover_ms
+    if targets.ttft_ms and transfer_ms >= targets.ttft_ms:
+        raise InfeasibleError(
+            f"Handing a prompt to a decode worker takes {transfer_ms:,.0f} ms, which misses the TTFT target. Give a"
+            " faster --network or a longer --ttft-slo, or do not disaggregate."
+        )
+    ttft = targets.ttft_ms and _SHARE_OF_TARGET * (targets.ttft_ms - transfer_ms)
+    queue = targets.queue_ms and _SHARE_OF_TARGET * targets.queue_ms
+    return Targets(ttft_ms=ttft, queue_ms=queue, statistic=targets.statistic)
+
+
+def _sending_load(replica: ReplicaModel, workload: Workload) -> float:
+    """The workers whose links the caches would keep busy."""
+    seconds = replica.deployment.network.seconds(replica.memory.sequence_bytes(round(workload.mean_input)))
+    return (workload.design_rate or 0) * seconds / replica.parallelism.dp_attention

@@ -1,0 +1,50 @@
+"""Simulated runs of decode workers behind a given number of prefill workers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..simulation.clock import Clock
+from ..simulation.replica import Server, Totals
+from ..simulation.split import Prefill, SplitClock
+from ..workload.traffic import Traffic
+from ..workload.workload import Workload
+from .trials import Trials
+
+_FEWEST_IN_A_CELL = 3  # of either kind of worker, unless the fleet has fewer
+_ROUNDING = 0.03  # the most of its prefill workers that a cell may lose to whole numbers
+
+
+class SplitTrials(Trials):
+    """`cold_capacity` is that of a decode worker that is never kept waiting."""
+
+    def __init__(self, server: Server, prefill: Trials, workers: int, transfer_seconds: Callable[[int], float]) -> None:
+        super().__init__(server, prefill.max_length, prefill.router)
+        self._prefill_trials, self._prefill = prefill, Prefill(prefill.server, workers, transfer_seconds)
+
+    def capacity(self, workload: Workload, replicas: int, headroom: float = 1.0) -> float:
+        return min(self.cold_capacity(workload), self.prefill_capacity(workload, headroom) / replicas)
+
+    def is_saturated(self, workload: Workload, replicas: int, headroom: float) -> bool:
+        return (workload.design_rate or 0) * headroom > replicas * self.capacity(workload, replicas, headroom)
+
+    def prefill_capacity(self, workload: Workload, headroom: float = 1.0) -> float:
+        """Requests a second that all the prefill workers can read and send."""
+        prefill = self._prefill
+        sending = prefill.server.ranks / prefill.transfer_seconds(round(workload.mean_input))
+        return prefill.workers * min(self._prefill_trials.capacity(workload, prefill.workers, headroom), sending)
+
+    def _clock(self, traffic: Traffic, simulated: int, replicas: int, totals: Totals | None) -> Clock:
+        prefill = replace(self._prefill, workers=self._prefill.workers * simulated // replicas)
+        return SplitClock(self.server, traffic, simulated, self.router, totals, prefill)
+
+    def _cell_replicas(self, workload: Workload, in_flight: float, replicas: int) -> int:
+        """With the fleet's own ratio of workers."""
+        workers = self._prefill.workers
+        least = max(_FEWEST_IN_A_CELL * replicas / workers, self._crowd_replicas(in_flight))
+        shares = ((count, workers * count / replicas) for count in range(math.ceil(least), replicas))
+        return next((count for count, share in shares if share % 1 <= _ROUNDING * share), replicas)
+
+    def _cache_tokens(self, workload: Workload, simulated: int, replicas: int) -> float:
+        workers = self._prefill.workers
+        return self._prefill_trials._cache_tokens(workload, workers * simulated // replicas, workers)

@@ -1,0 +1,42 @@
+"""The GPU time of a model's passes, from tables that fill as a simulation asks."""
+
+from collections.abc import Sequence
+
+from .interpolation import curve, lines
+from .stepper import Chunk, StepTimer
+
+PromptChunk = tuple[int, int]  # the tokens to compute, and those already cached before them
+
+
+class PassTables:
+    """`decodes` are those of all ranks, each with `queries` tokens. The rank with most sets the pace."""
+
+    def __init__(self, decoding: StepTimer, prefilling: StepTimer, ranks: int, queries: int = 1) -> None:
+        self._ranks, self._queries = ranks, queries
+        self._sharing = decoding.parallelism.dp_attention / ranks  # below 1 where each rank has experts of its own
+        self._tokens, self._tokens_with_prompts = curve(decoding.token_seconds), curve(prefilling.token_seconds)
+        self._experts, self._experts_with_prompts = curve(decoding.expert_seconds), curve(prefilling.expert_seconds)
+        self._head = curve(decoding.head_seconds)
+        self._decode = lines(lambda decodes, context: decoding.decode_seconds(decodes, context, queries))
+        self._chunk = lines(lambda tokens, context: prefilling.chunk_seconds(Chunk(tokens, context)))
+
+    def decoding(self, decodes: int, octave: int) -> tuple[float, float]:
+        """An intercept, and a slope for each token of a context of that bit length."""
+        own = -(-decodes // self._ranks)
+        intercept, slope = self._decode(own, octave)
+        tokens, routed = own * self._queries, max(1, round(decodes * self._queries * self._sharing))
+        return self._tokens(tokens) + self._experts(routed) + self._head(tokens) + intercept, slope
+
+    def with_prompts(self, decodes: int, context: float, chunks: Sequence[PromptChunk], others: int) -> float:
+        """`chunks` are the busiest rank's, and the rest have `others` prompt tokens between them."""
+        own, seconds, prompt_tokens = -(-decodes // self._ranks), 0.0, 0
+        if own:
+            intercept, slope = self._decode(own, int(context).bit_length())
+            seconds = intercept + slope * context
+        for length, cached in chunks:
+            prompt_tokens += length
+            intercept, slope = self._chunk(length, cached.bit_length())
+            seconds += intercept + slope * cached
+        checked, routed = own * self._queries, (decodes * self._queries + prompt_tokens + others) * self._sharing
+        seconds += self._tokens_with_prompts(checked + prompt_tokens) + self._head(checked + len(chunks))
+        return seconds + self._experts_with_prompts(max(1, round(routed)))
