@@ -55,8 +55,13 @@ def choose_config(tokens: int, head_dim: int, fp8: bool, chip: Chip) -> Config:
     return _LARGE_SHARED_CONFIGS[min(most for most in _LARGE_SHARED_CONFIGS if most >= tokens)][fp8]
 
 
-def paged_decode(q: Tensor, cache: PagedCache, window: int | None = None, config: Config | None = None) -> Tensor:
-    """Attention of q [batch, heads, head_dim] to each sequence's cache, or to its last `window` tokens."""
+def paged_decode(
+    q: Tensor, cache: PagedCache, window: int | None = None, config: Config | None = None, queries: int = 1
+) -> Tensor:
+    """Attention of q [batch, heads, head_dim] to each sequence's cache, or to its last `window` tokens.
+
+    With several `queries`, each head has a row for each of the sequence's last tokens, and none sees a later one.
+    """
     batch, heads, head_dim = q.shape
     _, kv_heads, page, _ = cache.keys.shape
     chip, fp8 = chip_of(q.device), cache.keys.dtype == torch.float8_e4m3fn
@@ -73,12 +78,12 @@ def paged_decode(q: Tensor, cache: PagedCache, window: int | None = None, config
         q, keys, values, cache.block_tables, cache.lengths, partials.outputs, partials.log_weights,
         q.stride(0), cache.block_tables.stride(0), heads // kv_heads, window or cache.capacity, LOG2_E * head_dim**-0.5,
         ROWS=max(triton.next_power_of_2(heads // kv_heads), 16), DIM=head_dim, PAGE=page, BLOCK=config.block,
-        num_warps=config.warps, num_stages=config.stages,
+        QUERIES=queries, num_warps=config.warps, num_stages=config.stages,
     )  # fmt: skip
     return partials.merge_into(out, chip)
 
 
-def paged_decode_reference(q: Tensor, cache: PagedCache, window: int | None = None) -> Tensor:
+def paged_decode_reference(q: Tensor, cache: PagedCache, window: int | None = None, queries: int = 1) -> Tensor:
     outputs = []
     for query, pages, length in zip(q.float(), cache.block_tables, cache.lengths.tolist(), strict=True):
         seen = slice(max(length - (window or length), 0), length)
@@ -86,6 +91,8 @@ def paged_decode_reference(q: Tensor, cache: PagedCache, window: int | None = No
             pool[pages].transpose(0, 1).flatten(1, 2)[:, seen].float() for pool in (cache.keys, cache.values)
         )
         scores = query.unflatten(0, (len(keys), -1)) @ keys.mT * q.shape[-1] ** -0.5
+        unseen = queries - 1 - torch.arange(scores.shape[1], device=q.device) % queries
+        scores.masked_fill_(torch.arange(keys.shape[1], device=q.device).flip(0) < unseen[:, None], -torch.inf)
         outputs.append((scores.softmax(-1) @ values).flatten(0, 1))
     return torch.stack(outputs)
 
@@ -94,7 +101,8 @@ def paged_decode_reference(q: Tensor, cache: PagedCache, window: int | None = No
 def _paged_decode(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, block_tables: tl.tensor, lengths: tl.tensor,
     outputs: tl.tensor, log_weights: tl.tensor, q_stride: int, table_stride: int, group: int, window: int, scale: float,
-    ROWS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, ARCH: tl.constexpr,
+    ROWS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program serves the query heads of one KV head, padded to ROWS so that both products use tensor cores."""
     kv_head, kv_heads, sequence = tl.program_id(0), tl.num_programs(0), tl.program_id(2)
@@ -125,6 +133,9 @@ def _paged_decode(
         key_a, key_b = _load_halves(keys, slots, DIM, ARCH)
         value_a, value_b = _load_halves(values, slots, DIM, ARCH)
         scores = tl.dot(query_a, key_a.T, tl.dot(query_b, key_b.T)) * scale
+        if QUERIES > 1:  # finite, since a split may hold nothing that a row sees
+            ends = length - (QUERIES - 1 - tl.arange(0, ROWS) % QUERIES)
+            scores = tl.where(tokens[None, :] < ends[:, None], scores, -1e29)
         scores = tl.where(((tokens >= first) & (tokens < length))[None, :], scores, float("-inf"))
         weights, decay, peak, total = softmax_step(scores, peak, total)
         sum_a = tl.dot(weights.to(dtype), value_a, sum_a * decay[:, None])

@@ -1,4 +1,4 @@
-"""Paged decode attention by batch and context, for several head layouts, with and without a sliding window."""
+"""Paged decode attention by batch and context, for several head layouts, with a sliding window, and for drafts."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,6 +26,8 @@ LOADS = tuple(load for load in product((1, 4, 16, 64, 256), (256, 1024, 4096, 32
 _FEW_LOADS = ((1, 1024), (1, 32768), (16, 256), (16, 4096), (64, 1024), (64, 4096), (256, 256), (256, 4096))
 _CPU_LOADS = ((1, 256), (1, 2048), (8, 256), (8, 1024))
 _WINDOWS = (128, 2048)
+_QUERIES = (4, 8)  # three and seven drafted tokens
+_DRAFTING_LOADS = ((1, 4096), (16, 1024), (16, 4096), (64, 4096))
 _METERED = DecodeAttention("bf16", 64, 4096, *MAIN_LAYOUTS[0])
 _DTYPES: tuple[Dtype, ...] = ("bf16", "fp8")
 # Batch, context, query heads, KV heads, head size and window. FlashInfer builds for each layout, so it gets one.
@@ -50,6 +52,11 @@ def awkward_cases(bench: Bench) -> Iterator[Case]:
         for shape in [_AWKWARD_FOR_ENGINES] if provider.package else suited(bench, *_AWKWARD):
             op, unsupported = DecodeAttention(dtype, *shape), why_no_attention(provider, bench)
             yield Case(op, impl, partial(prepare, op, impl, ragged=True), unsupported=unsupported)
+    drafts, unsupported = (
+        DecodeAttention("bf16", 3, 131, 6, 2, 64, queries=3),
+        why_no_attention(DECODERS[TRITON], bench),
+    )
+    yield Case(drafts, TRITON, partial(prepare, drafts, TRITON), unsupported=unsupported)
 
 
 def why_too_large(op: DecodeAttention, bench: Bench) -> str | None:
@@ -65,6 +72,7 @@ def _cached_bytes(op: DecodeAttention) -> float:
 def _grid(scale: Scale) -> Iterator[tuple[DecodeAttention, str]]:
     if scale == "cpu":
         yield from ((DecodeAttention("bf16", *load, 16, 8, 128), TORCH) for load in _CPU_LOADS)
+        yield DecodeAttention("bf16", *_CPU_LOADS[-1], 16, 8, 128, queries=_QUERIES[0]), TORCH
     elif scale == "quick":
         for dtype, layout, load in product(_DTYPES, MAIN_LAYOUTS[:2], _FEW_LOADS):
             yield DecodeAttention(dtype, *load, *layout), TRITON
@@ -75,6 +83,8 @@ def _grid(scale: Scale) -> Iterator[tuple[DecodeAttention, str]]:
             yield DecodeAttention(dtype, *load, *layout), TRITON
         for dtype, window, batch in product(_DTYPES, _WINDOWS, (1, 16, 64)):
             yield DecodeAttention(dtype, batch, 4096, *MAIN_LAYOUTS[0], window), TRITON
+        for dtype, queries, load in product(_DTYPES, _QUERIES, _DRAFTING_LOADS):
+            yield DecodeAttention(dtype, *load, *MAIN_LAYOUTS[0], queries=queries), TRITON
 
 
 def prepare(op: DecodeAttention, impl: str, bench: Bench, ragged: bool = False) -> Trial:
@@ -83,11 +93,13 @@ def prepare(op: DecodeAttention, impl: str, bench: Bench, ragged: bool = False) 
     pool_shape = (tables.numel(), op.kv_heads, PAGE, op.head_dim)
     keys, values = (bench.randn(copies, *pool_shape).to(FP8 if is_fp8 else bench.dtype) for _ in range(2))
     caches = [PagedCache(*pools, tables, lengths) for pools in zip(keys, values, strict=True)]
-    q = bench.randn(op.batch, op.q_heads, op.head_dim)
+    q = bench.randn(op.batch, op.q_heads * op.queries, op.head_dim)
     if is_fp8 and provider and provider.fp8_queries:
         q = q.to(FP8)
-    reference = partial(paged_decode_reference, window=op.window)
+    reference = partial(paged_decode_reference, window=op.window, queries=op.queries)
     attend: Attend = provider.plan(q, caches[0], op.window) if provider else reference
+    if provider and op.queries > 1:  # only our own kernel is given drafts
+        attend = partial(attend, queries=op.queries)  # type: ignore[call-arg]
     return Trial.against(
         partial(reference, q, caches[-1]),
         [partial(attend, q, cache) for cache in caches],

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
-from ...catalog.models import Model
+from ...catalog.models import Attention, Model, Recurrent
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
 from ..parallel.parallelism import Parallelism
@@ -108,7 +108,7 @@ def _launching(deployment: Deployment, overheads: Overheads) -> float:
     """The seconds in which the host can launch a pass, kernel by kernel."""
     launches = len(deployment.model.layers) * overheads.launch_us + _biased(deployment) * overheads.routing_launch_us
     launches *= overheads.launch_overlap_share if deployment.engine.sheet.policy.overlaps else 1
-    return (launches + bool(deployment.speculation) * _routed(deployment) * overheads.speculating_launch_us) / 1e6
+    return (launches + bool(deployment.speculation) * _intricate(deployment) * overheads.speculating_launch_us) / 1e6
 
 
 def _each_step(deployment: Deployment, overheads: Overheads) -> float:
@@ -119,6 +119,12 @@ def _each_step(deployment: Deployment, overheads: Overheads) -> float:
     )
     in_layers += _routed(deployment) * (parallelism.dp_attention - 1) * overheads.lockstep_us
     return overheads.step_ms / 1e3 + in_layers / 1e6
+
+
+def _intricate(deployment: Deployment) -> int:
+    """Layers that recur or have an indexer, either of which takes dozens of small kernels."""
+    mixers = (mixer for layer in deployment.model.layers for mixer in layer.mixers if not isinstance(mixer, Attention))
+    return sum(isinstance(mixer, Recurrent) or mixer.index_heads > 0 for mixer in mixers)
 
 
 def _routed(deployment: Deployment) -> int:

@@ -44,7 +44,8 @@ class ReplicaModel:
         graph_tokens = deployment.engine.graph_tokens(deployment, self.memory)
         self.times = StepTimes(deployment, calibration, self.overheads, graph_tokens)
         self.stepper = self.times.stepper
-        self.trials = Trials(self._server(), deployment.max_model_len, router, deployment.role == "prefill")
+        luck = deployment.speculation.luck if deployment.speculation else 0.0
+        self.trials = Trials(self._server(), deployment.max_model_len, router, deployment.role == "prefill", luck)
 
     def __str__(self) -> str:
         deployment, parallelism = self.deployment, self.parallelism

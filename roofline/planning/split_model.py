@@ -30,7 +30,7 @@ class SplitModel(ReplicaModel):
     ) -> None:
         super().__init__(deployment, calibration, overheads, prefill.trials.router)
         self.prefill, self.workers = prefill, workers
-        self.trials = SplitTrials(self.trials.server, prefill.trials, workers, cache(self.transfer_seconds))
+        self.trials = SplitTrials(self.trials, prefill.trials, workers, cache(self.transfer_seconds))
 
     def transfer_seconds(self, tokens: int) -> float:
         """The GPUs of a rank send, and receive, side by side."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..simulation.clock import Clock
-from ..simulation.replica import Server, Totals
+from ..simulation.replica import Totals
 from ..simulation.split import Prefill, SplitClock
 from ..workload.traffic import Traffic
 from ..workload.workload import Workload
@@ -18,8 +18,8 @@ _ROUNDING = 0.03  # the most of its prefill workers that a cell may lose to whol
 class SplitTrials(Trials):
     """`cold_capacity` is that of a decode worker that is never kept waiting."""
 
-    def __init__(self, server: Server, prefill: Trials, workers: int, transfer_seconds: Callable[[int], float]) -> None:
-        super().__init__(server, prefill.max_length, prefill.router)
+    def __init__(self, decode: Trials, prefill: Trials, workers: int, transfer_seconds: Callable[[int], float]) -> None:
+        super().__init__(decode.server, decode.max_length, prefill.router, luck=decode.luck)
         self._prefill_trials, self._prefill = prefill, Prefill(prefill.server, workers, transfer_seconds)
 
     def capacity(self, workload: Workload, replicas: int, headroom: float = 1.0) -> float:
@@ -36,7 +36,7 @@ class SplitTrials(Trials):
 
     def _clock(self, traffic: Traffic, simulated: int, replicas: int, totals: Totals | None) -> Clock:
         prefill = replace(self._prefill, workers=self._prefill.workers * simulated // replicas)
-        return SplitClock(self.server, traffic, simulated, self.router, totals, prefill)
+        return SplitClock(self.server, self._as_run(traffic), simulated, self.router, totals, prefill)
 
     def _cell_replicas(self, workload: Workload, in_flight: float, replicas: int) -> int:
         """With the fleet's own ratio of workers."""

@@ -25,6 +25,7 @@ _SERVED_ALONE = 200
 _BACKLOG = 1.25  # clients, over the requests that can run at once
 _QUEUED_SHARE = 0.05  # of their wait for a reply, which shows that there was a queue
 _LEAST_IDLE_SHARE = 0.05
+_GOLDEN_RATIO = 1.618034  # whose multiples spread most evenly
 
 
 class Served(Metrics):
@@ -36,9 +37,12 @@ class Served(Metrics):
 class Trials:
     """`headroom` multiplies the rate of an open loop."""
 
-    def __init__(self, server: Server, max_length: int, router: RouterName, only_prompts: bool = False) -> None:
-        """With `only_prompts`, each request ends at its first token."""
-        self.server, self.max_length, self.router, self._only_prompts = server, max_length, router, only_prompts
+    def __init__(
+        self, server: Server, max_length: int, router: RouterName, only_prompts: bool = False, luck: float = 0.0
+    ) -> None:
+        """With `only_prompts`, each request ends at its first token. A reply takes within `luck` of its usual steps."""
+        self.server, self.max_length, self.router = server, max_length, router
+        self._only_prompts, self.luck = only_prompts, luck
         self._served: dict[tuple[Workload, int, float], Served] = {}
         self._given_up: dict[tuple[Workload, int, float], Clock] = {}
         self.serve_alone = cache(self._serve_alone)
@@ -76,11 +80,14 @@ class Trials:
         return bool(each) and each > self.cold_capacity(workload) and each > self.capacity(workload, replicas, headroom)
 
     def _clock(self, traffic: Traffic, simulated: int, replicas: int, totals: Totals | None) -> Clock:
-        return Clock(self.server, self._trimmed(traffic), simulated, self.router, totals)
+        return Clock(self.server, self._as_run(traffic), simulated, self.router, totals)
 
-    def _trimmed(self, traffic: Traffic) -> Traffic:
+    def _as_run(self, traffic: Traffic) -> Traffic:
         for request in traffic.requests if self._only_prompts else ():
             request.reply = 1
+        for place, request in enumerate(traffic.requests if self.luck else ()):
+            most = min(self.luck * request.reply, self.max_length - request.prompt - request.reply)
+            request.reply += round(most * (2 * (place * _GOLDEN_RATIO % 1) - 1))
         return traffic
 
     def _add_a_draw(self, workload: Workload, replicas: int, headroom: float, targets: Targets | None = None) -> bool:
@@ -203,7 +210,7 @@ class Trials:
             running *= 2  # they share more blocks than was foreseen
 
     def _run(self, traffic: Traffic) -> Served:
-        clock = Clock(self.server, self._trimmed(traffic))
+        clock = Clock(self.server, self._as_run(traffic))
         clock.run()
         return Served(clock, traffic)
 

@@ -21,6 +21,7 @@ _CHANCES: dict[Method, tuple[float, float, float]] = {
     "eagle3": (0.5, 0.69, 0.9),
     "mtp": (0.55, 0.8, 0.9),
 }
+_LUCK = 0.15
 _EAGLE_VOCAB, _EAGLE_HEAD_DIM, _EAGLE_KV_HEADS, _EAGLE_WIDENING = 32_000, 128, 8, 3.5  # as Llama 3.1 8B's head has
 
 
@@ -34,6 +35,11 @@ class Speculation(msgspec.Struct, frozen=True):
     def acceptance_length(self) -> float:
         """The mean tokens that a step emits, the model's own included."""
         return self.likely_lengths[1]
+
+    @property
+    def luck(self) -> float:
+        """How far one reply's steps may be from the mean. So equal requests do not stay in lock step."""
+        return min(_LUCK, self.acceptance_length - 1)
 
     @property
     def likely_lengths(self) -> tuple[float, ...]:

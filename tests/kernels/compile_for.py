@@ -78,6 +78,8 @@ def launch_attention(chip):
         configs = (paged_decode.choose_config(2**power, head_dim, dtype == FP8, chip) for power in range(32))
         for config in set(configs):
             paged_decode.paged_decode(empty(4, 40, head_dim), cache, config=config)
+            if head_dim == 128:
+                paged_decode.paged_decode(empty(4, 32 * 8, head_dim), cache, config=config, queries=8)
     latents = mla_decode.LatentCache(empty(256, 64, 576), tables, lengths, 512)
     for heads in (16, 128):
         mla_decode.mla_decode(empty(4, heads, 576), latents, 0.1)

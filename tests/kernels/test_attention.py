@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hardware import DEVICE
@@ -85,3 +87,12 @@ def test_mla_decode(heads, lengths, dtype):
     cache = mla.LatentCache(randn(tables.numel(), 64, 576, dtype=dtype), tables, length_tensor, latent_dim=512)
     q = randn(len(lengths), heads, 576, dtype=dtype)
     assert_close(mla.mla_decode(q, cache, 0.07), mla.mla_decode_reference(q, cache, 0.07))
+
+
+@pytest.mark.parametrize("attend", [paged.paged_decode, paged.paged_decode_reference])
+def test_drafted_tokens_get_what_each_would_have_got_in_a_step_of_its_own(attend):
+    """Of 129 tokens, the last lies alone in its block, where the earlier drafts see nothing."""
+    cache, q = paged_cache([129, 3, 70], 2, 64, 16, torch.float16), randn(3, 6, 3, 64, dtype=torch.float16)
+    shorter = (replace(cache, lengths=cache.lengths - later) for later in (2, 1, 0))
+    expected = torch.stack([paged.paged_decode_reference(q[:, :, n], each) for n, each in enumerate(shorter)], dim=2)
+    assert_close(attend(q.flatten(1, 2), cache, queries=3), expected.flatten(1, 2))
