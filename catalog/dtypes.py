@@ -35,6 +35,8 @@ MATH_UNIT: dict[Dtype, MathUnit] = {
 SPELLINGS: dict[str, Dtype | None] = {
     "bfloat16": "bf16",
     "float16": "fp16",
+    "f16": "fp16",
+    "f32": "fp32",
     "half": "fp16",
     "float32": "fp32",
     "fp8_e4m3": "fp8",

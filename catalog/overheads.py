@@ -43,6 +43,10 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True):
     lockstep_us: Amount = 0.0
     ranks_prefill_factor: Factor = 1.0
     handover_ms: Amount = 0.0
+    unpack_clocks: Amount = 0.0
+    multiply_clocks: Amount = 0.0
+    matmul_us: Amount = 0.0
+    small_kernel_factor: Factor = 1.0
 
 
 class ErrorRange(msgspec.Struct, frozen=True):

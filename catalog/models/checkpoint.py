@@ -25,7 +25,11 @@ def load_checkpoint(path: Path) -> Model:
     file = path / "config.json" if path.is_dir() else path
     if file.suffix.lower() == ".safetensors":
         file = file.with_name("config.json")
-    if file.suffix.lower() == ".gguf" or (not file.exists() and any(path.glob("*.gguf"))):
+    if file.suffix.lower() == ".gguf":
+        from .gguf_file import load_gguf
+
+        return load_gguf(file)
+    if not file.exists() and any(path.glob("*.gguf")):
         raise other_runtime(str(path), "GGUF")
     if not file.exists():
         raise InputError(f"{file.parent} has no config.json. Name the folder that holds it, or the file itself.")
@@ -57,9 +61,14 @@ def _interpret(name: str, content: str) -> Model:
 
 
 def other_runtime(name: str, kind: str) -> InputError:
-    runtime = {"GGUF": "llama.cpp or Ollama", "MLX": "mlx-lm on Apple silicon", "EXL": "ExLlama"}[kind]
+    if kind == "GGUF":
+        return InputError(
+            f"{name} is in the GGUF format, for llama.cpp. Name one .gguf file on this machine, or the original model"
+            " with a type such as --weights q4_k_m."
+        )
+    runtime = {"MLX": "mlx-lm on Apple silicon", "EXL": "ExLlama"}[kind]
     return InputError(
-        f"{name} is in the {kind} format, for {runtime}. Plans are for vLLM, SGLang and TensorRT-LLM: "
+        f"{name} is in the {kind} format, for {runtime}. That is not planned for: "
         "name the original safetensors model, with --weights int4 for a similar size."
     )
 

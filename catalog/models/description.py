@@ -105,6 +105,8 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
     quantization: str | None = None  # as the checkpoint names it: "awq", "fp8" ...
     converted_from: Dtype | None = None  # the checkpoint's own precision, where another was asked for
     head_format: WeightFormat | None = None
+    embedding_format: WeightFormat | None = None
+    gguf_type: str | None = None  # such as q4_k_m
     kv_dtype: KvDtype | None = None  # declared by the checkpoint
     checkpoint_bytes: int | None = None  # what an engine loads, counted from the real tensors
     remote_code: bool = False  # its config names code in the checkpoint, which engines run only if told to
@@ -143,6 +145,11 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
         return params.most_common(1)[0][0]
 
     @property
+    def precision(self) -> str:
+        """As a user would name it."""
+        return self.gguf_type or self.weights
+
+    @property
     def params_total(self) -> int:
         return sum(count * layer.params for layer, count in self.kinds) + self._outer_params + self.tower_params
 
@@ -167,8 +174,9 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
 
     @cached_property
     def computed_bytes(self) -> int:
-        plain = self.vocab * self.hidden + self.embedding_params + self.final_params + self.tower_params
+        plain = self.embedding_params + self.final_params + self.tower_params
         outer = int(plain * BYTES_PER_ELEMENT[self.dtype]) + (0 if self.tied else self.head.bytes)
+        outer += (self.embedding_format or FORMATS[self.dtype]).bytes_of(self.vocab, self.hidden)
         return sum(count * layer.weight_bytes for layer, count in self.kinds) + outer
 
     @property

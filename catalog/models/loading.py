@@ -5,7 +5,6 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-from ..dtypes import Dtype
 from ..errors import InputError, did_you_mean
 from .builtin import catalog_model, catalog_names, look_up, model_of_size
 from .checkpoint import load_checkpoint, other_runtime
@@ -17,8 +16,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_URL = re.compile(r"^(https?://)?(huggingface|hf)\.co/")
 
 
-def load_model(name: str | Path, weights: Dtype | None = None) -> Model:
-    """`name` is a folder or a config.json, a catalog name, a bare size, or a Hub id, tried in that order.
+def load_model(name: str | Path, weights: str | None = None) -> Model:
+    """`name` is a folder, a config.json or a GGUF file, a catalog name, a bare size, or a Hub id, tried in that order.
 
     `weights` puts the linear layers at another precision than the checkpoint's.
     """
@@ -40,6 +39,10 @@ def _find(name: str) -> Model:
             raise InputError(f"Cannot read {name}: permission denied.") from error
     if model := look_up(name) or model_of_size(name):
         return model
+    if name.casefold().endswith(".gguf"):
+        raise InputError(
+            f"There is no file {name!r:.200}. Download it, or name its model with a type: --weights q4_k_m."
+        )
     if re.search(r"[-_.]gguf\b", name, re.IGNORECASE):
         raise other_runtime(name, "GGUF")
     if name.casefold().startswith("mlx-community/"):

@@ -6,10 +6,10 @@ from functools import lru_cache
 import msgspec
 from msgspec.structs import replace
 
-from ..dtypes import Dtype
 from ..errors import InputError
 from .description import KvDtype, Layer, Model
 from .formats import FORMATS, WeightFormat
+from .gguf_types import as_gguf_type, gguf_types
 from .patterns import Patterns, module_paths
 
 
@@ -49,14 +49,19 @@ def quantize(model: Model, scheme: Scheme) -> Model:
     )
 
 
+def precisions() -> tuple[str, ...]:
+    return *FORMATS, *gguf_types()
+
+
 @lru_cache(maxsize=128)
-def with_weights(model: Model, weights: Dtype) -> Model:
+def with_weights(model: Model, name: str) -> Model:
     """The model with its layers' linears at another precision. A checkpoint already in that one stays as it is."""
-    if weights not in FORMATS:
-        raise InputError(f"There is no weight precision {weights!r}. Choose from {', '.join(FORMATS)}.")
-    format = FORMATS[weights]
-    quantized = format.bits < 16
-    if weights in (model.weights, model.weights.removesuffix("-block")) and quantized == bool(model.quantization):
+    if name in gguf_types():
+        return model if name == model.gguf_type else as_gguf_type(model, name)
+    if not (format := next((each for dtype, each in FORMATS.items() if dtype == name), None)):
+        raise InputError(f"There is no weight precision {name!r}. Choose from {', '.join(precisions())}.")
+    weights, quantized = format.dtype, format.bits < 16
+    if weights in (model.precision, model.precision.removesuffix("-block")) and quantized == bool(model.quantization):
         return model
     dtype = model.dtype if quantized else weights
     layers = {
@@ -70,6 +75,8 @@ def with_weights(model: Model, weights: Dtype) -> Model:
         quantization=weights if quantized else None,
         converted_from=model.converted_from or model.weights,
         head_format=None,
+        embedding_format=None,
+        gguf_type=None,
         checkpoint_bytes=None,
     )
 

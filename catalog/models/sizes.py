@@ -25,7 +25,7 @@ class Sizes(msgspec.Struct):
     params_total: int
     params_active: int
     params_encoders: int
-    weights: Dtype
+    weights: str
     quantization: str | None
     weight_bytes: int
     weight_bytes_source: str
@@ -50,7 +50,7 @@ def size_model(model: Model, context: int | None = None, kv_dtype: Dtype = "bf16
         params_total=model.params_total,
         params_active=model.params_active,
         params_encoders=model.tower_params,
-        weights=model.weights,
+        weights=model.precision,
         quantization=model.quantization,
         weight_bytes=model.weight_bytes,
         weight_bytes_source="checkpoint" if model.checkpoint_bytes else "architecture",

@@ -26,7 +26,7 @@ def traffic(
     job = Job.of("", **options)
     if len(job.scenarios) > 1:
         raise InputError("A trace holds one scenario. Give its settings as options, or in a file of their own.")
-    lines = msgspec.json.Encoder().encode_lines(trace_records(job.scenarios[0], replicas, job.setup.max_model_len))
+    lines = msgspec.json.Encoder().encode_lines(trace_records(job.scenarios[0], replicas, job.setup.stated_length))
     if output:
         save(output, lines)
     else:

@@ -13,5 +13,5 @@ __all__ = ["Engine", "find_engine"]
 def find_engine(name: str = "vllm", version: str | None = None) -> Engine:
     """With no version, the newest that the catalog describes."""
     sheet = find_sheet(name, version)
-    engine: Engine = import_module(f".{sheet.name}", __package__).ENGINE(sheet)
+    engine: Engine = import_module(f".{sheet.name.replace('.', '_')}", __package__).ENGINE(sheet)
     return engine

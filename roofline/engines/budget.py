@@ -1,5 +1,6 @@
 """How an engine divides one GPU among weights, activations, its own runtime and the KV pool."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from math import ceil, inf
 
@@ -12,10 +13,11 @@ from ..memory.claims import claims_on
 from ..memory.paging import Paging
 from ..parallel.sharding import Stage, cut_group, shard
 from .pools import lay_out
-from .setup import Deployment
+from .setup import LENGTH_STEP, Deployment
 from .support import check_support
 
 _COMFORTABLE_CARD_OVER_WEIGHTS = 1.3
+_UNSTATED_CONTEXT = 2**17
 
 
 class Memory(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,6 +84,14 @@ def fits(deployment: Deployment) -> bool:
         return False
 
 
+def longest_context(deployment: Deployment) -> int:
+    """That fits, in round steps up to the trained length. 0 if none does."""
+    trained = deployment.model.max_context or _UNSTATED_CONTEXT
+    lengths = [*range(LENGTH_STEP, trained, LENGTH_STEP), trained]
+    fitting = bisect_left(lengths, True, key=lambda n: not fits(msgspec.structs.replace(deployment, max_model_len=n)))
+    return lengths[fitting - 1] if fitting else 0
+
+
 def _check(deployment: Deployment) -> None:
     model, length = deployment.model, deployment.max_model_len
     if model.max_context and length > model.max_context:
@@ -125,10 +135,10 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     fraction = deployment.setup.memory_fraction or min(
         engine.default_fraction(deployment, tokens), gpu.memory_fraction or 1
     )
-    kv_dtype = model.cache_dtype(deployment.setup.kv_dtype)
+    kv_dtype = deployment.kv_dtype
     claims = claims_on(gpu, model, stage, deployment.parallelism, engine.sheet, tokens=tokens, sequences=sequences)
     room = round(engine.pool_bytes(fraction, gpu.memory_bytes, claims))
-    pool = lay_out(deployment, stage, kv_dtype, max(0, room), tokens)
+    pool = lay_out(deployment, stage, kv_dtype, max(0, room), tokens, sequences)
     pages, shortfall = pool.paging, max(0, pool.longest - pool.bytes - min(0, room))
     if pool.most_running == 0:
         shortfall = max(shortfall, 1)
@@ -147,7 +157,7 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         runtime_bytes=claims.runtime,
         kv_pool_bytes=pool.bytes,
         state_pool_bytes=pool.state_bytes,
-        unused_bytes=max(0, gpu.memory_bytes - claims.total - max(0, room)),
+        unused_bytes=max(0, gpu.memory_bytes - claims.total - pool.bytes - pool.state_bytes),
         kv_pool_tokens=ranks * blocks * pages.block_size,
         shortfall_bytes=shortfall,
         longest_bytes=pool.longest,

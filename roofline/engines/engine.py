@@ -6,7 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from ...catalog.engines import EngineSheet
+from ...catalog.overheads import Overheads
+from ..calibration import Calibration
 from ..memory.claims import Claims
+from .kernels import KernelFactors
 from .shell import Flags, as_argument, beyond_one, command_line
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ class Engine(ABC):
     port = 8000
     router = "vllm-router"  # the command that starts one
     split_router = "vllm-router --vllm-pd-disaggregation --prefill URL --decode URL"  # for prefill and decode workers
+    counts_only_free_memory = True  # its fraction is not of the whole card
     converts_at_load = True  # it casts an unquantised checkpoint, or quantises it to FP8
     unset_kv_dtypes: tuple[str, ...] = ("int8",)  # which its command has no flag for
 
@@ -45,6 +49,9 @@ class Engine(ABC):
     def default_fraction(self, deployment: "Deployment", step_tokens: int) -> float:
         assert self.sheet.memory_fraction
         return self.sheet.memory_fraction
+
+    def kernel_factors(self, deployment: "Deployment", calibration: Calibration, overheads: Overheads) -> KernelFactors:
+        return KernelFactors(deployment, calibration, overheads)
 
     def files(self, deployment: "Deployment", memory: "Memory") -> dict[str, str]:
         """Those that its command reads, by name."""
@@ -73,7 +80,7 @@ class Engine(ABC):
             "expert_parallel": parallelism.expert_parallel and "true",
             "dp_attention": beyond_one(parallelism.dp_attention),
             **{name: getattr(setup, name) for name in ("speculative", "draft_model", "draft_tokens")},
-            "weights": model.converted_from and model.weights,
+            "weights": model.converted_from and model.precision,
             "kv_dtype": memory.kv_dtype,
             "memory_fraction": setup.memory_fraction,
             "max_num_seqs": setup.max_num_seqs,
@@ -106,6 +113,11 @@ class Engine(ABC):
         return (
             self.converts_at_load and model.converted_from in PLAIN_DTYPES and model.weights in ("fp8", *PLAIN_DTYPES)
         )
+
+    @property
+    def label(self) -> str:
+        """With its version, where the catalog tells any apart."""
+        return self.title if self.sheet.oldest == self.sheet.newest else f"{self.title} {self.version}"
 
     def has(self, feature: str) -> bool:
         return self.sheet.has(feature)

@@ -1,21 +1,26 @@
 """How much longer an engine's kernels take than the best that were timed."""
 
+from typing import TYPE_CHECKING
+
 from ...catalog.overheads import Overheads
+from ..calibration import Calibration
 from ..operations import Collective, Moe, PrefillAttention
 from ..step.forward import Work
-from .setup import Deployment
+
+if TYPE_CHECKING:
+    from .setup import Deployment
 
 _FUSES_CASTS = (9, 10)  # major compute capabilities
 _FUSES_EXPERTS = 10
 
 
-def has_fused_experts(deployment: Deployment) -> bool:
+def has_fused_experts(deployment: "Deployment") -> bool:
     """On data-centre Blackwell, engines run NVIDIA's kernels, which tune themselves and take in the routing."""
     return (deployment.gpu.compute_capability or (0, 0))[0] == _FUSES_EXPERTS
 
 
 class KernelFactors:
-    def __init__(self, deployment: Deployment, overheads: Overheads) -> None:
+    def __init__(self, deployment: "Deployment", calibration: Calibration, overheads: Overheads) -> None:
         weights, gpu, self._overheads = deployment.model.weights, deployment.gpu, overheads
         self._has_ranks = deployment.parallelism.dp_attention > 1
         self._experts = 1.0 if has_fused_experts(deployment) else overheads.moe_prefill_factor

@@ -12,6 +12,7 @@ from ..parallel.sharding import Stage
 from .setup import Deployment
 
 _BLOCK_MULTIPLE = 16  # of attention kernels
+_Q8_0_BYTES, _PASS = 34 / 32, 512  # llama.cpp's: for each cached element, and the tokens of its pass
 
 
 class Pool(NamedTuple):
@@ -23,9 +24,11 @@ class Pool(NamedTuple):
     startable: int | None = None  # the highest --max-num-seqs that it starts with
 
 
-def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, step_tokens: int) -> Pool:
+def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, step_tokens: int, sequences: int) -> Pool:
     sheet, length = deployment.engine.sheet, deployment.max_model_len
     pages = _with_drafts(deployment, paging(stage, kv_dtype, sheet.block_size))
+    if sheet.runs_gguf:
+        return _with_whole_slots(deployment, pages, room, sequences)
     is_hybrid = pages.groups and any(isinstance(mixer, Recurrent) for layer, _ in stage.kinds for mixer in layer.mixers)
     if sheet.state_in_blocks and is_hybrid:
         return _with_state_in_blocks(deployment, stage, kv_dtype, room)
@@ -41,6 +44,19 @@ def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, st
     held = 0 if sheet.window_share else ceil(in_flight / pages.block_size)
     groups = tuple(replace(group, most_blocks=group.most_blocks and group.most_blocks + held) for group in pages.groups)
     return Pool(pages, room, replace(pages, groups=groups).sequence_bytes(length))
+
+
+def _with_whole_slots(deployment: Deployment, pages: Paging, room: int, sequences: int) -> Pool:
+    """Each slot has a whole context set aside, and nothing else is taken. A window has room for a pass beside it."""
+    packing = _Q8_0_BYTES if deployment.kv_dtype == "int8" else 1
+    groups = (
+        CacheGroup(ceil(packing * each.block_bytes), each.most_blocks and each.most_blocks + _PASS)
+        for each in pages.groups
+    )
+    pages = replace(pages, groups=tuple(groups))
+    slot = max(1, pages.sequence_bytes(deployment.max_model_len))
+    slots = sequences if deployment.setup.max_num_seqs else max(1, min(sequences, room // slot))
+    return Pool(pages, min(room, slots * slot), slots * slot, most_running=slots)
 
 
 def _with_drafts(deployment: Deployment, pages: Paging) -> Paging:

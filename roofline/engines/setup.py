@@ -1,6 +1,6 @@
 """How the user asks for an engine to be run, and one replica as it would then be launched."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -9,6 +9,8 @@ from ...catalog.engines import engine_names, find_sheet
 from ...catalog.errors import InputError, UnsupportedError
 from ...catalog.gpus import Gpu, Link
 from ...catalog.models import KvDtype, Model
+from ...catalog.models.gguf_types import gguf_types
+from ...catalog.models.quantization import precisions
 from ..options import Amount, Choice, Count, Flag, Gibibytes, Options, Text
 from ..parallel.parallelism import ONE_GPU, Parallelism, parallelisms
 from ..step.network import USUAL_NETWORK, Network
@@ -25,11 +27,28 @@ _MOST_DRAFT_TOKENS = 32
 
 
 def _dtype(*flags: str, among: tuple[str, ...], help: str) -> Choice:
-    return Choice(*flags, among=among, help=f"{help}: {', '.join(among)}.", spellings=SPELLINGS, metavar="DTYPE")
+    return Choice(
+        *flags,
+        among=among,
+        help=f"{help}: {', '.join(among)}.",
+        spellings=SPELLINGS | {"q8_0": "int8"},
+        metavar="DTYPE",
+    )
 
 
 def _tokens(*flags: str, help: str) -> Count:
     return Count(*flags, help=help, least=2, most=MAX_TOKENS)
+
+
+class _Context(Count):
+    metavar = "N|auto"
+
+    def parse(self, text: str) -> Any:
+        return "auto" if text.strip().casefold() in ("auto", "-1") else super().parse(text)
+
+    def check(self, name: str, value: Any) -> None:
+        if value != "auto":
+            super().check(name, value)
 
 
 class Setup(Options, frozen=True, kw_only=True):
@@ -51,12 +70,14 @@ class Setup(Options, frozen=True, kw_only=True):
         ),
     ] = None
     weights: Annotated[
-        Dtype | None,
-        _dtype(
+        str | None,
+        Choice(
             "--weights",
             "--quantization",
-            among=get_args(Dtype),
-            help="Precision of the linear layers, if not as stored",
+            among=precisions(),
+            spellings=SPELLINGS,
+            metavar="DTYPE",
+            help=f"If not as stored: {', '.join(get_args(Dtype))}, or a GGUF type such as q4_k_m.",
         ),
     ] = None
     kv_dtype: Annotated[
@@ -69,7 +90,7 @@ class Setup(Options, frozen=True, kw_only=True):
             "--engine",
             metavar="|".join(engine_names()),
             parse=lambda name: find_sheet(name).name,
-            help="By default, vllm.",
+            help="By default vllm, or for GGUF llama.cpp.",
         ),
     ] = "vllm"
     engine_version: Annotated[
@@ -83,8 +104,14 @@ class Setup(Options, frozen=True, kw_only=True):
         ),
     ] = None  # fmt: skip
     max_model_len: Annotated[
-        int | None,
-        _tokens("--max-model-len", "--context-length", help="Longest request; by default, enough for the traffic."),
+        int | Literal["auto"] | None,
+        _Context(
+            "--max-model-len",
+            "--context-length",
+            help="Longest request: by default, enough for the traffic; auto is the longest that fits.",
+            least=2,
+            most=MAX_TOKENS,
+        ),
     ] = None
     max_num_seqs: Annotated[
         int | None,
@@ -162,11 +189,16 @@ class Setup(Options, frozen=True, kw_only=True):
             raise InputError(f"A step emits at most {most} tokens: lower --acceptance-length, or raise --draft-tokens.")
 
     @property
+    def stated_length(self) -> int | None:
+        return None if self.max_model_len == "auto" else self.max_model_len
+
+    @property
     def parallelism(self) -> Parallelism:
         """On one GPU, unless it says otherwise."""
         return Parallelism(self.tp or 1, self.pp or 1, self.expert_parallel, self.dp_attention or 1)
 
     def parallelisms(self, model: Model, widest_tp: int) -> list[Parallelism]:
+        widest_tp = widest_tp if find_sheet(self.engine, self.engine_version).has("tensor_parallel") else 1
         return parallelisms(model, widest_tp, self.tp, self.pp, self.expert_parallel, self.dp_attention or 1)
 
     def install(self, gpu: Gpu) -> Gpu:
@@ -177,7 +209,7 @@ class Setup(Options, frozen=True, kw_only=True):
         return gpu.installed(self.link, None if self.ecc is None else self.ecc == "on")
 
     def deploy(self, model: Model, gpu: Gpu, longest_request: int) -> "Deployment":
-        length = self.max_model_len or round_length(min(longest_request, model.max_context or longest_request), model)
+        length = self.stated_length or round_length(min(longest_request, model.max_context or longest_request), model)
         return Deployment(model, self.install(gpu), self, length, self.parallelism)
 
 
@@ -190,10 +222,20 @@ class Deployment(msgspec.Struct, frozen=True):
     max_model_len: int
     parallelism: Parallelism = ONE_GPU
     role: Role | None = None  # where prefill and decode have workers of their own
+    clients: int | None = None  # the most that it will be sent at once, if that is known
 
     @property
     def engine(self) -> Engine:
         return find_engine(self.setup.engine, self.setup.engine_version)
+
+    @property
+    def kv_dtype(self) -> Dtype:
+        return self.model.cache_dtype(self.setup.kv_dtype or ("fp16" if self.engine.sheet.runs_gguf else None))
+
+    @property
+    def microbatches(self) -> int:
+        """In flight at once. With one, pipeline stages only take turns."""
+        return self.parallelism.pp if self.engine.has("microbatches") else 1
 
     @property
     def network(self) -> Network:
@@ -223,6 +265,11 @@ class Deployment(msgspec.Struct, frozen=True):
 
     def set(self, **settings: object) -> "Deployment":
         return msgspec.structs.replace(self, setup=msgspec.structs.replace(self.setup, **settings))
+
+
+def usual_engine(model: str, weights: str | None) -> str:
+    is_gguf = weights in gguf_types() or (model.casefold().endswith(".gguf") and not weights)
+    return "llama.cpp" if is_gguf else "vllm"
 
 
 def round_length(tokens: int, model: Model) -> int:

@@ -9,7 +9,7 @@ from ..calibration import Calibration
 from ..parallel.parallelism import Parallelism
 from ..step.stepper import Batch, StepTimer
 from ..step.tables import PassTables, PromptChunk
-from .kernels import KernelFactors, has_fused_experts
+from .kernels import has_fused_experts
 from .setup import Deployment
 
 _SMALL_ALL_REDUCE_TOKENS = 128
@@ -24,18 +24,18 @@ class StepTimes:
         """A step of up to `graph_tokens` is replayed from CUDA graphs, whether or not it holds a prompt."""
         model, parallelism, speculation = deployment.model, deployment.parallelism, deployment.speculation
         self.overheads, self._graph_tokens = overheads, graph_tokens
-        self._stages, self._ranks = parallelism.pp, parallelism.dp_attention
+        self._stages, self._ranks = deployment.microbatches, parallelism.dp_attention
         self._drafts, self._yield = (speculation.tokens, speculation.acceptance_length) if speculation else (0, 1.0)
-        factors = KernelFactors(deployment, overheads)
+        factors = deployment.engine.kernel_factors(deployment, calibration, overheads)
 
         def timers(model: Model, parallelism: Parallelism) -> tuple[StepTimer, StepTimer]:
-            shared = model, calibration, parallelism, deployment.setup.kv_dtype, overheads.routing_skew
+            shared = model, calibration, parallelism, deployment.kv_dtype, overheads.routing_skew
             return StepTimer(*shared, factors.decoding, deployment.network), StepTimer(
                 *shared, factors.prefilling, deployment.network
             )
 
-        self.stepper, prefilling = timers(model, parallelism)
-        self._model = PassTables(self.stepper, prefilling, self._ranks, 1 + self._drafts)
+        self.stepper, self.prefiller = timers(model, parallelism)
+        self._model = PassTables(self.stepper, self.prefiller, self._ranks, 1 + self._drafts)
         drafter = speculation and speculation.drafter
         self._drafter = drafter and PassTables(*timers(drafter, deployment.draft_parallelism), self._ranks)
         self._launching, self._each_step = _launching(deployment, overheads), _each_step(deployment, overheads)

@@ -6,18 +6,23 @@ from ...catalog.errors import InfeasibleError
 from ...catalog.models import LatentAttention, Model
 from .setup import Deployment
 
+_ALSO_IN_GGUF = "fp32", "fp16", "bf16", "mxfp4"
+
 
 def check_support(deployment: Deployment) -> None:
     """Raises InfeasibleError, with the way out."""
-    if deployment.gpu.compute_capability and (obstacle := _precision(deployment) or _attention(deployment)):
+    obstacle = _format(deployment) or (
+        deployment.gpu.compute_capability and (_precision(deployment) or _attention(deployment))
+    )
+    if obstacle:
         engine = deployment.engine
         raise InfeasibleError(
-            f"{engine.title} {engine.version} cannot run {deployment.model.name} on {deployment.gpu.name}: {obstacle}."
+            f"{engine.label} cannot run {deployment.model.name} on {deployment.gpu.name}: {obstacle}."
         )
     engine = deployment.engine
     for feature, flags in _features(deployment):
         if not engine.has(feature):
-            raise InfeasibleError(f"{engine.title} {engine.version} has no {flags}. {engine.sheet.arrival_of(feature)}")
+            raise InfeasibleError(f"{engine.label} has no {flags}. {engine.sheet.arrival_of(feature)}")
     if deployment.parallelism.pp > 1 and (deployment.speculation or deployment.parallelism.dp_attention > 1):
         raise InfeasibleError("roofcast does not model --pp with --speculative or --dp-attention. Use more --tp.")
     if deployment.speculation and (drafter := deployment.speculation.drafter):
@@ -29,6 +34,10 @@ def _features(deployment: Deployment) -> Iterator[tuple[str, str]]:
     method, is_ranked = deployment.setup.speculative, deployment.parallelism.dp_attention > 1
     if deployment.parallelism.pp > 1:
         yield "pipeline", "--pp"
+    if deployment.parallelism.tp > 1:
+        yield "tensor_parallel", "--tp; it spreads layers, as --pp does"
+    if deployment.kv_dtype == "fp8":
+        yield "fp8_cache", "FP8 cache; its 8-bit one is --kv-dtype q8_0"
     if deployment.setup.kv_offload:
         yield "kv_offload", "--kv-offload"
     if is_ranked:
@@ -52,6 +61,15 @@ def _check_drafter(deployment: Deployment, drafter: Model) -> None:
         )
     if obstacle := deployment.draft_parallelism.obstacle(drafter):
         raise InfeasibleError(f"TP {deployment.parallelism.tp} {obstacle} of {drafter.name}. Lower --tp.")
+
+
+def _format(deployment: Deployment) -> str | None:
+    model, runs_gguf = deployment.model, deployment.engine.sheet.runs_gguf
+    if model.gguf_type and not runs_gguf:
+        return f"{model.gguf_type} is a GGUF type. Give --engine llama.cpp"
+    if runs_gguf and not model.gguf_type and model.weights not in _ALSO_IN_GGUF:
+        return f"it has no {model.weights} weights. Give a GGUF type, such as --weights q4_k_m or q8_0"
+    return None
 
 
 def _precision(deployment: Deployment) -> str | None:

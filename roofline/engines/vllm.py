@@ -17,6 +17,8 @@ _MARGIN_OVER_ACTIVATIONS = 0.75
 
 
 class Vllm(Engine):
+    counts_only_free_memory = False
+
     @property
     def across_nodes(self) -> str:
         if self.has("nnodes"):

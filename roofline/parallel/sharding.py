@@ -21,6 +21,7 @@ from ...catalog.models import (
     Model,
     Recurrent,
 )
+from ...catalog.models.formats import FORMATS
 from .parallelism import ONE_GPU, Parallelism
 
 
@@ -100,6 +101,7 @@ def _split_mlp(mlp: Mlp, parallelism: Parallelism) -> Mlp:
 def _outer_bytes(model: Model, head: Linear, tp: int, first: bool, last: bool) -> float:
     """All that lies outside the layers. A pipeline needs tied embeddings at both of its ends."""
     towers = sum(tower.params - tower.split_params * (1 - 1 / tp) for tower in model.towers)
-    params = first * (head.params + model.embedding_params / tp + towers) + last * model.final_params
+    params = first * (model.embedding_params / tp + towers) + last * model.final_params
+    embedding = first * (model.embedding_format or FORMATS[model.dtype]).bytes_of(head.n, head.k)
     own_head = last and not (model.tied and first)
-    return params * BYTES_PER_ELEMENT[model.dtype] + own_head * head.bytes
+    return params * BYTES_PER_ELEMENT[model.dtype] + embedding + own_head * head.bytes

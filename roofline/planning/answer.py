@@ -73,7 +73,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def of(cls, deployment: Deployment) -> "Layout":
         card, parallelism = deployment.gpu, msgspec.structs.asdict(deployment.parallelism)
-        return cls(gpu=card.id, gpu_name=card.name, weights=deployment.model.weights, **parallelism)
+        return cls(gpu=card.id, gpu_name=card.name, weights=deployment.model.precision, **parallelism)
 
 
 class Load(msgspec.Struct, frozen=True, kw_only=True):
@@ -146,7 +146,7 @@ class Speculating(msgspec.Struct, frozen=True, kw_only=True):
     is_assumed: bool
     drafter_bytes: int  # on each GPU
     speed_up: float  # of decoding, at the plan's batch
-    stops_paying_at: int | None  # requests running on a replica; None if it pays for as many as fit
+    stops_paying_at: int | None  # requests running on a replica; None if it pays for thousands
 
 
 class PrefillWorkers(msgspec.Struct, frozen=True, kw_only=True):

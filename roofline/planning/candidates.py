@@ -8,6 +8,7 @@ from ...catalog.errors import InfeasibleError, InputError, UnsupportedError
 from ...catalog.models import Model
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration, calibrate
+from ..engines.budget import longest_context
 from ..engines.setup import Deployment
 from .fleet import Candidate
 from .job import Job
@@ -41,6 +42,9 @@ class Candidates:
             layouts = layouts_to_search(deployment, job.sizing.gpus_per_node)
         else:
             layouts = [smallest_layout_for_nodes(deployment, job.sizing.gpus_per_node)]
+        if job.setup.max_model_len == "auto":
+            layouts = [replace(each, max_model_len=max(each.max_model_len, longest_context(each))) for each in layouts]
+            deployment = replace(deployment, max_model_len=min(each.max_model_len for each in layouts))
         if not job.split.is_asked:
             replicas = (ReplicaModel(each, timings, self.overheads, job.sizing.router) for each in layouts)
             return [Candidate(replica, card, price) for replica in replicas]
@@ -56,6 +60,9 @@ class Candidates:
         setup, scenarios = self.job.setup, self.job.scenarios
         deployment = setup.deploy(model, card.gpu, max(workload.longest for workload in scenarios))
         if (mean := max(workload.mean_length for workload in scenarios)) > deployment.max_model_len:
-            limit = "--max-model-len" if setup.max_model_len else "the model's trained length"
+            limit = "--max-model-len" if setup.stated_length else "the model's trained length"
             raise InputError(f"Prompt plus reply is {mean:,} tokens, but {limit} is {deployment.max_model_len:,}.")
-        return replace(deployment, role="decode") if self.job.split.is_asked else deployment
+        if self.job.split.is_asked and min(workload.mean_output for workload in scenarios) < 2:
+            raise InputError("Replies of one token leave decode workers nothing to do. Do not disaggregate.")
+        clients = None if any(each.design_rate for each in scenarios) else max(each.clients for each in scenarios)
+        return replace(deployment, role="decode" if self.job.split.is_asked else None, clients=clients)

@@ -44,9 +44,9 @@ def _about_the_replica(replica: ReplicaModel) -> Iterator[str]:
         yield unknown_version
     if deployment.gpu.compute_capability is None:
         yield "This is a CPU, but the engine overheads and the ranges come from GPU servers."
-    if replica.parallelism.pp > 1 or replica.parallelism.expert_parallel:
+    if deployment.microbatches > 1 or replica.parallelism.expert_parallel:
         yield "Pipeline and expert parallelism rest on only a few real runs: benchmark this plan."
-    if deployment.model.is_moe and deployment.model.weights == "int4" and replica.overheads.int4_experts_factor > 1:
+    if deployment.model.is_moe and deployment.model.precision == "int4" and replica.overheads.int4_experts_factor > 1:
         yield (
             f"{deployment.engine.title} has been measured on INT4 experts only with its moe_wna16 kernels. With"
             " Marlin's, expect the fast end of the range."

@@ -28,5 +28,5 @@ def doubts(deployment: Deployment, step: list[OperationTime], totals: Totals, lo
         yield "saturated"
     if parallelism.pp > 1 or parallelism.expert_parallel or deployment.model.estimated:
         yield "unusual"
-    if deployment.speculation or deployment.role or parallelism.dp_attention > 1:
+    if deployment.speculation or deployment.role or parallelism.dp_attention > 1 or deployment.engine.sheet.runs_gguf:
         yield "technique"

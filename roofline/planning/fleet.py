@@ -54,7 +54,7 @@ class Candidate:
     @property
     def family(self) -> tuple[Calibration, str]:
         """Its card and precision."""
-        return self.replica.calibration, self.replica.deployment.model.weights
+        return self.replica.calibration, self.replica.deployment.model.precision
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
-from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError, did_you_mean
-from ..engines.setup import MAX_GPUS, Setup
+from ...catalog.models.quantization import precisions
+from ..engines.setup import MAX_GPUS, Setup, usual_engine
 from ..options import Amount, Choice, Count, Flag, Options, Text, options_of
 from ..parallel.parallelism import GPUS_PER_HOST
 from ..simulation.router import RouterName
@@ -20,8 +20,8 @@ MAX_REPLICAS = 100_000
 MAX_PRICE = 1_000_000
 
 
-def _precisions(text: str) -> tuple[Dtype, ...]:
-    known = {dtype: dtype for dtype in get_args(Dtype)}
+def _precisions(text: str) -> tuple[str, ...]:
+    known = {name: name for name in precisions()}
     try:
         return tuple(dict.fromkeys(known[name.strip().casefold()] for name in text.split(",")))
     except KeyError as error:
@@ -60,7 +60,7 @@ class Sizing(Options, frozen=True, kw_only=True):
         int, Count("--gpus-per-node", help="GPUs in one machine; 8 by default.", most=MAX_GPUS)
     ] = GPUS_PER_HOST
     precisions: Annotated[
-        tuple[Dtype, ...],
+        tuple[str, ...],
         Text(
             "--precisions",
             metavar="LIST",
@@ -152,6 +152,8 @@ class Job(Options, frozen=True):
         for name in options.keys() - OPTIONS.keys():
             raise InputError(f"There is no option {name!r}.{did_you_mean(name, OPTIONS)}")
 
+        precision = options.get("weights") or next(iter(options.get("precisions") or ()), None)
+        options["engine"] = options.get("engine") or usual_engine(model, precision)
         options = EngineSpellings(**{name: options.get(name) for name in options_of(EngineSpellings)}).applied(
             model, options
         )
@@ -163,7 +165,7 @@ class Job(Options, frozen=True):
         return cls(model, scenarios, **{name: part(**given(part)) for name, part in _PARTS.items()}, **given(Job))
 
     @property
-    def precisions(self) -> tuple[Dtype | None, ...]:
+    def precisions(self) -> tuple[str | None, ...]:
         return self.sizing.precisions or (self.setup.weights,)
 
     @property

@@ -51,9 +51,9 @@ def instructions(
 def _about_the_checkpoint(deployment: Deployment, memory: Memory) -> Iterator[str]:
     model, engine = deployment.model, deployment.engine
     made_up = model.estimated and "/" not in model.name and not Path(model.name).is_dir()
-    if made_up or model.name.endswith(".json"):
+    if (made_up or model.name.endswith(".json")) and not engine.sheet.runs_gguf:
         yield "Put a real checkpoint's folder or Hub id in place of the model's name."
-    if model.converted_from and not engine.makes_weights(deployment):
+    if model.converted_from and not (engine.makes_weights(deployment) or engine.sheet.runs_gguf):
         yield (
             f"Name a checkpoint with {model.weights} weights in the command: {engine.title} does not make them from"
             f" {model.converted_from} at load."

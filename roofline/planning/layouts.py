@@ -14,9 +14,11 @@ _MOST_STAGES_OF_A_COUNT = 8
 
 
 def smallest_layout(deployment: Deployment) -> Deployment:
-    """The smallest TP within one host that holds a request of `max_model_len`. Or else InfeasibleError."""
+    """The fewest GPUs of one host that holds a request of `max_model_len`. Or else InfeasibleError."""
     allowed = deployment.setup.parallelisms(deployment.model, GPUS_PER_HOST if deployment.gpu.has_peers else 1)
-    layouts = [deployment.under(way) for way in allowed if way.pp == deployment.parallelism.pp]
+    by_layers = deployment.gpu.has_peers and not deployment.engine.has("tensor_parallel")
+    depths = range(1, GPUS_PER_HOST + 1) if by_layers and not deployment.setup.pp else [deployment.parallelism.pp]
+    layouts = [deployment.under(way) for way in allowed if way.pp in depths]
     require_fit(layout := next(filter(fits, layouts), layouts[-1]))
     return layout
 

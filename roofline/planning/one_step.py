@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from ...catalog.errors import InputError
 from ...catalog.files import GIB
 from ...catalog.models import load_model
 from ..calibration import Calibration
@@ -29,6 +30,8 @@ def time_step(
         setup.kv_dtype,
         network=Network(setup.network_gbps),
     )
+    if stepper.model.gguf_type:
+        raise InputError("`step` adds up kernels that the probes time, and GGUF's are not among them. Use `plan`.")
     work = Batch(batch, context) if phase == "decode" else Batch(chunks=(Chunk(context, count=batch),))
     costs = stepper.breakdown(work)
     seconds = sum(cost.seconds for cost in costs)

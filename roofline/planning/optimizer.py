@@ -10,6 +10,7 @@ from msgspec import structs
 
 from ...catalog.errors import InfeasibleError
 from ..calibration import Calibration
+from ..engines import find_engine
 from ..engines.budget import fits
 from ..engines.setup import Deployment
 from ..workload.workload import Workload
@@ -30,7 +31,11 @@ _FP8_CACHE = (
 def candidates(usual: Candidates, cards: Sequence[Calibration]) -> list[Candidate]:
     """With those that have an FP8 cache, which may fit on fewer GPUs."""
     job, found = usual.job, []
-    if job.setup.kv_dtype or usual.models[0].cache_dtype() == "fp8":
+    if (
+        job.setup.kv_dtype
+        or not find_engine(job.setup.engine).has("fp8_cache")
+        or usual.models[0].cache_dtype() == "fp8"
+    ):
         return usual.on(cards)
     with suppress(InfeasibleError):
         found = usual.on(cards)
@@ -52,7 +57,7 @@ def optimize(search: FleetSearch, candidates: Sequence[Candidate], began: float)
         if time.monotonic() - began > _SECONDS and ranked:
             return ranked, False
         if better := search.better_than(ranked[0] if ranked else None, trial):
-            ranked.insert(0, better)
+            ranked[:] = [better, *(each for each in ranked if str(each.candidate.replica) != str(trial.replica))]
     if refusal and not ranked:
         raise refusal
     return ranked, True

@@ -156,7 +156,7 @@ class _Planner:
         if workload.trace:
             self.notes.append(workload.trace.summary)
             return workload
-        room = (self.setup.max_model_len or self.models[0].max_context or math.inf) / workload.turns
+        room = (self.setup.stated_length or self.models[0].max_context or math.inf) / workload.turns
         scale = min(1, room / (DEFAULT_INPUT_LEN + DEFAULT_OUTPUT_LEN))
         assumed = {}
         if not workload.input_len:

@@ -1,20 +1,19 @@
 """What to change when a model does not fit."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ...catalog.dtypes import BYTES_PER_ELEMENT, Dtype
 from ...catalog.errors import InfeasibleError
 from ...catalog.files import GIB
 from ...catalog.models.quantization import with_weights
-from ..engines.budget import Memory, budget, fits
-from ..engines.setup import LENGTH_STEP, Deployment
-from ..parallel.parallelism import Parallelism, parallelisms
+from ..engines.budget import Memory, budget, fits, longest_context
+from ..engines.setup import Deployment
+from ..parallel.parallelism import GPUS_PER_HOST, Parallelism
 
 _SMALL_STEP = 2048
-_LOWER_PRECISIONS: tuple[Dtype, ...] = ("fp8", "int4")
+_LOWER_PRECISIONS, _LOWER_GGUF_TYPES = ("fp8", "int4"), ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
+_MUCH_SMALLER = 0.9
 
 
 def require_fit(deployment: Deployment) -> Memory:
@@ -37,11 +36,11 @@ def remedies(deployment: Deployment) -> Iterator[str]:
     if deployment.gpu.has_peers and (layout := _fewest_gpus(deployment)):
         pipeline = f" --pp {layout.pp}" if layout.pp > 1 or deployment.parallelism.pp > 1 else ""
         yield f"more GPUs (--tp {layout.tp}{pipeline})"
-    if precision := _highest_precision(deployment):
+    if precision := highest_precision(deployment):
         yield f"lower precision (--weights {precision})"
     if fits(deployment.set(kv_dtype="fp8")):
         yield "an FP8 KV cache (--kv-dtype fp8)"
-    if length := _longest_context(deployment):
+    if length := longest_context(deployment):
         yield f"a shorter context (--max-model-len {length})"
     if deployment.setup.memory_fraction and fits(deployment.set(memory_fraction=None)):
         yield "the engine's default memory fraction"
@@ -56,17 +55,16 @@ def remedies(deployment: Deployment) -> Iterator[str]:
 def _fewest_gpus(deployment: Deployment) -> Parallelism | None:
     """Tensor parallelism first, then pipeline stages of the largest TP."""
     present = deployment.parallelism
-    allowed = parallelisms(deployment.model, expert_parallel=present.expert_parallel, dp_attention=present.dp_attention)
+    allowed = replace(deployment.setup, tp=None, pp=None).parallelisms(deployment.model, GPUS_PER_HOST)
     larger = (way for way in allowed if way.gpus > present.gpus and (way.pp == 1 or way.tp == allowed[-1].tp))
     return next((way for way in larger if fits(deployment.under(way))), None)
 
 
-def _highest_precision(deployment: Deployment) -> Dtype | None:
+def highest_precision(deployment: Deployment) -> str | None:
+    """Of those below the model's own, at which it fits."""
     model = deployment.model
-    lower = (dtype for dtype in _LOWER_PRECISIONS if BYTES_PER_ELEMENT[dtype] < BYTES_PER_ELEMENT[model.weights])
-    return next((dtype for dtype in lower if fits(replace(deployment, model=with_weights(model, dtype)))), None)
-
-
-def _longest_context(deployment: Deployment) -> int:
-    lengths = range(LENGTH_STEP, deployment.max_model_len, LENGTH_STEP)
-    return LENGTH_STEP * bisect_left(lengths, True, key=lambda n: not fits(replace(deployment, max_model_len=n)))
+    for name in _LOWER_GGUF_TYPES if deployment.engine.sheet.runs_gguf else _LOWER_PRECISIONS:
+        smaller = with_weights(model, name)
+        if smaller.weight_bytes < _MUCH_SMALLER * model.weight_bytes and fits(replace(deployment, model=smaller)):
+            return name
+    return None

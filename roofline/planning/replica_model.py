@@ -50,7 +50,7 @@ class ReplicaModel:
     def __str__(self) -> str:
         deployment, parallelism = self.deployment, self.parallelism
         ranks = f", DP attention {parallelism.dp_attention}" * (parallelism.dp_attention > 1)
-        return f"{deployment.gpu.id}, {deployment.model.weights}, TP {parallelism.tp}, PP {parallelism.pp}{ranks}"
+        return f"{deployment.gpu.id}, {deployment.model.precision}, TP {parallelism.tp}, PP {parallelism.pp}{ranks}"
 
     def of(self, deployment: Deployment) -> "ReplicaModel":
         """The same card and engine, set up otherwise."""
@@ -133,7 +133,7 @@ class ReplicaModel:
         tokens = rate * served.mean_reply
         # Short of saturation, an open loop delivers what is asked of it, whatever the error in step times.
         low, high = (min(1, ratio / load) * max(load, 1) if load else ratio for ratio in error.throughput)
-        steps = typical_steps(totals, workload, self.parallelism.pp * self.memory.ranks)
+        steps = typical_steps(totals, workload, self.deployment.microbatches * self.memory.ranks)
         always_busy = served.clients and not workload.think_time
         decodes = min(
             -(-(served.clients or 0) // served.replicas) if always_busy else steps.batch, self.most_running(workload)
@@ -219,7 +219,7 @@ class ReplicaModel:
             max_sequences=memory.ranks * memory.max_num_seqs,
             max_tokens=memory.max_num_batched_tokens,
             policy=deployment.engine.sheet.policy,
-            microbatches=self.parallelism.pp,
+            microbatches=deployment.microbatches,
             ranks=memory.ranks,
             receives_caches=deployment.role == "decode",
             intake_seconds=self.overheads.request_ms / 1e3 / memory.ranks * (deployment.role != "decode"),

@@ -47,10 +47,11 @@ def limiting_resource(totals: Totals, steps: TypicalSteps, times: StepTimes) -> 
     shares: dict[Limit, float] = defaultdict(float)
     for plain, share in steps.passes.items():
         batch = times.as_checked(plain)
-        whole = max(times.pass_seconds(batch), times.stepper.seconds(batch))
+        timer = times.prefiller if batch.chunks else times.stepper
+        whole = max(times.pass_seconds(batch), timer.seconds(batch))
         shares["host"] += share
-        for cost in times.stepper.breakdown(batch):
-            memory, compute = ideal_times(cost.op, times.stepper.calibration.gpu)
+        for cost in timer.breakdown(batch):
+            memory, compute = ideal_times(cost.op, timer.calibration.gpu)
             on_card: Limit = "compute" if compute > memory else "memory bandwidth"
             shares["interconnect" if isinstance(cost.op, Collective) else on_card] += share * cost.seconds / whole
             shares["host"] -= share * cost.seconds / whole

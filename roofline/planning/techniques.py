@@ -6,7 +6,7 @@ from .fleet import Candidate
 from .replica_model import ReplicaModel
 from .split_model import SplitModel
 
-_BATCH_GROWTH = 1.1
+_BATCH_GROWTH, _LARGEST_BATCH = 1.1, 2048
 
 
 def speculating(replica: ReplicaModel, workload: Workload, forecast: Forecast) -> Speculating | None:
@@ -19,7 +19,7 @@ def speculating(replica: ReplicaModel, workload: Workload, forecast: Forecast) -
     def speed_up(batch: int) -> float:
         return plain.times.seconds(batch, context, ()) / replica.times.seconds(batch, context, ())
 
-    batch, most = 1, replica.requests_that_fit(workload)
+    batch, most = 1, _LARGEST_BATCH * replica.memory.ranks
     while batch <= most and speed_up(batch) > 1:
         batch = max(batch + 1, round(batch * _BATCH_GROWTH))
     return Speculating(

@@ -122,13 +122,15 @@ class StepTimer:
 
     def source(self, batch: Batch) -> Provenance:
         """That of the card's timings, unless the model's own matmuls are largely borrowed."""
+        if self.model.gguf_type and not self.calibration.spec:
+            return "borrowed"
         matmuls = (cost for cost in self.breakdown(batch) if isinstance(cost.op, Gemm | Moe))
         much = sum(cost.seconds * ((cost.source == "borrowed") - _MUCH_BORROWED) for cost in matmuls) > 0
         return "borrowed" if much else self.calibration.source
 
     def description(self, batch: Batch) -> str:
         partly = self.source(batch) != self.calibration.source
-        return self.calibration.description + f", but with {self.model.weights} matmuls borrowed" * partly
+        return self.calibration.description + f", but with {self.model.precision} matmuls borrowed" * partly
 
     def caveats(self, batch: Batch) -> list[str]:
         """What a reader of the time should know: borrowed efficiency, and formats that the card only emulates."""
@@ -149,7 +151,9 @@ class StepTimer:
                 f"All-reduce is timed as on a {'well-wired' if gpu.peer_to_peer else 'slow'} PCIe {gpu.pcie_generation}"
                 f" host. Beyond two cards, hosts differ fivefold by their topology: probe yours.{bridge}"
             )
-        if self.model.weights != "fp32" and not gpu.is_native(self.model.weights):
+        if self.model.gguf_type:
+            caveats = ["No probe times GGUF kernels. Their speed is a formula, fitted to llama.cpp of February 2025."]
+        elif self.model.weights != "fp32" and not gpu.is_native(self.model.weights):
             caveats.append(f"{gpu.name} keeps {self.model.weights} weights small but computes on them at 16 bits.")
         if self.model.unchecked:
             caveats.append(f"The catalog's entry for {self.model.name} has not been checked against its config.")

@@ -1,0 +1,128 @@
+"""llama.cpp."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...catalog.files import GIB
+from ...catalog.models import Model
+from ...catalog.overheads import Overheads
+from ..calibration import Calibration
+from ..memory.claims import Claims
+from ..operations import Collective, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
+from ..step.forward import Work
+from .budget import Memory
+from .engine import Engine
+from .kernels import KernelFactors
+from .setup import Deployment
+from .shell import Flags, as_argument, command_line
+
+_MARGIN_BYTES = GIB  # which its --fit leaves too
+_MOST_IN_A_PASS = 512
+_CACHE_TYPES = {"int8": "q8_0", "bf16": "bf16", "fp32": "f32"}
+_SPEC_TYPES = {"ngram": "ngram-simple", "draft": "draft-simple", "eagle3": "draft-eagle3", "mtp": "draft-mtp"}
+_LARGE_READ = Gemm("bf16", 1, 16_384, 16_384)
+# Dense 16-bit FLOPs that one SM does in a clock, by major compute capability. Some cards run theirs at half rate.
+_FLOPS_A_CLOCK = {9: 4096, 10: 8192}
+_A100_FLOPS_A_CLOCK, _USUAL_FLOPS_A_CLOCK, _SLOWEST_CLOCK = 2048, 1024, 1.4e9
+
+
+class LlamaCpp(Engine):
+    across_nodes = "llama.cpp does that only through its rpc-server, which this plan does not cover"
+    port = 8080
+    converts_at_load = False
+    unset_kv_dtypes = ()
+
+    def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
+        """It has no fraction of its own, and takes only what its context needs of this."""
+        return fraction * card - claims.total - bool(claims.context) * _MARGIN_BYTES
+
+    def default_limits(self, deployment: Deployment) -> tuple[int, int]:
+        """Every slot has its cache set aside, so there are no more than the clients can use."""
+        tokens, slots = super().default_limits(deployment)
+        return tokens, min(deployment.clients or slots, slots)
+
+    def kernel_factors(self, deployment: Deployment, calibration: Calibration, overheads: Overheads) -> KernelFactors:
+        return _Kernels(deployment, calibration, overheads)
+
+    def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
+        cache = _CACHE_TYPES.get(memory.kv_dtype)
+        flags = {
+            "-m": _file_of(deployment.model),
+            "-ngl": "all",
+            "-sm": "layer" if deployment.parallelism.pp > 1 else "none",
+            "-c": memory.max_num_seqs * deployment.max_model_len,
+            "-np": memory.max_num_seqs,
+            "-b": memory.max_num_batched_tokens,
+            "-fa": "on",
+            "-ctk": cache,
+            "-ctv": cache,
+            **self._speculative_flags(deployment),
+        }
+        return command_line(["llama-server"], flags)
+
+    def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
+        if deployment.model.converted_from or not deployment.model.gguf_type:
+            yield f"Put a {deployment.model.precision} GGUF file of this model in place of the one after -m."
+        else:
+            yield "The benchmarks need the model's Hub id as --tokenizer."
+        yield f"-c is shared out among the slots: {memory.max_num_seqs:,} of {deployment.max_model_len:,} tokens."
+
+    def _speculative_flags(self, deployment: Deployment) -> Flags:
+        if not (speculation := deployment.speculation):
+            return {}
+        files = {"draft": speculation.drafter and _file_of(speculation.drafter), "eagle3": self.draft_name(deployment)}
+        length = "--spec-ngram-simple-size-m" if speculation.method == "ngram" else "--spec-draft-n-max"
+        return {
+            "--spec-type": _SPEC_TYPES[speculation.method],
+            "-md": files.get(speculation.method),
+            length: speculation.tokens,
+        }
+
+
+def _file_of(model: Model) -> str:
+    if model.gguf_type and not model.converted_from:
+        return as_argument(model.name)
+    return as_argument(f"{Path(model.name).name.removesuffix('.gguf')}-{model.precision.upper()}.gguf")
+
+
+class _Kernels(KernelFactors):
+    """No probe times them. A packed matmul reads its weights at the card's measured rate, and its SMs unpack them."""
+
+    def __init__(self, deployment: Deployment, calibration: Calibration, overheads: Overheads) -> None:
+        super().__init__(deployment, calibration, overheads)
+        model, gpu, self._calibration = deployment.model, deployment.gpu, calibration
+        formats = (each.format for layer, _ in model.kinds for each in (*layer.linears, *layer.expert_linears))
+        self._bytes = {each.dtype: each.bytes_of(256, 256) / 256**2 for each in (model.head.format, *formats)}
+        self._head_bytes = model.head.bytes / model.head.params
+        self._bandwidth = _LARGE_READ.traffic / calibration.seconds(_LARGE_READ)
+        capability = gpu.compute_capability or (0, 0)
+        each = _A100_FLOPS_A_CLOCK if capability == (8, 0) else _FLOPS_A_CLOCK.get(capability[0], _USUAL_FLOPS_A_CLOCK)
+        self._clocks = gpu.peaks["bf16"] / each  # a second, over all SMs
+        if self._clocks < _SLOWEST_CLOCK * (gpu.sm_count or 0):
+            self._clocks *= 2
+        self._is_gpu = bool(gpu.compute_capability)
+
+    def decoding(self, work: Work) -> float:
+        op, overheads, calibration = work.op, self._overheads, self._calibration
+        if isinstance(op, Collective) or calibration.spec:
+            return 1.0
+        if isinstance(op, DecodeAttention | MlaDecode | PrefillAttention):
+            return overheads.attention_prefill_factor
+        if not isinstance(op, Gemm | Moe):
+            return overheads.small_kernel_factor
+        if not (self._is_gpu and self._bytes.get(op.dtype, 2) < 2):
+            return 1.0
+        weights, tokens = (
+            (op.n * op.k, op.m) if isinstance(op, Gemm) else (op.experts_touched * op.params_per_expert, op.tokens)
+        )
+        reads = weights * -(-tokens // _MOST_IN_A_PASS)
+        size = self._head_bytes if work.name == "head" else self._bytes[op.dtype]
+        clocks = (reads * overheads.unpack_clocks + op.flops / 2 * overheads.multiply_clocks) / 1000
+        return (
+            reads * size / self._bandwidth + clocks / self._clocks + overheads.matmul_us / 1e6
+        ) / calibration.seconds(op)
+
+    prefilling = decoding
+
+
+ENGINE = LlamaCpp
