@@ -49,7 +49,7 @@ class LlamaCpp(Engine):
         flags = {
             "-m": _file_of(deployment.model),
             "-ngl": "all",
-            "-sm": "layer" if deployment.parallelism.pp > 1 else "none",
+            "-sm": "layer" if deployment.parallelism.pp > 1 else None,
             "-c": memory.max_num_seqs * deployment.max_model_len,
             "-np": memory.max_num_seqs,
             "-b": memory.max_num_batched_tokens,
@@ -65,6 +65,7 @@ class LlamaCpp(Engine):
             yield f"Put a {deployment.model.precision} GGUF file of this model in place of the one after -m."
         else:
             yield "The benchmarks need the model's Hub id as --tokenizer."
+        yield "It spreads over every GPU that it sees: choose them with CUDA_VISIBLE_DEVICES."
         yield f"-c is shared out among the slots: {memory.max_num_seqs:,} of {deployment.max_model_len:,} tokens."
 
     def _speculative_flags(self, deployment: Deployment) -> Flags:
