@@ -73,7 +73,8 @@ def test_a_mig_slice_is_named_as_one_and_has_no_claim_to_the_whole_card(driver, 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     sensors = open_sensors(torch.device("cuda", 0))
     device = describe(torch.device("cuda", 0), sensors)
-    assert (device.name, device.gpu_id) == (f"NVIDIA H100 80GB HBM3 MIG {named}", None)
+    assert device.name == f"NVIDIA H100 80GB HBM3 MIG {named}"
+    assert device.gpu_id == {"3g.40gb": "h100-sxm-mig-3g.40gb", "60sm.40gb": None}[named]
     assert (device.pin_bandwidth, device.power_limit_w, device.other_processes or 0) == (None, 700, 0)
     with sensors.watch(energy=True) as watch:
         pass

@@ -145,8 +145,8 @@ def test_more_replicas_smooth_bursty_arrivals():
     assert result.fleet.replicas < 20
 
 
-def test_a_replica_spans_nodes_only_at_the_widest_tp():
-    fleet = plan(Workload(rate=1), model="DeepSeek-V3", setup=Setup()).fleet
+def test_a_pipeline_spans_nodes_only_at_the_widest_tp():
+    fleet = plan(Workload(rate=1), model="DeepSeek-V3", setup=Setup(dp_attention=1)).fleet
     assert [(option.layout.tp, option.layout.pp) for option in (fleet, *fleet.runners_up)] == [(8, 2)]
 
 
