@@ -20,6 +20,7 @@ COMMANDS = (
     "show",
     "list",
     "model",
+    "fits",
     "step",
     "plan",
     "simulate",

@@ -10,6 +10,7 @@ import click
 import msgspec
 
 from ..catalog.files import GIB
+from ..roofline.frames import plain_value
 
 if TYPE_CHECKING:  # rich is loaded by the first line of text, so JSON does without it
     from rich.console import Console
@@ -84,7 +85,7 @@ def print_json(data: object) -> None:
 
 
 def to_json(data: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(data, enc_hook=_builtin)).decode() + "\n"
+    return msgspec.json.format(msgspec.json.encode(data, enc_hook=plain_value)).decode() + "\n"
 
 
 def gib(size: float) -> str:
@@ -103,8 +104,3 @@ def percent(share: float) -> str:
 def figure(value: float) -> str:
     """Three significant digits, or the whole number where that has more."""
     return f"{value:,.0f}" if abs(value) >= 99.95 or value == 0 else f"{value:#.3g}"
-
-
-def _builtin(value: object) -> object:
-    """Numpy's scalars and arrays as numbers and lists, and paths as text."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)

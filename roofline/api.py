@@ -1,37 +1,49 @@
 """roofcast from Python. docs/api.md has examples."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from ..catalog.errors import InfeasibleError, InputError, RoofcastError
 from ..catalog.models import load_model
 from ..catalog.models.sizes import size_model
 from .calibration import Calibration, calibrate
-from .calibration.resolve import own_profile, reference_profile
-from .cards.health import check
+from .calibration.resolve import newest_profile_name, own_profile, reference_profile
+from .cards import health
 from .cards.outliers import check_many
 from .cards.summary import matmul_efficiency, summarize_card
 from .engines.setup import Setup
-from .planning.across_cards import compare_cards
+from .frames import Rows
+from .options import check_names, options_of
+from .planning import replay
+from .planning.across_cards import SideBySide, compare_cards
 from .planning.answer import Plan
-from .planning.job import Job, Prices, Sizing
+from .planning.assumptions import assumptions
+from .planning.fitting import Fitting, what_fits
+from .planning.job import BatchJob, Job, Sizing, Split
 from .planning.one_step import time_step
 from .planning.planner import Cards, solve
-from .planning.replay import Scheduler, simulate
+from .planning.prices import Prices
+from .planning.replay import Replay, Scheduler
 from .profiles.building import build_profile
+from .profiles.profile import Profile
 from .profiles.store import load_profile, save_profile
 from .step.stepper import Batch, Chunk, Stepper
-from .validation.benchmark import benchmark_of
+from .validation.benchmark import Validation, benchmark_of
 from .validation.fit import fit_and_store
 from .validation.results import read_runs
 from .workload.export import trace_records
-from .workload.scenarios import read_scenarios
+from .workload.routes import Route
+from .workload.scenarios import read_routes, read_scenarios
 from .workload.scrapes import read_scrapes
 from .workload.targets import Targets
+from .workload.trace import Trace
 from .workload.trace_file import read_trace
 from .workload.workload import Workload
 
 __all__ = [
     "Batch",
+    "BatchJob",
     "Calibration",
     "Chunk",
     "InfeasibleError",
@@ -40,24 +52,30 @@ __all__ = [
     "Plan",
     "Prices",
     "RoofcastError",
+    "Route",
     "Scheduler",
     "Setup",
     "Sizing",
+    "Split",
     "Stepper",
     "Targets",
     "Workload",
+    "assumptions",
     "benchmark_of",
     "build_profile",
     "calibrate",
     "check",
     "check_many",
+    "compare",
     "compare_cards",
     "fit_and_store",
+    "fits",
     "load_model",
     "load_profile",
     "matmul_efficiency",
     "own_profile",
     "plan",
+    "read_routes",
     "read_runs",
     "read_scenarios",
     "read_scrapes",
@@ -70,6 +88,7 @@ __all__ = [
     "summarize_card",
     "time_step",
     "trace_records",
+    "validate",
 ]  # fmt: skip
 
 
@@ -84,6 +103,11 @@ def plan(
     prices: Prices | None = None,
     spec: bool = False,
     sweep: bool = False,
+    split: Split | None = None,
+    optimize: bool = False,
+    ranges: bool = False,
+    batch: BatchJob | None = None,
+    routes: Sequence[Route] = (),
 ) -> Plan:
     """Memory, latency, throughput, fleet, cost and launch command for `model` on the best of the cards in `gpu`.
 
@@ -93,4 +117,56 @@ def plan(
     """
     scenarios = [workload] if isinstance(workload, Workload) else workload or [Workload()]
     parts = setup or Setup(), targets or Targets(), sizing or Sizing(), prices or Prices()
-    return solve(Job(model, scenarios, *parts, spec=spec, sweep=sweep), gpu).plan
+    job = Job(model, scenarios, *parts, spec, sweep, split or Split(), optimize, ranges, batch or BatchJob(), routes)
+    return solve(job, gpu).plan
+
+
+def compare(
+    gpus: Sequence[str], model: str | None = None, *, baseline: str | None = None, **options: Any
+) -> SideBySide:
+    """Cards side by side and, with a model, ranked for it. `options` are those of `Job.of`."""
+    if isinstance(gpus, str):
+        gpus = [gpus]
+    if model:
+        return compare_cards(gpus, Job.of(model, **options), baseline=baseline)
+    if options.keys() - {"gpu_hour", "purchase_price", "lifetime_years", "electricity_price"}:
+        raise InputError("A workload or an engine's set-up needs a model: add --model.")
+    return compare_cards(gpus, prices=Prices(**options), baseline=baseline)
+
+
+def fits(
+    models: str | Sequence[str] = (),
+    gpu: str | Calibration | None = None,
+    *,
+    together: bool = False,
+    input_len: int | None = None,
+    output_len: int | None = None,
+    **setup: Any,
+) -> Rows[Fitting]:
+    """What the card gives each model, or each of the catalog's. `setup` holds fields of Setup."""
+    check_names(setup, options_of(Setup))
+    card = gpu if isinstance(gpu, Calibration) else calibrate(gpu or newest_profile_name())
+    request = Workload(input_len=input_len, output_len=output_len)
+    return what_fits([models] if isinstance(models, str) else models, card, setup, request, together)
+
+
+def check(
+    profile: Profile | str | Path, against: Profile | str | Path | None = None, tolerance: float | None = None
+) -> health.Health:
+    """Is the card as fast as what ships for its kind, or as `against`? `tolerance` replaces every allowance."""
+    own = profile if isinstance(profile, Profile) else own_profile(str(profile))
+    reference = reference_profile(str(against)) if isinstance(against, str | Path) else against
+    return health.check(own, reference, tolerance)
+
+
+def validate(results: str | Path | Sequence[str | Path], **server: Any) -> Rows[Validation]:
+    """Forecasts beside the runs in benchmark files. `server` holds `model`, `gpu` and fields of Setup."""
+    check_names(server, ["model", "gpu", *options_of(Setup)])
+    paths = [results] if isinstance(results, str | Path) else results
+    return Rows(benchmark_of(run, server).validate() for path in paths for run in read_runs(Path(path)))
+
+
+def simulate(trace: Trace | str | Path, scheduler: Scheduler | None = None, **options: Any) -> Replay:
+    """A request log through the scheduler alone. Give a Scheduler, or its fields."""
+    check_names(options, () if scheduler else Scheduler.__struct_fields__)
+    return replay.simulate(trace, scheduler or Scheduler(**options))

@@ -26,3 +26,9 @@ def plain_value(value: object) -> object:
 class Rows(list[Row]):
     def to_frame(self) -> "pd.DataFrame":
         return frame(self)
+
+
+class Record(msgspec.Struct, frozen=True):
+    def to_frame(self) -> "pd.DataFrame":
+        """One row. Its lists of records have a `to_frame` of their own."""
+        return frame([self])

@@ -7,25 +7,25 @@ The command line and tables of cases take their flags, help and parsing from the
 
 import math
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ..catalog.errors import InputError
+from ..catalog.errors import InputError, did_you_mean
 
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
 _MILLISECONDS = {"": 1, "us": 0.001, "ms": 1, "s": 1000, "sec": 1000, "m": 60_000, "min": 60_000}
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _BYTES = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "mib": 2**20, "mb": 1e6, "t": 2**40, "tib": 2**40, "tb": 1e12}
 _DAY_MILLISECONDS = 86_400_000
-_WEEK_SECONDS = 7 * 86_400
 
 
 class Option:
     metavar = ""
+    unit = ""
 
     def __init__(self, *flags: str, help: str, metavar: str | None = None) -> None:
         self.flags, self.help, self.metavar = flags, help, metavar or self.metavar
@@ -37,9 +37,15 @@ class Option:
     def check(self, name: str, value: Any) -> None:
         """Raises InputError for a value that `parse` would never give."""
 
+    def show(self, value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return ", ".join(map(self.show, value))
+        return f"{value:,.10g}{self.unit}" if isinstance(value, int | float) else str(value)
+
 
 class Flag(Option):
-    pass
+    def show(self, value: Any) -> str:
+        return "yes" if value else "no"
 
 
 class Text(Option):
@@ -133,7 +139,7 @@ class Count(Amount):
 
 
 class Milliseconds(Amount):
-    metavar = "TIME"
+    metavar, unit = "TIME", " ms"
 
     def __init__(self, *flags: str, help: str) -> None:
         super().__init__(*flags, help=help, least=0.001, most=_DAY_MILLISECONDS)
@@ -146,20 +152,21 @@ class Milliseconds(Amount):
 
 
 class Seconds(Amount):
-    metavar = "TIME"
+    metavar, unit = "TIME", " s"
 
-    def __init__(self, *flags: str, help: str, least: float = 0.001) -> None:
-        super().__init__(*flags, help=help, least=least, most=_WEEK_SECONDS)
+    def __init__(self, *flags: str, help: str, least: float = 0.001, days: int = 7) -> None:
+        super().__init__(*flags, help=help, least=least, most=days * _SECONDS["d"])
 
     def _read(self, text: str) -> float:
         return with_unit(text, _SECONDS if self.least else _SECONDS | {"ms": 0.001})  # which suits only a pause
 
     def _wanted(self) -> str:
-        return f"a time {'above 0 and ' * bool(self.least)}within a week, such as 90s, 10m or 2h"
+        days = self.most / _SECONDS["d"]
+        return f"a time {'above 0 and ' * bool(self.least)}within {days:g} days, such as 90s, 10m or 2h"
 
 
 class Gibibytes(Amount):
-    metavar = "SIZE"
+    metavar, unit = "SIZE", " GiB"
 
     def _read(self, text: str) -> float:
         return with_unit(text, _BYTES) / _BYTES[""]
@@ -182,6 +189,12 @@ def options_of(holder: Any) -> dict[str, Option]:
     """Those among the annotations of a struct or a function."""
     notes = ((name, getattr(hint, "__metadata__", ())) for name, hint in holder.__annotations__.items())
     return {name: note for name, metadata in notes for note in metadata if isinstance(note, Option)}
+
+
+def check_names(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise InputError(f"There is no option {name!r}.{did_you_mean(name, known)}")
 
 
 def number(text: str) -> float:

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 from ...catalog.errors import InfeasibleError, InputError
 from ...catalog.files import is_file
+from ...roofline import api
 from ...roofline.options import File, Flag, Text
-from ...roofline.planning.across_cards import compare_cards, count_and_name
-from ...roofline.planning.job import OPTIONS, Job, Prices
+from ...roofline.planning.across_cards import count_and_name
+from ...roofline.planning.job import OPTIONS
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, Json
 from ..report import records, reports, text
@@ -17,7 +18,7 @@ from ..report.output import ChartName, check_output, save, write_report
 from ..terminal import warn
 
 _TEXT_FILES = (".md", ".csv", ".json")
-_ONLY_FOR_PLAN = ("spec", "sweep", "replicas", "api_output", "api_input")
+_ONLY_FOR_PLAN = ("spec", "sweep", "replicas", "ranges")
 
 
 @command({name: option for name, option in OPTIONS.items() if name not in _ONLY_FOR_PLAN})
@@ -45,20 +46,16 @@ def compare(
     check_output(report, chart, also=_TEXT_FILES)
     if report and any(_is_profile(report, name) for name in gpus):
         raise InputError(f"{report} is one of the profiles being compared. Name another file.")
-    prices = Prices(gpu_hour=options.pop("gpu_hour", None))
-    if options and not model:
-        raise InputError("A workload or an engine's set-up needs a model: add --model.")
     charted = report is not None and report.suffix.casefold() not in _TEXT_FILES
-    job = Job.of(model, **options, sweep=charted) if model else None
-    result = compare_cards(gpus, job, prices=prices, baseline=baseline)
+    result = api.compare(gpus, model, baseline=baseline, **options, **({"sweep": True} if model and charted else {}))
     document = reports.comparison_report(result)
     formats: dict[str, Callable[[], str]] = {
         ".md": lambda: text.markdown(document),
         ".csv": lambda: records.as_csv(result.figures, result.outcomes),
-        ".json": lambda: records.as_json(document.answer, result.figures, result.outcomes, result.ranked),
+        ".json": lambda: records.as_json(document.answer, result),
     }
     if report and charted:
-        write_report(report, chart, document, reports.comparison_charts(result.cards, result.outcomes))
+        write_report(report, chart, document, reports.comparison_charts(result))
     elif report:
         save(report, formats[report.suffix.casefold()]())
     if printed:
@@ -66,7 +63,7 @@ def compare(
     else:
         text.print_report(document)
     warn(*document.warnings)
-    return InfeasibleError.exit_code if job and not result.ranked else 0
+    return InfeasibleError.exit_code if model and not result.ranked else 0
 
 
 def _is_profile(path: Path, gpu: str) -> bool:

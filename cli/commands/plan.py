@@ -36,11 +36,12 @@ def plan(
 ) -> Answer:
     """Memory, latency and throughput; with --rate or a target, the fleet and its cost; and the launch command."""
     check_output(report, chart)
-    solution = solve(Job.of(model, **options | ({"sweep": True} if report else {})), gpu)
+    job = Job.of(model, **options | ({"sweep": True} if report else {}))
+    solution = solve(job, gpu)
     if report:
         from ..report.reports import plan_report
 
-        write_report(report, chart, *plan_report(solution))
+        write_report(report, chart, *plan_report(job, solution))
     result = solution.plan
     headline = {
         "GPUs": f"{result.fleet.gpus:,}",
@@ -48,6 +49,8 @@ def plan(
         "TTFT ms": figure(result.ttft_ms.mean),
         "TPOT ms": figure(result.tpot_ms.mean),
         "Tokens/s": figure(result.output_tok_s.mean),
+        **({"Hours": figure(result.batch.hours)} if result.batch else {}),
+        **({"Cost an hour": figure(result.cost.per_hour)} if result.cost else {}),
         "Source": result.calibration.source,
     }
     exit_code = InfeasibleError.exit_code if result.problems else 0

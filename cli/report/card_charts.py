@@ -39,7 +39,7 @@ def rooflines(cards: Sequence[Card], dtypes: Sequence[str] = ("bf16", "fp8")) ->
     plots: list[Plot] = []
     for dtype in dtypes:
         if lines := [line for place, card in enumerate(cards) for line in roofs(card, place, dtype)]:
-            plots.append(roofline_plot(f"Roofs for {dtype}", lines + datasheet_key(lines)))
+            plots.append(roofline_plot(f"Roofs for {dtype}", lines))
     return plots
 
 
@@ -51,11 +51,7 @@ def roofs(card: Card, colour: int, dtype: str) -> Iterator[Line]:
         points = _roof(memory.measured, compute.measured)
         yield Line(f"{card.name} ({source})", points, colour, stroke_of(source), marker=colour)
         if memory.datasheet and compute.datasheet:
-            yield Line("", _roof(memory.datasheet, compute.datasheet), colour, "dashed")
-
-
-def datasheet_key(lines: Sequence[Line]) -> list[Line]:
-    return [Line("datasheet", [], stroke="dashed")] if any(line.stroke == "dashed" for line in lines) else []
+            yield Line(f"{card.name}, datasheet", _roof(memory.datasheet, compute.datasheet), colour, "dashed")
 
 
 def _roof(bandwidth: float, peak: float) -> list[Point]:
@@ -126,6 +122,9 @@ def _sweep(
             lines.append(
                 Line(label, sorted(rates.items()), place, stroke_of(found.source), place, found.source == "borrowed")
             )
+            if peak := _datasheet_rate(card, wanted[-1], flops):
+                ends = [(x, peak) for x in (min(rates), max(rates))]
+                lines.append(Line(f"{card.name}, datasheet", ends, place, "dashed"))
     if lines:
         yield LinePlot(
             title if as_titled else title.partition(",")[0],
@@ -134,6 +133,11 @@ def _sweep(
             lines,
             binary_x=True,
         )
+
+
+def _datasheet_rate(card: Card, op: Operation, flops: bool) -> float | None:
+    rated = card.figures.get(f"matmul.{op.dtype}" if flops else "bandwidth")
+    return rated.datasheet / (1e12 if flops else 1e9) if rated and rated.datasheet else None
 
 
 def _burst(cards: Sequence[Card]) -> Chart:

@@ -6,6 +6,7 @@ from typing import Literal
 from ...roofline.cards.compare import Comparison, Entry, FigureRow, Value, least_sure
 from ..terminal import figure, gib, percent
 from .document import Cell, Section, Table, Tile, labelled
+from .words import listed
 
 Measure = Literal["measured", "per_watt", "per_dollar"]
 
@@ -145,10 +146,6 @@ def _best_value(rows: Sequence[FigureRow], measure: Measure) -> Iterator[str]:
     )
     if bests:
         yield f"Best {measure.replace('_', ' ')}: {'; '.join(each)}."
-
-
-def listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def _columns(comparison: Comparison) -> list[str]:

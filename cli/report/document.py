@@ -13,7 +13,7 @@ MEANINGS = {
 INFERRED = "~ marks a borrowed figure, or a sustained rate inferred from bursts."
 
 Point = tuple[float, float]
-Tone = Literal["", "best", "fails"]
+Tone = Literal["", "best", "tied", "fails"]
 Stroke = Literal["solid", "dashed", "dotted", "none"]
 
 
@@ -54,6 +54,7 @@ class Line:
     marker: int | None = None
     hollow: bool = False
     last_label: str = ""  # written beside the last point
+    stepped: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Chart:
     title: str
     caption: str
     plots: Sequence[Plot]
+    tables: Sequence[Table] = ()
 
     @property
     def borrows(self) -> bool:
@@ -117,7 +119,11 @@ class Report:
     cautions: Sequence[str] = ()  # to be read with the answer
     warnings: Sequence[str] = ()
     appendix: Sequence[Section] = ()  # too much for the terminal
-    before_charts: int = 1  # how many of the sections a page puts there
+    notice: str = ""  # of what kind the figures are
+    assumed: Section | None = None
+    # A page shows so many of the sections and this chart, and folds the rest away.
+    open_sections: int = 1
+    open_chart: str = "roofline"
 
 
 def text_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> Table:

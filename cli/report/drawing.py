@@ -131,6 +131,7 @@ def _draw_line(axes: Axes, line: Line) -> Artist:
         [y for _, y in line.points],
         color=colour,
         linestyle=line.stroke,
+        drawstyle="steps-post" if line.stepped else "default",
         linewidth=1.0 if line.stroke == "dashed" else 1.9,
         marker="" if line.marker is None else _MARKERS[line.marker % len(_MARKERS)],
         markersize=6.5 if line.stroke == "none" else 4.5,

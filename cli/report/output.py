@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 PAGES = (".html", ".htm")
 PICTURES = (".png", ".svg")
-CHARTS = ("roofline", "bandwidth", "matmul", "attention", "burst", "latency", "step", "memory")
+CHARTS = ("roofline", "bandwidth", "matmul", "attention", "burst", "latency", "step", "memory", "load", "frontier")
+
+_NO_MODEL = "no model that is served"
+_LACKS = {"load": "no cards compared for a rate", "frontier": "no --optimize"}
 
 ReportFile = Annotated[Path | None, File("--output", "-o", help="Also write a page (.html) or a chart (.png, .svg).")]
 ChartName = Annotated[
@@ -52,7 +55,7 @@ def write_report(path: Path, chart: str | None, report: "Report", charts: "Seque
     elif (name := chart or CHARTS[0]) in drawable:
         save(path, draw(drawable[name].plots, suffix[1:], drawable[name].title))
     else:
-        lack = "no timings for it" if any(each.name == name for each in charts) else "no model that is served"
+        lack = "no timings for it" if any(each.name == name for each in charts) else _LACKS.get(name, _NO_MODEL)
         raise InputError(f"There is no {name} chart: this report has {lack}. It has {', '.join(drawable) or 'none'}.")
 
 

@@ -7,15 +7,18 @@ from typing import Literal
 from ...catalog.dtypes import MATH_UNIT, Dtype
 from ...catalog.files import GIB
 from ...roofline.cards.card import Card
-from ...roofline.operations import AllReduce, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
-from ...roofline.planning.answer import Plan
+from ...roofline.operations import Collective, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
+from ...roofline.planning.across_cards import SideBySide
+from ...roofline.planning.answer import Forecast, Plan, RatePoint, SweepPoint
+from ...roofline.planning.job import Job
+from ...roofline.planning.margins import measure_of
 from ...roofline.step.stepper import OperationTime
 from ..terminal import duration, figure
-from .card_charts import datasheet_key, roofline_plot, roofs, stroke_of
-from .document import Bar, BarPlot, Chart, Line, LinePlot, Plot
-from .plan_view import counted, describe_layout
+from .card_charts import roofline_plot, roofs, stroke_of
+from .document import Bar, BarPlot, Chart, Line, LinePlot, Plot, Point
+from .words import counted, describe_layout
 
-_KINDS = ("linear layers", "attention", "experts", "small kernels", "all-reduce")
+_KINDS = ("linear layers", "attention", "experts", "small kernels", "between GPUs")
 _NARROW: tuple[Dtype, ...] = ("fp8", "int8", "nvfp4")
 _MEMORY = {"weights": "weight", "activations": "activation", "runtime": "runtime", "KV pool": "kv_pool"}
 
@@ -32,11 +35,31 @@ class Shown:
     @property
     def replica(self) -> str:
         layout = self.plan.layout
-        return self.card.name + f", {describe_layout(layout)}" * (layout.tp * layout.pp > 1)
+        return self.card.name + f", {describe_layout(layout)}" * (layout.gpus > 1)
 
 
 def plan_charts(plans: Sequence[Shown]) -> list[Chart]:
-    return [_latency(plans), _steps(plans), _memory(plans)]
+    frontier = [_frontier(plans)] if plans[0].plan.optimized else []
+    return [_latency(plans), *frontier, _steps(plans), _memory(plans)]
+
+
+def load_chart(result: SideBySide, job: Job) -> Chart:
+    curves, colours = result.curves, {card.name: place for place, card in enumerate(result.cards)}
+    lines = [Line(name, curve, colours[name], stepped=True) for name, curve in curves.items()]
+    least = {points[0][0]: min(amount for _, amount in points) for points in zip(*curves.values(), strict=True)}
+    for name, colour in colours.items():
+        if leads := [(span.start, least[span.start]) for span in result.winners if name == span.winners[0]]:
+            lines.append(Line(f"{name} takes the lead", leads, colour, "none", colour))
+    usual, amounts = job.scenarios[0].usual_rate or 0, [amount for curve in curves.values() for _, amount in curve]
+    lines.append(Line("your load", [(usual, min(amounts)), (usual, max(amounts))], stroke="dashed"))
+    title = "GPUs" if measure_of(job) == "GPUs" else "Cost of an hour"
+    caption = (
+        "A fleet grows a replica at a time, so a narrow lead changes hands at each step. Replicas are taken to carry"
+        " what they do at your load, and the peak keeps its proportion."
+    )
+    return Chart(
+        "load", "The winner at other loads", caption, [LinePlot(title, "Usual requests/s", title, lines, True)]
+    )
 
 
 def roof_dtypes(shown: Shown) -> list[str]:
@@ -50,12 +73,14 @@ def operations_on_roofline(shown: Shown) -> Plot:
     lines = []
     for dtype in roof_dtypes(shown):
         for roof in roofs(shown.card, shown.colour, dtype):
-            name = "" if roof.stroke == "dashed" else dtype
-            label = "borrowed" if roof.stroke == "dotted" else "measured"
-            lines.append(replace(roof, label=label if name == "bf16" else "", marker=None, last_label=name))
+            if roof.stroke == "dashed":
+                lines.append(replace(roof, label=f"{dtype} datasheet, {figure(roof.points[-1][1])}"))
+            else:
+                label = "borrowed" if roof.stroke == "dotted" else "measured"
+                lines.append(replace(roof, label=label * (dtype == "bf16"), marker=None, last_label=dtype))
     return roofline_plot(
         f"{shown.plan.model.rpartition('/')[2]} on {shown.replica}",
-        [*lines, *datasheet_key(lines), *_operations(shown)],
+        [*lines, *_operations(shown)],
     )
 
 
@@ -78,8 +103,8 @@ def _kind(cost: OperationTime) -> str:
             return "attention"
         case Moe():
             return "experts"
-        case AllReduce():
-            return "all-reduce"
+        case Collective():
+            return "between GPUs"
     return "attention" if cost.name.startswith("recurrent") else "small kernels"
 
 
@@ -103,33 +128,64 @@ def _memory(plans: Sequence[Shown]) -> Chart:
     for shown in plans:
         memory = shown.plan.memory
         parts = {part: getattr(memory, f"{name}_bytes") / GIB for part, name in _MEMORY.items()}
+        parts["recurrent state"] = memory.state_pool_bytes / GIB
         text = f"{figure(parts['KV pool'])} GiB of KV pool"
         bars.append(Bar(shown.replica, {**parts, "left free": memory.unused_bytes / GIB}, text))
     caption = "The KV pool is what the weights leave, and decides how many requests run at once."
-    return Chart("memory", "Memory", caption, [BarPlot("On each GPU", "GiB", list(_MEMORY), bars, "left free")])
+    return Chart(
+        "memory", "Memory", caption, [BarPlot("On each GPU", "GiB", [*_MEMORY, "recurrent state"], bars, "left free")]
+    )
+
+
+def _frontier(plans: Sequence[Shown]) -> Chart:
+    lines = []
+    for shown in plans:
+        frontier, source = shown.plan.optimized.frontier if shown.plan.optimized else [], shown.plan.calibration.source
+        points = [(at.tok_s_per_user, at.tok_s_per_gpu) for at in frontier]
+        lines.append(Line(f"{shown.card.name} ({source})", points, shown.colour, stroke_of(source), shown.colour))
+    plot = LinePlot("The best of all layouts and caches", "Tokens/s for a user", "Tokens/s for each GPU", lines, True)
+    return Chart(
+        "frontier", "The frontier", "Each point is a replica with so many users that it gives that speed.", [plot]
+    )
 
 
 def _latency(plans: Sequence[Shown]) -> Chart:
-    caption = "One replica, as its users double from point to point. Lower and further right is better."
+    is_open = any(shown.plan.rate_sweep for shown in plans)
+    swept = (
+        "The planned fleet, as the rate rises" if is_open else "One replica, as its users double from point to point"
+    )
     has_second_token = all(at.tpot_ms.p50 for shown in plans for at in shown.plan.sweep)
     plots = [_latency_plot(plans, "tpot_ms", "Time per output token")] if has_second_token else []
     plots.append(_latency_plot(plans, "ttft_ms", "Time to first token"))
-    return Chart("latency", "Latency against throughput", caption, plots)
+    return Chart("latency", "Latency against throughput", f"{swept}. Lower and further right is better.", plots)
 
 
 def _latency_plot(plans: Sequence[Shown], metric: Literal["ttft_ms", "tpot_ms"], title: str) -> Plot:
     targets = plans[0].plan.targets
     limit = targets.limits.get(metric)
     statistic = targets.statistic if limit else "mean"
-    lines = []
+
+    def point(at: Forecast | SweepPoint | RatePoint, gpus: float) -> Point:
+        return at.output_tok_s.mean / gpus, getattr(getattr(at, metric), statistic)
+
+    lines, planned = [], []
     for place, shown in enumerate(plans):
-        plan, gpus = shown.plan, shown.plan.layout.tp * shown.plan.layout.pp
-        points = [(at.output_tok_s.mean / gpus, getattr(getattr(at, metric), statistic)) for at in plan.sweep]
-        source, users = plan.calibration.source, counted(plan.sweep[-1].concurrency, "user")
+        plan, source = shown.plan, shown.plan.calibration.source
+        spares = plan.fleet.spare * (plan.layout.gpus + (plan.prefill.layout.gpus if plan.prefill else 0))
+        serving = plan.fleet.gpus - spares
+        if plan.rate_sweep:
+            points = [point(at, serving) for at in plan.rate_sweep]
+            reach = f"{figure(plan.rate_sweep[-1].rate)} requests/s"
+        else:
+            points = [point(at, serving if plan.prefill else plan.layout.gpus) for at in plan.sweep]
+            reach = counted(plan.sweep[-1].concurrency, "user")
         is_repeat = any(earlier.card is shown.card for earlier in plans[:place])
-        label = f"{shown.replica} ({source}), up to {users}"
+        label = f"{shown.replica} ({source}), up to {reach}"
         lines.append(Line(label, points, shown.colour, stroke_of(source), shown.colour, is_repeat))
+        planned += [] if plan.overloaded else [point(plan, serving)]
+    across = [x for line in lines for x, _ in line.points]
+    if planned:
+        lines.append(Line("as planned", planned, stroke="none", marker=0, hollow=True))
     if limit:
-        across = [x for line in lines for x, _ in line.points]
         lines.append(Line("target", [(min(across), limit), (max(across), limit)], stroke="dashed"))
     return LinePlot(title, "Output tokens/s for each GPU", f"{statistic}, ms", lines, log_y=True)

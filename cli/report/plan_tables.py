@@ -1,29 +1,24 @@
-"""Plans side by side, as a table, tiles and sentences."""
+"""Plans side by side, as tables and tiles."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from ...roofline.planning.across_cards import Outcome, bill
+from ...roofline.planning.across_cards import Outcome, SideBySide
 from ...roofline.planning.answer import Plan
+from ...roofline.planning.cost import Cost, Way
 from ...roofline.planning.job import Job
-from ...roofline.workload.metrics import METRIC_NAMES, Metric, Statistic
+from ...roofline.planning.margins import Measure, gpus_of, measure_of, score
+from ...roofline.workload.metrics import Metric, Statistic
 from ..terminal import figure, gib, percent
-from .document import Cell, Section, Table, Tile, labelled
-from .plan_view import counted, describe_layout, describe_load, describe_range
+from .cost_view import DOING
+from .document import Cell, Section, Table, Tile, Tone, labelled, text_table
+from .technique_view import chosen_settings
+from .verdict import amount
+from .words import counted, describe_bounds, describe_layout, describe_range, listed, money, whole
 
 Fact = Callable[[Plan], Cell | str | None]
+Facts = dict[tuple[str, str], Fact]  # by label and unit
 
-_TOO_CLOSE = " The gap is within the forecast's error."
-
-
-def money(amount: float) -> str:
-    return f"{amount:,.2f}" if amount >= 1 else figure(amount)
-
-
-def describe_job(plan: Plan) -> str:
-    limits = [f"{METRIC_NAMES[metric]} {limit:,.10g} ms" for metric, limit in plan.targets.limits.items()]
-    targets = f"; targets at {plan.targets.statistic}: {', '.join(limits)}" if limits else ""
-    scenarios = f" ({plan.load.name}, the hardest of {len(plan.scenarios)} scenarios)" if plan.scenarios[1:] else ""
-    return f"{plan.model} with {plan.engine} {plan.engine_version}: {describe_load(plan.load)}{scenarios}{targets}."
+_MOST_SPANS = 9
 
 
 def _forecast(value: float, plan: Plan, detail: str = "") -> Cell:
@@ -31,66 +26,187 @@ def _forecast(value: float, plan: Plan, detail: str = "") -> Cell:
 
 
 def _latency(metric: Metric, statistic: Statistic) -> Fact:
-    def fact(plan: Plan) -> Cell:
-        if plan.overloaded:
-            return Cell("overloaded", tone="fails")
+    def fact(plan: Plan) -> Cell | None:
+        if plan.overloaded or plan.batch:
+            return None if plan.batch else Cell("overloaded", tone="fails")
         latency = getattr(plan, metric)
         return _forecast(getattr(latency, statistic), plan, describe_range(latency) * (statistic == "mean"))
 
     return fact
 
 
-_FACTS: dict[tuple[str, str], Fact] = {
-    ("GPUs in all", ""): lambda plan: f"{plan.fleet.gpus:,}",
+def _prefill(plan: Plan) -> str | None:
+    return f"{pool.replicas:,} of {describe_layout(pool.layout)}" if (pool := plan.prefill) else None
+
+
+def _ordinary(plan: Plan) -> str | None:
+    if not plan.versus:
+        return None
+    return f"{plan.versus.ordinary.gpus:,}" if plan.versus.ordinary else "none"
+
+
+def _settings(plan: Plan) -> str | None:
+    if not plan.optimized:
+        return None
+    return chosen_settings(plan.optimized) if plan.optimized.settings else "defaults"
+
+
+def _fades(plan: Plan) -> str | None:
+    if not plan.speculation:
+        return None
+    return f"{at:,}" if (at := plan.speculation.stops_paying_at) else "never"
+
+
+def _hours(plan: Plan) -> Cell | None:
+    run = plan.batch
+    return _forecast(run.hours, plan, f"{figure(run.hours_low)} – {figure(run.hours_high)}") if run else None
+
+
+_SERVING: Facts = {
+    ("GPUs in all, and their range", ""): lambda plan: Cell(
+        whole(plan.fleet.gpus), describe_bounds(gpus_of(plan), whole)
+    ),
     ("Replicas", ""): lambda plan: f"{plan.fleet.replicas:,} of {describe_layout(plan.layout)}",
+    ("Prefill workers", ""): _prefill,
+    ("GPUs of an ordinary fleet", ""): _ordinary,
     ("Weights and KV", ""): lambda plan: f"{plan.layout.weights}, {plan.memory.kv_dtype}",
+    ("Settings chosen", ""): _settings,
     ("KV pool on each GPU", ""): lambda plan: gib(plan.memory.kv_pool_bytes),
     ("Requests that fit a replica", ""): lambda plan: f"{plan.requests_that_fit:,}",
+    ("The job and its range", "hours"): _hours,
     ("Mean TTFT and its range", "ms"): _latency("ttft_ms", "mean"),
     ("p95 TTFT", "ms"): _latency("ttft_ms", "p95"),
     ("Mean TPOT and its range", "ms"): _latency("tpot_ms", "mean"),
     ("p95 TPOT", "ms"): _latency("tpot_ms", "p95"),
+    ("Speed-up from speculation", ""): lambda plan: f"{plan.speculation.speed_up:.2f}×" if plan.speculation else None,
+    ("It stops paying at", "requests"): _fades,
     ("Output", "tokens/s"): lambda plan: _forecast(plan.output_tok_s.mean, plan),
+    ("Prompt tokens found in a cache", ""): lambda plan: (
+        percent(plan.cache_hit_share) if plan.cache_hit_share else None
+    ),
     ("Capacity used", ""): lambda plan: percent(used) if (used := plan.fleet.utilisation) else None,
     ("Limited by", ""): lambda plan: plan.limit,
-    ("Cost of an hour", ""): lambda plan: money(plan.cost.per_hour) if plan.cost else None,
-    ("Cost of 1M output tokens", ""): lambda plan: money(plan.cost.per_million_output_tokens) if plan.cost else None,
+    ("GPUs with routes", ""): lambda plan: f"{plan.mixed.gpus:,}" if plan.mixed else None,
 }
 
 
-def serving_section(outcomes: Sequence[Outcome]) -> Section:
-    rows = [
+def _money(read: Callable[[Cost], float | None], show: Callable[[float], str] = money) -> Fact:
+    return lambda plan: show(value) if plan.cost and (value := read(plan.cost)) else None
+
+
+def _ranged(measure: Measure) -> Fact:
+    def fact(plan: Plan) -> Cell | None:
+        if not plan.cost or (measure == "cost of the job") != bool(plan.batch):
+            return None
+        bounded = score(plan, measure)
+        return Cell(money(bounded.value), describe_bounds(bounded, money))
+
+    return fact
+
+
+def _monthly(way: Way) -> Fact:
+    return _money(lambda cost: next((each.per_month for each in cost.ways if each.way == way), None))
+
+
+def _payback(way: Way) -> Fact:
+    def fact(plan: Plan) -> str | None:
+        if not plan.cost or way not in plan.cost.payback_months:
+            return None
+        return figure(months) if (months := plan.cost.payback_months[way]) else "never"
+
+    return fact
+
+
+def _break_even(plan: Plan) -> str | None:
+    if not plan.cost or plan.cost.breaks_even is None:
+        return None
+    return figure(plan.cost.break_even_rate) if plan.cost.break_even_rate else "never"
+
+
+def _gpu_hour(plan: Plan) -> Cell | None:
+    return Cell(money(cost.per_hour / plan.fleet.gpus), DOING[cost.hosting]) if (cost := plan.cost) else None
+
+
+def _power(plan: Plan) -> Cell | None:
+    return Cell(whole(cost.watts), cost.power_source or "") if (cost := plan.cost) and cost.watts else None
+
+
+_COSTS: Facts = {
+    ("Cost of the job, and its range", ""): _ranged("cost of the job"),
+    ("Cost of an hour, and its range", ""): _ranged("cost of an hour"),
+    ("Cost of a GPU-hour", ""): _gpu_hour,
+    ("Usual output", "tokens/s"): _money(lambda cost: cost.usual_output_tok_s, figure),
+    ("Cost of 1M output tokens", ""): _money(lambda cost: cost.per_million_output_tokens),
+    ("A month, renting", ""): _monthly("rent"),
+    ("A month, owning", ""): _monthly("own"),
+    ("A month of the API", ""): _monthly("api"),
+    ("Purchase", ""): _money(lambda cost: cost.purchase),
+    ("Power of a GPU", "W"): _power,
+    ("Payback against renting", "months"): _payback("rent"),
+    ("Payback against the API", "months"): _payback("api"),
+    ("Breaks even with the API", "requests/s"): _break_even,
+    ("An hour with routes", ""): lambda plan: (
+        money(bill) if (bill := plan.mixed and plan.mixed.cost_per_hour) else None
+    ),
+}
+
+
+def serving_section(result: SideBySide) -> Section:
+    outcomes = result.outcomes
+
+    def rows(facts: Facts) -> Iterator[list[Cell]]:
+        for (label, unit), fact in facts.items():
+            cells = [fact(outcome.plan) if outcome.plan else None for outcome in outcomes]
+            if any(cells):
+                yield labelled(label, [cell or "–" for cell in cells], unit)
+
+    fit = [
         labelled("Serves the load", [Cell("no", tone="fails") if each.problems else "yes" for each in outcomes]),
         labelled("The model fits on", [counted(each.fits_on, "GPU") if each.fits_on else "–" for each in outcomes]),
     ]
-    for (label, unit), fact in _FACTS.items():
-        cells = [fact(outcome.plan) if outcome.plan else None for outcome in outcomes]
-        if any(cells):
-            rows.append(labelled(label, [cell or "–" for cell in cells], unit))
+    columns = ["", *(outcome.name for outcome in outcomes)]
     note = "TTFT is the time to the first token, and TPOT that for each one after. Ranges come from measured error."
-    table = Table("Latency, GPUs and cost", ["", *(outcome.name for outcome in outcomes)], rows, note)
+    tables = [
+        Table("Latency and GPUs", columns, [*fit, *rows(_SERVING)], note),
+        Table("Cost, in the currency of your prices", columns, list(rows(_COSTS)), "A month is 730 hours."),
+    ]
     problems = [f"{outcome.name}: {problem.rstrip('.')}." for outcome in outcomes for problem in outcome.problems]
-    return Section("Serving the model", [table], problems)
+    return Section("Serving the model", [table for table in tables if table.rows], problems)
 
 
-def serving_tiles(outcomes: Sequence[Outcome], ranked: Sequence[Outcome], job: Job) -> Iterator[Tile]:
-    for outcome in (*ranked, *(outcome for outcome in outcomes if outcome.problems)):
-        source, plan = outcome.source, outcome.plan
-        if plan is None or outcome.problems:
-            yield Tile(outcome.name, _failure(outcome), [], source, "fails")
+def winners_table(result: SideBySide, job: Job) -> Table:
+    """Around the planned load."""
+    spans, usual = result.winners, job.scenarios[0].usual_rate or 0
+    here = max(place for place, span in enumerate(spans) if not place or span.start <= usual)
+    first = max(0, min(here - _MOST_SPANS // 2, len(spans) - _MOST_SPANS))
+    rows = [
+        [f"{figure(span.start)} – {figure(span.end)}", listed(span.winners), "your load" * (span is spans[here])]
+        for span in spans[first : first + _MOST_SPANS]
+    ]
+    return text_table("", ["Usual requests/s", "Fewest GPUs" if measure_of(job) == "GPUs" else "Cheapest", ""], rows, 3)
+
+
+def serving_tiles(result: SideBySide, job: Job) -> Iterator[Tile]:
+    for outcome in (*result.ranked, *(outcome for outcome in result.outcomes if outcome.problems)):
+        if not (plan := outcome.plan) or outcome.problems:
+            reason = outcome.problems[0][0].upper() + outcome.problems[0][1:].rstrip(".")
+            yield Tile(outcome.name, _failure(outcome), [f"{reason}."], outcome.source if plan else "", "fails")
             continue
-        speed = f"{figure(plan.output_tok_s.mean)} tokens/s"
-        latency = [
+        speed, (value, bounds) = f"{figure(plan.output_tok_s.mean)} tokens/s", amount(result, outcome, job)
+        details = [
             f"{figure(plan.ttft_ms.mean)} ms to the first token",
             f"{figure(plan.tpot_ms.mean)} ms for each after",
         ]
-        if plan.cost is None:
-            value, *details = counted(plan.fleet.gpus, "GPU") if job.has_goal else speed, *latency
-        elif job.has_goal:
-            value, *details = f"{money(plan.cost.per_hour)} an hour", *latency
-        else:
-            value, *details = f"{money(plan.cost.per_million_output_tokens)} per 1M tokens", speed, *latency
-        yield Tile(outcome.name, value, details, source, "best" if outcome is ranked[0] else "")
+        if plan.batch:
+            details = [f"done in {figure(plan.batch.hours)} hours"]
+        if not (plan.cost or job.has_goal):
+            value, bounds = speed, describe_range(plan.output_tok_s)
+        elif not job.has_goal:
+            details.insert(0, speed)
+        if each := _gpu_hour(plan):
+            details.insert(0, f"{each.detail} at {each.text} a GPU-hour")
+        tone: Tone = ("tied" if result.tied[1:] else "best") if outcome in result.tied else ""
+        yield Tile(outcome.name, value, [*[f"range {bounds}"] * bool(bounds), *details], outcome.source, tone)
 
 
 def _failure(outcome: Outcome) -> str:
@@ -99,46 +215,3 @@ def _failure(outcome: Outcome) -> str:
     if not outcome.fits:
         return "Does not fit"
     return "Overloaded" if outcome.plan and outcome.plan.overloaded else "Falls short"
-
-
-def serving_verdict(outcomes: Sequence[Outcome], ranked: Sequence[Outcome], job: Job) -> tuple[str, list[str]]:
-    plans = [(outcome.name, outcome.plan) for outcome in ranked if outcome.plan]
-    first = next((outcome.plan for outcome in (*ranked, *outcomes) if outcome.plan), None)
-    context = [describe_job(first), *first.notes] if first else []
-    if not plans:
-        return f"None of these can serve {job.model} as asked", context
-    (name, best), *rivals = plans
-    reasons = [_against(best, *rival, job) for rival in rivals[:1]]
-    quickest, fastest = min(plans, key=lambda named: named[1].latency_ms.mean)
-    if fastest is not best:
-        times = (f"{figure(plan.latency_ms.mean / 1e3)} s" for plan in (fastest, best))
-        reasons.append(f"{quickest} finishes a reply soonest: in {' against '.join(times)}.")
-    if borrowed := [name for name, plan in plans if plan.calibration.source == "borrowed"]:
-        reasons.append(
-            f"The figures for {', '.join(borrowed)} are borrowed from another card: probe one before buying."
-        )
-    return f"{name} {_merit(best, [plan for _, plan in rivals], job, len(outcomes))}", context + reasons
-
-
-def _merit(best: Plan, rivals: Sequence[Plan], job: Job, entered: int) -> str:
-    if not rivals:
-        return f"{'can serve' if entered == 1 else 'is the only choice that serves'} {best.model}"
-    if best.cost and job.sizing.objective != "gpus":
-        return f"serves {best.model} at the lowest cost"
-    if all(best.fleet.gpus < rival.fleet.gpus for rival in rivals):
-        return f"serves {best.model} with the fewest GPUs"
-    return f"serves {best.model} {'cheapest' if best.cost else 'fastest'} of those that need the fewest GPUs"
-
-
-def _against(best: Plan, name: str, rival: Plan, job: Job) -> str:
-    if best.cost is None or rival.cost is None:
-        is_close = rival.fleet.gpus == best.fleet.gpus and rival.latency_ms.mean < best.latency_ms.high
-        return f"The runner-up is {name}.{_TOO_CLOSE * is_close} Give --price to rank them by cost."
-    unit = "an hour" if job.has_goal else "for a million output tokens"
-    ours, theirs = bill(job, best.cost), bill(job, rival.cost)
-    if money(ours) == money(theirs):
-        return f"It costs {money(ours)} {unit} at your prices, as does the runner-up, {name}."
-    # The cost of a token is only as sure as the throughput.
-    is_close = not job.has_goal and ours < theirs < ours * best.output_tok_s.mean / best.output_tok_s.low
-    doubt = _TOO_CLOSE * is_close
-    return f"It costs {money(ours)} {unit} at your prices, against {money(theirs)} for the runner-up, {name}.{doubt}"

@@ -1,81 +1,90 @@
 """A plan in words and tables, for the terminal and the page: the answer first, then what it rests on."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 
-from ...roofline.planning.answer import Fleet, FleetOption, Layout, Load, Plan
-from ...roofline.planning.cost import Cost
-from ...roofline.workload.metrics import METRIC_NAMES, Latency, Throughput
+from ...roofline.planning.answer import BatchRun, Fleet, FleetOption, Load, Plan, RatePoint, SweepPoint
+from ...roofline.planning.margins import gpus_of
+from ...roofline.workload.metrics import METRIC_NAMES, Latency
 from ..terminal import figure, gib, percent, say
-from .document import Section, text_table
+from .cost_view import cost_section, mixed_section
+from .document import Section, Table, text_table
+from .technique_view import frontier_section, techniques
 from .text import print_section
+from .words import (
+    counted,
+    describe_engine,
+    describe_layout,
+    describe_load,
+    describe_range,
+    describe_targets,
+    describe_work,
+)
 
 
 def show_plan(plan: Plan) -> None:
     say(headline(plan), "bold")
-    for line in summary(plan):
+    for line in (*summary(plan), *basis(plan), *plan.notes):
         say(line)
     for problem in problems(plan):
         say(problem, "bold red")
     say()
-    for section in sections(plan):
+    for section in (*answers(plan), *details(plan)):
         print_section(section)
 
 
-def sections(plan: Plan) -> Iterator[Section]:
-    yield _forecast(plan)
-    yield _memory(plan)
+def answers(plan: Plan) -> Iterator[Section]:
+    yield _batch(plan, plan.batch) if plan.batch else _forecast(plan)
     if len(plan.scenarios) > 1:
         yield _scenarios(plan)
+    if plan.cost:
+        yield cost_section(plan, plan.cost)
+    if plan.mixed:
+        yield mixed_section(plan, plan.mixed)
+
+
+def details(plan: Plan) -> Iterator[Section]:
+    yield _memory(plan)
     if plan.fleet.outages or plan.fleet.runners_up:
         yield _fleet(plan.fleet, plan.load)
-    if plan.cost:
-        yield _cost(plan.cost)
+    if plan.optimized:
+        yield frontier_section(plan, plan.optimized)
     if plan.sweep:
         yield _sweep(plan)
-    yield from _launch(plan)
-
-
-def describe_layout(layout: Layout) -> str:
-    stages = f", PP {layout.pp}" if layout.pp > 1 else ""
-    return f"TP {layout.tp}{stages}{', expert parallel' if layout.expert_parallel else ''}"
-
-
-def describe_load(load: Load) -> str:
-    arrivals = f"{load.rate:,.4g} requests/s" if load.rate else counted(load.concurrency or 1, "user")
-    run = f", {counted(load.requests, 'request')} in all" if load.requests else ""
-    return f"{arrivals}, {load.input_len:,} tokens in and {load.output_len:,} out{run}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def describe_range(value: Latency | Throughput) -> str:
-    return f"{figure(value.low)} – {figure(value.high)}" if value.low < value.high else ""
+    yield launch_section(plan)
+    yield _benchmarks(plan)
 
 
 def headline(plan: Plan) -> str:
-    return f"{plan.model}{' (estimated)' if plan.estimated else ''} on {plan.fleet.gpus:,} × {plan.layout.gpu_name}"
+    return f"{plan.model}{' (estimated)' if plan.estimated else ''} on {plan.hardware()}"
 
 
 def summary(plan: Plan) -> Iterator[str]:
-    fleet, spec = plan.fleet, plan.calibration.source == "spec"
+    fleet = plan.fleet
     spares = f" ({fleet.spare:,} spare)" if fleet.spare else ""
     router = f" behind a {fleet.router} router" if fleet.replicas > 1 else ""
     yield (
-        f"{counted(fleet.replicas, 'replica')}{spares} of {describe_layout(plan.layout)}{router};"
-        f" {plan.layout.weights} weights, {plan.memory.kv_dtype} KV; {plan.engine} {plan.engine_version}"
+        f"{counted(fleet.replicas, 'decode worker' if plan.prefill else 'replica')}{spares} of"
+        f" {describe_layout(plan.layout)}{router}; {plan.layout.weights} weights, {plan.memory.kv_dtype} KV;"
+        f" {describe_engine(plan)}"
     )
     if fleet.minimum_gpus and (fleet.sized_for_rate or fleet.sized_by):
         cause = f" The count is set by {fleet.sized_by}." if fleet.sized_by else ""
         yield f"Minimum, with no headroom or spares: {counted(fleet.minimum_gpus, 'GPU')}.{cause}"
-    yield f"Load: {describe_load(plan.load)}{f' (scenario {plan.load.name})' if len(plan.scenarios) > 1 else ''}"
-    if limits := [f"{METRIC_NAMES[metric]} {limit:,.10g} ms" for metric, limit in plan.targets.limits.items()]:
-        yield f"Targets, at {plan.targets.statistic}: {', '.join(limits)}"
+    if fleet.gpus_low and not fleet.gpus_high:
+        yield "At the slow end of the forecast's range, no count of these GPUs would meet the targets."
+    elif (gpus := gpus_of(plan)).low < gpus.high:
+        yield f"Over the forecast's range, the count runs from {gpus.low:,} to {gpus.high:,} GPUs."
+    yield f"Load: {describe_work(plan)}{f' (scenario {plan.load.name})' if len(plan.scenarios) > 1 else ''}"
+    if plan.targets.limits:
+        yield f"Targets, at {plan.targets.statistic}: {describe_targets(plan)}"
+    yield from techniques(plan)
+
+
+def basis(plan: Plan) -> Iterator[str]:
     yield f"Timings: {plan.calibration.description}"
-    if not spec:
+    if plan.calibration.source != "spec":
         yield f"Engine overheads: {plan.calibration.engine_overheads}"
-    yield from plan.notes
 
 
 def problems(plan: Plan) -> list[str]:
@@ -139,7 +148,7 @@ def _scenarios(plan: Plan) -> Section:
         ]
         for scenario in plan.scenarios
     ]
-    columns = ["Scenario", "Load", "Used", "p95 TTFT", "p95 TPOT", "Holds"]
+    columns = ["Scenario", "Load", "Used", "p95 TTFT, ms", "p95 TPOT, ms", "Holds"]
     return Section("Scenarios", [text_table("", columns, rows, left=2)])
 
 
@@ -158,7 +167,7 @@ def _option_row(option: FleetOption) -> list[str]:
 
 def _fleet(fleet: Fleet, load: Load) -> Section:
     rows = [_option_row(option) for option in (fleet, *fleet.runners_up)]
-    columns = ["Card", "Replicas", "GPUs", "Used", "p95 TTFT", "p95 TPOT", "Per hour"][: len(rows[0])]
+    columns = ["Card", "Replicas", "GPUs", "Used", "p95 TTFT, ms", "p95 TPOT, ms", "Cost an hour"][: len(rows[0])]
     title = "The fleet, then the runners-up" if fleet.runners_up else "The fleet"
     return Section("How many GPUs", [text_table(title, columns, rows, left=2)], list(_headroom(fleet, load)))
 
@@ -176,37 +185,42 @@ def _headroom(fleet: Fleet, load: Load) -> Iterator[str]:
         yield f"Losing {outage.lost}: {left}{'; '.join(outage.problems) or 'the plan still holds'}."
 
 
-def _cost(cost: Cost) -> Section:
-    notes = [
-        f"{cost.per_hour:,.2f} an hour: {figure(cost.per_million_output_tokens)} per million output tokens, or"
-        f" {figure(cost.per_million_tokens)} counting input too."
+def _batch(plan: Plan, run: BatchRun) -> Section:
+    rows = [
+        ["Hours", figure(run.hours), f"{figure(run.hours_low)} – {figure(run.hours_high)}"],
+        ["GPU-hours", figure(run.gpu_hours), ""],
+        ["Requests/s", figure(plan.requests_per_s), ""],
+        ["Output tokens/s", figure(plan.output_tok_s.mean), ""],
     ]
-    if cost.api_per_hour and cost.break_even_rate:
-        beyond = "" if cost.breaks_even else ", which is more than this fleet can serve"
-        notes.append(
-            f"The API would cost {cost.api_per_hour:,.2f} an hour. Hosting breaks even at"
-            f" {figure(cost.break_even_rate)} requests/s{beyond}."
-        )
-    return Section("Cost, at your prices and the usual load", notes=notes)
+    note = f"Limited by {plan.limit}. Keep every replica's queue full; the time to load the model is extra."
+    return Section("The batch job", [text_table("", ["At full throughput", "Forecast", "Range"], rows)], [note])
 
 
 def _sweep(plan: Plan) -> Section:
-    rows = [
-        [
-            f"{point.concurrency:,}",
-            *map(figure, (point.output_tok_s.mean, point.ttft_ms.mean, point.ttft_ms.p95)),
-            *map(figure, (point.tpot_ms.mean, point.tpot_ms.p95)),
-            point.limit,
-        ]
-        for point in plan.sweep
-    ]
-    columns = ["Users", "Tokens/s", "TTFT ms", "p95", "TPOT ms", "p95", "Limit"]
-    return Section("Under other loads", [text_table("One replica, as concurrency rises", columns, rows, left=0)])
+    def table(title: str, load: str, points: Sequence[tuple[str, SweepPoint | RatePoint]]) -> Table:
+        def row(at: SweepPoint | RatePoint) -> list[str]:
+            figures = at.output_tok_s.mean, at.ttft_ms.mean, at.ttft_ms.p95, at.tpot_ms.mean, at.tpot_ms.p95
+            return [*map(figure, figures), at.limit]
+
+        columns = [load, "Tokens/s", "TTFT, ms", "p95, ms", "TPOT, ms", "p95, ms", "Limit"]
+        return text_table(title, columns, [[label, *row(at)] for label, at in points], left=0)
+
+    by_rate = table("The fleet, as the rate rises", "Requests/s", [(figure(at.rate), at) for at in plan.rate_sweep])
+    subject = "The fleet" if plan.prefill else "One replica"
+    by_users = table(f"{subject}, as concurrency rises", "Users", [(f"{at.concurrency:,}", at) for at in plan.sweep])
+    return Section("Under other loads", [each for each in (by_rate, by_users) if each.rows])
 
 
-def _launch(plan: Plan) -> Iterator[Section]:
+def launch_section(plan: Plan) -> Section:
+    launch = plan.launch
+    files = [f"printf '%s\\n' {shlex.quote(text)} > {name}" for name, text in launch.files.items()]
+    prefill = ["# A prefill worker:", launch.prefill_command, "# A decode worker:"] if launch.prefill_command else []
+    advice = [f"# {line}" for line in launch.advice]
+    return Section("Launch", command="\n".join([*files, *prefill, launch.command, *advice]))
+
+
+def _benchmarks(plan: Plan) -> Section:
     launch, tool = plan.launch, plan.launch.benchmark_tool
-    yield Section("Launch", command="\n".join([launch.command, *(f"# {advice}" for advice in launch.advice)]))
     runs = [f"{command.replace(tool, 'bench')}  # {purpose}" for purpose, command in launch.benchmarks.items()]
     script = "\n".join([f'bench() {{ {tool} "$@"; }}', *runs])
-    yield Section("Check it, then give the results to `roofcast validate`", command=script)
+    return Section("Check it, then give the results to `roofcast validate`", command=script)

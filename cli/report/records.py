@@ -6,14 +6,15 @@ from msgspec.structs import asdict
 
 from ...catalog.tables import to_csv
 from ...roofline.cards.compare import Comparison, Value
-from ...roofline.planning.across_cards import Outcome
+from ...roofline.planning.across_cards import Outcome, SideBySide
 from ...roofline.planning.answer import Plan
+from ...roofline.planning.assumptions import assumptions
 from ..terminal import to_json
 
 _COLUMNS = ("card", "figure", "unit", *Value.__struct_fields__, "note")
 
 
-def as_json(answer: str, comparison: Comparison, outcomes: Sequence[Outcome], ranked: Sequence[Outcome]) -> str:
+def as_json(answer: str, result: SideBySide) -> str:
     serving = [
         {
             "name": each.name,
@@ -22,9 +23,11 @@ def as_json(answer: str, comparison: Comparison, outcomes: Sequence[Outcome], ra
             "problems": each.problems,
             "plan": each.plan,
         }
-        for each in outcomes
+        for each in result.outcomes
     ]
-    return to_json({"answer": answer, **asdict(comparison), "serving": serving, "ranking": [o.name for o in ranked]})
+    order = {"ranking": [each.name for each in result.ranked], "tied": [each.name for each in result.tied]}
+    assumed = assumptions(result.job) if result.job else []
+    return to_json({"answer": answer, **asdict(result.figures), "serving": serving, **order, "assumptions": assumed})
 
 
 def as_csv(comparison: Comparison, outcomes: Sequence[Outcome]) -> str:
@@ -49,6 +52,7 @@ def _forecasts(plan: Plan) -> Iterator[tuple[str, str, float]]:
     yield "replicas", "", plan.fleet.replicas
     yield "tp", "", plan.layout.tp
     yield "pp", "", plan.layout.pp
+    yield "dp_attention", "", plan.layout.dp_attention
     yield "kv_pool", "B", plan.memory.kv_pool_bytes
     yield "requests_that_fit", "", plan.requests_that_fit
     for name, latency in (("ttft", plan.ttft_ms), ("tpot", plan.tpot_ms)):
@@ -57,3 +61,6 @@ def _forecasts(plan: Plan) -> Iterator[tuple[str, str, float]]:
     if plan.cost:
         yield "cost_per_hour", "", plan.cost.per_hour
         yield "cost_per_million_output_tokens", "", plan.cost.per_million_output_tokens
+        yield from ((f"{each.way}_per_month", "", each.per_month) for each in plan.cost.ways)
+    if plan.batch:
+        yield "batch", "h", plan.batch.hours

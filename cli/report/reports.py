@@ -1,28 +1,32 @@
 """The reports of `compare`, `show` and `plan`, each with its charts."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...roofline.cards.card import Card
 from ...roofline.cards.compare import Comparison, compare
 from ...roofline.planning.across_cards import Outcome, SideBySide
 from ...roofline.planning.answer import Plan
+from ...roofline.planning.job import Job
+from ...roofline.planning.margins import gpus_of, score
 from ...roofline.planning.planner import Solution
 from ..terminal import figure
-from . import card_tables, plan_tables, plan_view
+from . import card_tables, cost_view, plan_tables, plan_view
+from .assumed import FORECAST, assumed_sections
 from .card_charts import card_charts, roofline_chart, rooflines
 from .document import Chart, Report, Section, Tile
-from .plan_charts import Shown, operations_on_roofline, plan_charts, roof_dtypes
+from .plan_charts import Shown, load_chart, operations_on_roofline, plan_charts, roof_dtypes
+from .verdict import serving_verdict
+from .words import counted, describe_bounds, describe_range, listed, money, whole
 
 
 def comparison_report(result: SideBySide) -> Report:
-    comparison, job, outcomes, ranked = result.figures, result.job, result.outcomes, result.ranked
+    comparison, job, outcomes = result.figures, result.job, result.outcomes
     answer, reasons = card_tables.verdict(comparison)
     alone = len(comparison.cards) == 1
     report = Report(
-        subject=("Profile of " if alone else "Comparing ")
-        + card_tables.listed([card.name for card in comparison.cards]),
+        subject=("Profile of " if alone else "Comparing ") + listed([card.name for card in comparison.cards]),
         answer=answer,
         reasons=reasons,
         tiles=card_tables.figure_tiles(comparison) if alone else card_tables.card_tiles(comparison),
@@ -37,10 +41,21 @@ def comparison_report(result: SideBySide) -> Report:
     )
     if job is None:
         return report
-    answer, reasons = plan_tables.serving_verdict(outcomes, ranked, job)
-    tiles = list(plan_tables.serving_tiles(outcomes, ranked, job))
-    sections = [plan_tables.serving_section(outcomes), *report.sections]
-    return replace(report, answer=answer, reasons=reasons, tiles=tiles, sections=sections)
+    answer, reasons = serving_verdict(result, job)
+    notes = list(dict.fromkeys(note for each in outcomes if each.plan for note in each.plan.notes))
+    assumed, defaults = assumed_sections(job, notes)
+    launches = [replace(plan_view.launch_section(o.plan), title=f"Launch on {o.name}") for o in result.ranked if o.plan]
+    return replace(
+        report,
+        answer=answer,
+        reasons=reasons,
+        tiles=list(plan_tables.serving_tiles(result, job)),
+        notice=FORECAST,
+        assumed=assumed,
+        sections=[plan_tables.serving_section(result), *report.sections],
+        appendix=[*launches, defaults, *report.appendix],
+        open_chart="load" if result.curves else "latency",
+    )
 
 
 def _warnings(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[str]:
@@ -50,61 +65,88 @@ def _warnings(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[str]:
         for warning in outcome.plan.warnings if outcome.plan else ():
             if warning not in outcome.offer.card.warnings:
                 names[warning].append(outcome.name)
-    return [*comparison.warnings, *(f"{card_tables.listed(each)}: {warning}" for warning, each in names.items())]
+    return [*comparison.warnings, *(f"{listed(each)}: {warning}" for warning, each in names.items())]
 
 
-def comparison_charts(cards: Sequence[Card], outcomes: Sequence[Outcome] = ()) -> list[Chart]:
+def comparison_charts(result: SideBySide) -> list[Chart]:
+    cards = result.cards
     plans = [
         Shown(each.offer.card, cards.index(each.offer.card), each.solution.plan, each.solution.steps())
-        for each in outcomes
+        for each in result.outcomes
         if each.solution
     ]
-    # The charts are of one replica, so of two fleets that differ only in size, the one that holds is enough.
+    # Most charts are of one replica, so of two fleets that differ only in size, the one that holds is enough.
     holding = {each.replica: each for each in sorted(plans, key=lambda each: not each.plan.problems)}
     shown = [each for each in plans if each is holding[each.replica]]
-    if not shown:
+    if not (shown and result.job):
         return [roofline_chart(rooflines(cards)), *card_charts(cards)]
     together = rooflines(cards, roof_dtypes(shown[0])[-1:]) if cards[1:] else []
-    return [roofline_chart([*together, *map(operations_on_roofline, shown)]), *plan_charts(shown), *card_charts(cards)]
+    by_load = (
+        [replace(load_chart(result, result.job), tables=[plan_tables.winners_table(result, result.job)])]
+        if result.curves
+        else []
+    )
+    roofs = roofline_chart([*together, *map(operations_on_roofline, shown)])
+    return [*by_load, *plan_charts(shown), roofs, *card_charts(cards)]
 
 
 def card_report(card: Card, remarks: Sequence[str]) -> tuple[Report, list[Chart]]:
-    report = comparison_report(SideBySide([card], compare([card])))
+    alone = SideBySide([card], compare([card]))
+    report = comparison_report(alone)
     sections = [*report.sections, Section("During the probe", notes=remarks)]
-    return replace(report, reasons=[f"Timings: {card.description}."], sections=sections), comparison_charts([card])
+    return replace(report, reasons=[f"Timings: {card.description}."], sections=sections), comparison_charts(alone)
 
 
-def plan_report(solution: Solution) -> tuple[Report, list[Chart]]:
+def plan_report(job: Job, solution: Solution) -> tuple[Report, list[Chart]]:
     plan, card = solution.plan, Card.calibrated(solution.chosen.card)
     shown = Shown(card, 0, plan, solution.steps())
-    hardware = compare([card])
-    *sections, table_of_sweep, launch, benchmarks = plan_view.sections(plan)
+    hardware, leading = compare([card]), list(plan_view.answers(plan))
+    assumed, defaults = assumed_sections(job, [*plan_view.basis(plan), *plan.notes])
     report = Report(
         subject=f"Plan for {plan.model}",
         answer=plan_view.headline(plan) + " does not hold" * bool(plan.problems),
-        reasons=list(plan_view.summary(plan)),
-        tiles=_plan_tiles(plan),
+        reasons=[*plan_view.summary(plan), *_money_verdicts(plan)],
+        tiles=list(_plan_tiles(plan)),
+        notice=FORECAST,
         cautions=plan_view.problems(plan),
+        assumed=assumed,
         warnings=plan.warnings,
-        sections=[*sections, launch, table_of_sweep, benchmarks],
+        sections=[*leading, *plan_view.details(plan)],
         appendix=[
+            defaults,
             card_tables.main_figures(hardware),
             card_tables.basis(hardware),
             Section("Credits", notes=hardware.credits),
         ],
-        before_charts=len(sections) + 1,
+        open_sections=len(leading),
+        open_chart="frontier" if plan.optimized else "latency",
     )
-    return report, [roofline_chart([operations_on_roofline(shown)]), *plan_charts([shown]), *card_charts([card])]
+    return report, [*plan_charts([shown]), roofline_chart([operations_on_roofline(shown)]), *card_charts([card])]
 
 
-def _plan_tiles(plan: Plan) -> list[Tile]:
+def _money_verdicts(plan: Plan) -> Iterator[str]:
+    if plan.cost and not plan.batch and (way := cost_view.cheapest_way(plan, plan.cost)):
+        yield way
+    if plan.mixed:
+        yield cost_view.mixed_verdict(plan.mixed)
+
+
+def _plan_tiles(plan: Plan) -> Iterator[Tile]:
     source = plan.calibration.source
-    tiles = [
-        Tile(label, f"{figure(value.mean)} ms", [f"95% within {figure(value.p95)} ms"], source)
-        for label, value in (("First token", plan.ttft_ms), ("Each token after", plan.tpot_ms))
-    ]
-    tiles.append(Tile("Output", f"{figure(plan.output_tok_s.mean)} tokens/s", [f"limited by {plan.limit}"], source))
+
+    def tile(label: str, value: str, bounds: str, detail: str) -> Tile:
+        return Tile(label, value, [*[f"range {bounds}"] * bool(bounds), detail], source)
+
+    gpus = describe_bounds(gpus_of(plan), whole)
+    yield tile("Fleet", counted(plan.fleet.gpus, "GPU"), gpus, f"limited by {plan.limit}")
+    if run := plan.batch:
+        bounds = f"{figure(run.hours_low)} – {figure(run.hours_high)}"
+        yield tile("The job", f"{figure(run.hours)} hours", bounds, f"{figure(plan.output_tok_s.mean)} tokens/s")
+    for label, value in () if run else (("First token", plan.ttft_ms), ("Each token after", plan.tpot_ms)):
+        yield tile(label, f"{figure(value.mean)} ms", describe_range(value), f"95% within {figure(value.p95)} ms")
     if cost := plan.cost:
-        per_million = f"{plan_tables.money(cost.per_million_output_tokens)} per 1M output tokens"
-        tiles.append(Tile("Cost", f"{plan_tables.money(cost.per_hour)} an hour", [per_million], source))
-    return tiles
+        bill = score(plan, "cost of the job" if run else "cost of an hour")
+        per_million = f"{money(cost.per_million_output_tokens)} per 1M output tokens"
+        yield tile("Cost", money(bill.value) + " an hour" * (not run), describe_bounds(bill, money), per_million)
+    elif not run:
+        yield tile("Output", f"{figure(plan.output_tok_s.mean)} tokens/s", describe_range(plan.output_tok_s), "in all")

@@ -12,7 +12,7 @@ from .document import INFERRED, MARKS, MEANINGS, Cell, Report, Section, Table
 
 _LEGEND = f"{', '.join(f'{MARKS[source]} {meaning}' for source, meaning in MEANINGS.items())}.\n{INFERRED}"
 _GUTTER = 2
-_STYLES = {"best": "bold", "fails": "red", "": ""}
+_STYLES = {"best": "bold", "tied": "", "fails": "red", "": ""}
 # A colon or a full stop is special only where it would make a link; digits and dashes, only at the start of a line.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|~#&!$@]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )", re.IGNORECASE)
 
@@ -23,6 +23,8 @@ def print_report(report: Report) -> None:
         say(reason)
     for caution in report.cautions:
         say(caution, "yellow")
+    for note in (*(report.assumed.notes if report.assumed else ()), *filter(None, [report.notice])):
+        say(note)
     say(f"\n{_LEGEND}\n", "dim")
     for section in report.sections:
         print_section(section)
@@ -76,8 +78,12 @@ def _parts(names: Sequence[str], columns: Sequence[Sequence[Text]]) -> list[list
 
 
 def markdown(report: Report) -> str:
-    blocks = [f"# {_escaped(report.answer)}", *map(_escaped, (*report.reasons, *report.cautions, _LEGEND))]
-    for section in (*report.sections, *report.appendix, Section("Keep in mind", notes=report.warnings)):
+    blocks = [
+        f"# {_escaped(report.answer)}",
+        *map(_escaped, (*report.reasons, report.notice, *report.cautions, _LEGEND)),
+    ]
+    assumed = [report.assumed] if report.assumed else []
+    for section in (*assumed, *report.sections, *report.appendix, Section("Keep in mind", notes=report.warnings)):
         if not (section.tables or section.notes):
             continue
         blocks.append(f"## {_escaped(section.title)}")
@@ -108,7 +114,7 @@ def _lines(table: Table) -> Iterator[str]:
         return f"| {' | '.join(cells)} |"
 
     yield line(list(map(_escaped, table.columns)))
-    yield line([":--", *["--:"] * (len(table.columns) - 1)])
+    yield line([":--" if place < table.left else "--:" for place in range(len(table.columns))])
     for label, *cells in table.rows:
         yield line([_escaped(_label(label)), *map(_markdown_cell, cells)])
 

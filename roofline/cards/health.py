@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from statistics import median
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from ...catalog.errors import InputError
 from ...catalog.providers import traits_of
 from ..calibration import Calibration, Provenance
 from ..calibration.providers import Rows, grouped, probed_first
+from ..frames import frame
 from ..profiles.datasheet import datasheet_of, hardware_of
 from ..profiles.profile import FAILURES, Measurement, Profile, Timing
 from .card import Card
@@ -19,6 +20,9 @@ from .causes import Resource, Suspect, is_tuned_otherwise, suspects
 from .conditions import differences, same_kind
 from .peers import weak_links
 from .summary import Figure, Unit, summarize
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Match = Literal["same kernel", "other kernel", "datasheet"]
 
@@ -61,6 +65,9 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
     causes: list[Suspect]  # of the shortfall, the likeliest first
     remarks: list[str]
     not_compared: list[str]
+
+    def to_frame(self) -> "pd.DataFrame":
+        return frame(self.findings)
 
 
 def check(profile: Profile, against: Profile | None = None, tolerance: float | None = None) -> Health:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ...catalog.errors import InputError
 from ..calibration.providers import grouped
+from ..frames import Rows
 from ..profiles.profile import Profile
 from .conditions import conditions, same_kind
 from .health import Health, case_of, check
@@ -28,9 +29,9 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 
 def check_many(
     profiles: Mapping[str, Profile], against: Profile | None = None, tolerance: float | None = None
-) -> list[Verdict]:
+) -> Rows[Verdict]:
     """Peers show up one slow card sooner than any reference. The reference shows up a batch that is all slow."""
-    verdicts = []
+    verdicts: Rows[Verdict] = Rows()
     for name, profile in profiles.items():
         kin = [other for other in profiles.values() if same_kind(profile.device, other.device)]
         by_peers = _judged(profile, typical(kin), tolerance) if len(kin) > 1 else None

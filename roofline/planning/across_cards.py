@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from dataclasses import replace as changed
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict, replace
 
@@ -19,28 +20,32 @@ from ..calibration import Calibration, Provenance
 from ..cards.card import Card, common_reader
 from ..cards.compare import Comparison, compare
 from ..engines.setup import Deployment
+from ..frames import frame
 from .answer import Plan
-from .cost import Cost
-from .job import Job, Prices
+from .job import Job
 from .layouts import layouts_to_search, ways_to_use_all
+from .margins import Score, Span, by_load, measure_of, score, spans
 from .planner import Solution, solve
+from .prices import Prices
 from .ranking import Standing, best_first
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_CARDS = 16
 MOST_OF_A_CARD = 1024
 
 _SO_MANY = re.compile(r"(\d{1,9})\s*[x×]\s*(.+)", re.IGNORECASE)
-_BILL_DIGITS = 9  # so that rounding does not break a tie
 
 
 @dataclass(frozen=True)
 class Offer:
     card: Card
     count: int | None = None  # exactly so many; otherwise as many as the work needs
-    price: float | None = None  # of an hour on one
+    prices: Prices | None = None  # of this card
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outcome:
     offer: Offer
     solution: Solution | None
@@ -74,6 +79,49 @@ class SideBySide:
     outcomes: Sequence[Outcome] = ()  # in the order of the cards as they were named
     ranked: Sequence[Outcome] = ()  # those that hold, the best first
 
+    def score(self, outcome: Outcome) -> Score:
+        assert self.job
+        assert outcome.plan
+        return score(outcome.plan, measure_of(self.job))
+
+    @property
+    def tied(self) -> list[Outcome]:
+        """The best, and any whose range overlaps its own. Sure and equal counts of GPUs are told apart by speed."""
+        best = self.ranked[0] if self.ranked else None
+        return [each for each in self.ranked if best and self._is_level(best, each)]
+
+    def _is_level(self, best: Outcome, other: Outcome) -> bool:
+        ours, theirs = self.score(best), self.score(other)
+        if best.plan and other.plan and not (best.plan.cost or best.plan.batch) and len({*ours, *theirs}) == 1:
+            return other.plan.latency_ms.low <= best.plan.latency_ms.high
+        return ours.overlaps(theirs)
+
+    @property
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        """By card, for a job with a rate and a sweep: what each would cost at other usual rates."""
+        plans = {each.offer.card.name: each.plan for each in self.outcomes if each.plan and not each.offer.count}
+        return {name: curve for name, plan in plans.items() if self.job and (curve := by_load(self.job, plan))}
+
+    @property
+    def winners(self) -> list[Span]:
+        return spans(self.curves)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each card's plan or, with no model, for each figure of each card."""
+        if not self.job:
+            values = ((row, card, value) for row in self.figures.rows for card, value in row.values.items())
+            return frame({"card": card, "figure": row.key, "unit": row.unit, **asdict(v)} for row, card, v in values)
+        return frame(
+            {
+                "card": each.offer.card.name,
+                "rank": self.ranked.index(each) + 1 if each in self.ranked else None,
+                "tied": each in self.tied,
+                **(asdict(each.plan) if each.plan else {}),
+                "problems": each.problems,
+            }
+            for each in self.outcomes
+        )
+
 
 def compare_cards(
     gpus: Sequence[str], job: Job | None = None, *, prices: Prices | None = None, baseline: str | None = None
@@ -85,15 +133,16 @@ def compare_cards(
     by_name = _told_apart({name: Card.named(name) for name in names})
     reader = common_reader(list(by_name.values()))
     by_name = {name: changed(card, reader=reader) for name, card in by_name.items()}
-    hourly = (prices or (job.prices if job else Prices())).for_cards(len(gpus))
-    offers = [Offer(by_name[name], count, price) for name, count, price in zip(names, counts, hourly, strict=True)]
+    prices = prices or (job.prices if job else Prices())
+    offers = list(map(Offer, (by_name[name] for name in names), counts, prices.of_each(len(gpus))))
     if job is None and any(counts):
         raise InputError("A count such as 2xl40s needs a model: add --model.")
     distinct = {offer.card.name: offer for offer in offers}.values()
     cards = [offer.card for offer in distinct]
-    figures = compare(cards, [offer.price for offer in distinct], _baseline(baseline, gpus, offers))
+    figures = compare(cards, list(map(_hourly, distinct)), _baseline(baseline, gpus, offers))
     if job is None:
         return SideBySide(cards, figures)
+    job = replace(job, prices=prices, ranges=True)
     outcomes = [outcome_of(job, offer) for offer in offers]
     return SideBySide(cards, figures, job, outcomes, ranked(job, outcomes))
 
@@ -101,10 +150,7 @@ def compare_cards(
 def outcome_of(job: Job, offer: Offer) -> Outcome:
     if (calibration := offer.card.calibration) is None:
         return Outcome(offer, None, ["Its profile is too thin to plan from. Probe it without --only."])
-    job, longest = (
-        replace(job, prices=replace(job.prices, gpu_hour=offer.price)),
-        max(each.longest for each in job.scenarios),
-    )
+    job, longest = replace(job, prices=offer.prices or job.prices), max(each.longest for each in job.scenarios)
     fits_on = None
     try:
         deployments = [
@@ -123,14 +169,21 @@ def ranked(job: Job, outcomes: Sequence[Outcome]) -> list[Outcome]:
     def standing(outcome: Outcome) -> Standing:
         plan = outcome.plan
         assert plan
-        amount = round(bill(job, plan.cost), _BILL_DIGITS) if plan.cost else 0
-        return Standing(0, amount, plan.fleet.gpus, (), plan.latency_ms.mean)
+        priced = replace(job, prices=outcome.offer.prices or job.prices, sizing=replace(job.sizing, objective=None))
+        amount = score(plan, measure_of(priced)).value if plan.cost else 0
+        return Standing(0, amount, plan.fleet.gpus, (), _wait(plan))
 
     return best_first((outcome for outcome in outcomes if not outcome.problems), standing, job.sizing.objective)
 
 
-def bill(job: Job, cost: Cost) -> float:
-    return cost.per_hour if job.has_goal else cost.per_million_output_tokens
+def _wait(plan: Plan) -> float:
+    return plan.batch.hours if plan.batch else plan.latency_ms.mean
+
+
+def _hourly(offer: Offer) -> float | None:
+    """The lower of its rent and the cost of owning it, at its power limit."""
+    tariff = (offer.prices or Prices()).tariff
+    return min(filter(None, (tariff.rent, tariff.owning(offer.card.watts or 0))), default=None)
 
 
 def count_and_name(gpu: str) -> tuple[int | None, str]:
@@ -160,7 +213,7 @@ def _on_exactly(job: Job, offer: Offer, deployment: Deployment, card: Calibratio
             split = replace(job, setup=replace(job.setup, **asdict(way)), sizing=replace(job.sizing, replicas=replicas))
             try:
                 plan = solve(replace(split, sweep=False), card).plan
-                tried.append((Standing(len(plan.problems), 0, count, (), plan.latency_ms.mean), split))
+                tried.append((Standing(len(plan.problems), 0, count, (), _wait(plan)), split))
             except InfeasibleError as error:
                 refusal = error
     if not tried:

@@ -7,6 +7,7 @@ import msgspec
 
 from ..engines.budget import Memory
 from ..engines.setup import Deployment
+from ..frames import Record, Rows
 from ..workload.metrics import METRIC_NAMES, Latency, Throughput
 from ..workload.targets import Targets
 from .cost import Cost
@@ -14,7 +15,7 @@ from .cost import Cost
 Limit = Literal["memory bandwidth", "compute", "interconnect", "host", "KV pool", "sequence limit", "prefill workers"]
 
 
-class Forecast(msgspec.Struct, frozen=True, kw_only=True):
+class Forecast(Record, frozen=True, kw_only=True):
     """One workload on one fleet. Throughput is the whole fleet's; batch and pool are one replica's, while busy."""
 
     ttft_ms: Latency
@@ -70,6 +71,10 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     weights: str
     dp_attention: int = 1
 
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp * self.dp_attention
+
     @classmethod
     def of(cls, deployment: Deployment) -> "Layout":
         card, parallelism = deployment.gpu, msgspec.structs.asdict(deployment.parallelism)
@@ -106,6 +111,7 @@ class FleetOption(msgspec.Struct, frozen=True, kw_only=True):
     utilisation: float | None  # of the replicas that are not spares
     ttft_ms: Latency
     tpot_ms: Latency
+    room: float | None = None  # with a sweep: the traffic that it would be enough for, over the traffic given
 
 
 class Fleet(FleetOption, frozen=True, kw_only=True):
@@ -118,12 +124,26 @@ class Fleet(FleetOption, frozen=True, kw_only=True):
     sized_for_rate: float | None  # the design rate over the planned utilisation, at which the targets still hold
     outages: list[Outage]
     runners_up: list[FleetOption]
+    # With ranges: if steps are as fast, or as slow, as they may be. No high means that a target would be out of reach.
+    gpus_low: int | None = None
+    gpus_high: int | None = None
 
 
 class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
-    """One replica in a steady closed loop."""
+    """A steady closed loop: on one replica, or on the whole of a fleet that has prefill workers."""
 
     concurrency: int
+    ttft_ms: Latency
+    tpot_ms: Latency
+    output_tok_s: Throughput
+    limit: str
+    replicas: int = 1
+
+
+class RatePoint(msgspec.Struct, frozen=True, kw_only=True):
+    """The whole fleet in an open loop."""
+
+    rate: float
     ttft_ms: Latency
     tpot_ms: Latency
     output_tok_s: Throughput
@@ -164,9 +184,7 @@ class Versus(msgspec.Struct, frozen=True, kw_only=True):
     """A disaggregated fleet against the best ordinary one, if there is any."""
 
     ordinary: FleetOption | None
-    split_wins: (
-        bool  # it costs less or, with no prices, takes fewer GPUs: in all, or for each token if there is no goal
-    )
+    split_wins: bool  # on cost, or else on GPUs: in all, or for each token if there is no goal
 
 
 class FrontierPoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -182,6 +200,47 @@ class Optimized(msgspec.Struct, frozen=True, kw_only=True):
     affects_quality: list[str]
     is_complete: bool  # or else time ran out
     frontier: list[FrontierPoint]  # from the fastest for a user to the most for a GPU
+
+
+class BatchRun(msgspec.Struct, frozen=True, kw_only=True):
+    requests: int
+    deadline_hours: float | None
+    hours: float  # from the first request to the last reply, with the servers already up
+    hours_low: float
+    hours_high: float
+    gpu_hours: float
+    cost: float | None
+    api_cost: float | None
+
+
+class Routed(msgspec.Struct, frozen=True, kw_only=True):
+    """One route's requests, at the usual load."""
+
+    name: str
+    model: str | None  # None for the API
+    share: float  # of requests
+    input_len: int
+    output_len: int
+    layout: Layout | None = None
+    source: str | None = None
+    replicas: int = 0
+    gpus: int = 0
+    cost_per_hour: float | None = None
+    ttft_ms: Latency | None = None
+    tpot_ms: Latency | None = None
+    command: str | None = None
+    problems: list[str] = []
+
+
+class Mixed(msgspec.Struct, frozen=True, kw_only=True):
+    """Routes against one model for everything, whose figures are None if it cannot do that."""
+
+    routes: list[Routed]
+    gpus: int
+    cost_per_hour: float | None  # the API's bill included
+    single_gpus: int | None
+    single_cost_per_hour: float | None
+    mix_wins: bool
 
 
 class Plan(Forecast, frozen=True, kw_only=True):
@@ -209,11 +268,13 @@ class Plan(Forecast, frozen=True, kw_only=True):
     notes: list[str]  # what was assumed
     warnings: list[str]
     speculation: Speculating | None = None
-    prefill: PrefillWorkers | None = (
-        None  # beside them, `layout`, `memory` and `fleet.replicas` are the decode workers'
-    )
+    # Beside prefill workers, `layout`, `memory` and `fleet.replicas` are the decode workers'.
+    prefill: PrefillWorkers | None = None
     versus: Versus | None = None
     optimized: Optimized | None = None
+    rate_sweep: list[RatePoint] = msgspec.field(default_factory=Rows)
+    batch: BatchRun | None = None
+    mixed: Mixed | None = None
 
     def hardware(self, card: str | None = None) -> str:
         """Such as `8 × L40S + 2 × H100 SXM`. `card` is another name for the first."""

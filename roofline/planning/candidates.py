@@ -14,6 +14,7 @@ from .fleet import Candidate
 from .job import Job
 from .layouts import layouts_to_search, smallest_layout_for_nodes
 from .prefill_pool import prefill_pool
+from .prices import Prices
 from .replica_model import ReplicaModel
 from .split_model import SplitModel
 
@@ -25,17 +26,17 @@ class Candidates:
 
     def on(self, cards: Sequence[Calibration]) -> list[Candidate]:
         found, refusals = [], self.refusals
-        for card, price in zip(cards, self.job.prices.for_cards(len(cards)), strict=True):
+        for card, prices in zip(cards, self.job.prices.of_each(len(cards)), strict=True):
             for model in self.models:
                 try:
-                    found += self._of(model, card, price)
+                    found += self._of(model, card, prices)
                 except (InfeasibleError, UnsupportedError) as refusal:
                     refusals.append(refusal)
         if not found:
             raise InfeasibleError(f"None of these fits. For one: {refusals[-1]}") if refusals[1:] else refusals[0]
         return found
 
-    def _of(self, model: Model, card: Calibration, price: float | None) -> list[Candidate]:
+    def _of(self, model: Model, card: Calibration, prices: Prices) -> list[Candidate]:
         job, timings = self.job, card.datasheet() if self.job.spec else card
         deployment = self._deploy(model, card)
         if job.searches:
@@ -47,14 +48,12 @@ class Candidates:
             deployment = replace(deployment, max_model_len=min(each.max_model_len for each in layouts))
         if not job.split.is_asked:
             replicas = (ReplicaModel(each, timings, self.overheads, job.sizing.router) for each in layouts)
-            return [Candidate(replica, card, price) for replica in replicas]
+            return [Candidate(each, card, each.priced(prices.tariff, job.scenarios[0])) for each in replicas]
         prefill_card = calibrate(job.split.prefill_gpu) if job.split.prefill_gpu else card
-        prefill_price = job.prices.prefill_gpu_hour or (price if prefill_card.gpu.id == card.gpu.id else None)
-        if bool(price) != bool(prefill_price):
-            raise InputError("Give a price for each kind of card: --price, and --prefill-price for --prefill-gpu.")
-        pool = prefill_pool(job, deployment, prefill_card, self.overheads, prefill_price)
+        tariff = prices.prefill_tariff(is_same_card=prefill_card.gpu.id == card.gpu.id)
+        pool = prefill_pool(job, deployment, prefill_card, self.overheads, tariff)
         models = (SplitModel(each, timings, self.overheads, pool.replica, pool.workers) for each in layouts)
-        return [Candidate(replica, card, price, pool) for replica in models]
+        return [Candidate(each, card, each.priced(prices.tariff, job.scenarios[0]), pool) for each in models]
 
     def _deploy(self, model: Model, card: Calibration) -> Deployment:
         setup, scenarios = self.job.setup, self.job.scenarios

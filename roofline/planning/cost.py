@@ -1,35 +1,108 @@
-"""What a fleet costs at the user's prices, and whether an API would be cheaper."""
+"""What a fleet costs to own or to rent, beside an API for the same traffic."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from .job import Prices
+from ..frames import Rows
+from .prices import HOURS_A_MONTH, Prices, Tariff
+
+Way = Literal["own", "rent", "api"]
+
+
+class Cards(NamedTuple):
+    """So many GPUs of one kind."""
+
+    gpus: int
+    tariff: Tariff
+    watts: float
+    power_source: str  # probed or datasheet
+
+
+class Spending(msgspec.Struct, frozen=True, kw_only=True):
+    way: Way
+    per_hour: float
+    per_month: float
+    per_million_output_tokens: float
+    per_million_tokens: float  # input and output together
 
 
 class Cost(msgspec.Struct, frozen=True, kw_only=True):
-    """At the usual load, which is what the bill is spread over."""
+    """At the usual load, which is what the bill is spread over. The first three are the cheaper of own and rent."""
 
     per_hour: float
     per_million_output_tokens: float
-    per_million_tokens: float  # input and output together
+    per_million_tokens: float
     api_per_hour: float | None = None  # for the same traffic
-    break_even_rate: float | None = None  # requests a second above which this fleet is cheaper than the API
-    breaks_even: bool | None = None  # whether the fleet can carry that rate
+    break_even_rate: float | None = None  # the least usual rate whose own fleet costs no more than the API
+    breaks_even: bool | None = None  # whether there is any such rate
+    break_even_gpus: int | None = None
+    rent_per_hour: float | None = None
+    own_per_hour: float | None = None
+    hosting: Way = "rent"  # the cheaper of own and rent
+    cheapest: Way = "rent"
+    ways: list[Spending] = []
+    usual_rate: float = 0.0  # requests a second
+    usual_output_tok_s: float = 0.0
+    purchase: float | None = None  # of all the GPUs
+    watts: float | None = None  # of each, if they are owned
+    power_source: str | None = None
+    payback_months: dict[Way, float | None] = {}  # of the purchase, against each other way; None for never
 
 
-def price_fleet(
-    per_hour: float, prices: Prices, *, rate: float, capacity: float, input_len: float, output_len: float
-) -> Cost:
-    """`rate` and `capacity` are requests a second."""
-    millions_of_requests = rate * 3600 / 1e6
+def hourly(fleet: Sequence[Cards]) -> dict[Way, float]:
+    """By each way of having them that has a price."""
+    bills: dict[Way, float] = {
+        "own": sum(cards.gpus * (cards.tariff.owning(cards.watts) or 0) for cards in fleet),
+        "rent": sum(cards.gpus * (cards.tariff.rent or 0) for cards in fleet),
+    }
+    return {way: bill for way, bill in bills.items() if bill}
+
+
+def price_fleet(fleet: Sequence[Cards], prices: Prices, *, rate: float, input_len: float, output_len: float) -> Cost:
+    """`rate` is in requests a second."""
+    bills, requests = hourly(fleet), rate * 3600
+    hosting = min(bills, key=bills.__getitem__)
+    if prices.has_api:
+        bills["api"] = requests * prices.of_a_request(input_len, output_len)
+    ways = {
+        way: Spending(
+            way=way,
+            per_hour=bill,
+            per_month=bill * HOURS_A_MONTH,
+            per_million_output_tokens=1e6 * bill / (requests * output_len),
+            per_million_tokens=1e6 * bill / (requests * (input_len + output_len)),
+        )
+        for way, bill in bills.items()
+    }
     cost = Cost(
-        per_hour=per_hour,
-        per_million_output_tokens=per_hour / (millions_of_requests * output_len),
-        per_million_tokens=per_hour / (millions_of_requests * (input_len + output_len)),
+        per_hour=bills[hosting],
+        per_million_output_tokens=ways[hosting].per_million_output_tokens,
+        per_million_tokens=ways[hosting].per_million_tokens,
+        api_per_hour=bills.get("api"),
+        rent_per_hour=bills.get("rent"),
+        own_per_hour=bills.get("own"),
+        hosting=hosting,
+        cheapest=min(bills, key=bills.__getitem__),
+        ways=Rows(ways.values()),
+        usual_rate=rate,
+        usual_output_tok_s=rate * output_len,
     )
-    api_per_hour = millions_of_requests * (input_len * prices.api_input + output_len * prices.api_output)
-    if not api_per_hour:
-        return cost
-    break_even = rate * per_hour / api_per_hour
+    return _with_payback(cost, fleet, bills) if "own" in bills else cost
+
+
+def _with_payback(cost: Cost, fleet: Sequence[Cards], bills: dict[Way, float]) -> Cost:
+    purchase = sum(cards.gpus * (cards.tariff.purchase or 0) for cards in fleet)
+    running = sum(cards.gpus * cards.tariff.running(cards.watts) for cards in fleet)
     return msgspec.structs.replace(
-        cost, api_per_hour=api_per_hour, break_even_rate=break_even, breaks_even=break_even <= capacity
+        cost,
+        purchase=purchase,
+        watts=sum(cards.gpus * cards.watts for cards in fleet) / sum(cards.gpus for cards in fleet),
+        power_source=" and ".join(dict.fromkeys(cards.power_source for cards in fleet)),
+        payback_months={
+            way: purchase / (bill - running) / HOURS_A_MONTH if bill > running else None
+            for way, bill in bills.items()
+            if way != "own"
+        },
     )

@@ -1,7 +1,7 @@
 """How many replicas carry the traffic within its targets, and what happens when some are lost."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...catalog.errors import InfeasibleError
@@ -10,6 +10,7 @@ from ..workload.metrics import METRIC_NAMES
 from ..workload.targets import Miss
 from ..workload.workload import Workload
 from .answer import Outage
+from .cost import Cards, hourly
 from .job import MAX_REPLICAS, Job
 from .needs import Need
 from .ranking import Standing, best_first
@@ -26,30 +27,29 @@ class PrefillPool:
     replica: ReplicaModel
     workers: int
     least: int  # with no headroom
-    price: float | None
+    each: Cards  # of one worker
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A layout, and what one of its GPUs costs an hour."""
+    """A layout, and what its GPUs cost."""
 
     replica: ReplicaModel
     card: Calibration  # as it was given, even if the replica runs at its datasheet's peaks
-    price: float | None
+    each: Cards  # of one replica
     prefill: PrefillPool | None = None
     changes: tuple[tuple[str, int | str], ...] = ()  # to the settings that the job left open
 
     def gpus(self, serving: int, spare: int) -> int:
-        return sum(gpus for gpus, _ in self._parts(serving, spare))
+        return sum(cards.gpus for cards in self.cards(serving, spare))
 
     def bill(self, serving: int, spare: int) -> float:
-        """For an hour. With no prices, a GPU counts 1."""
-        return sum(gpus * (price or 1) for gpus, price in self._parts(serving, spare))
+        """For an hour, owned or rented. With no prices, a GPU counts 1."""
+        return min(hourly(self.cards(serving, spare)).values(), default=self.gpus(serving, spare))
 
-    def _parts(self, serving: int, spare: int) -> Iterator[tuple[int, float | None]]:
-        yield (serving + spare) * self.replica.gpus, self.price
-        if pool := self.prefill:
-            yield (pool.workers + spare) * pool.replica.gpus, pool.price
+    def cards(self, serving: int, spare: int) -> list[Cards]:
+        pools = [(self.each, serving), *([(self.prefill.each, self.prefill.workers)] if self.prefill else [])]
+        return [each._replace(gpus=(count + spare) * each.gpus) for each, count in pools]
 
     @property
     def family(self) -> tuple[Calibration, str]:
@@ -83,7 +83,7 @@ class FleetSearch:
         if not self.sizing.replicas:
             found = self._settled(found)
         if not found:
-            raise InfeasibleError(self._why_not(candidates))
+            raise InfeasibleError(self.why_not(candidates))
         return best_first(found, self._standing, self.sizing.objective)
 
     def most_to_beat(self, best: Sized, candidate: Candidate) -> int:
@@ -200,7 +200,7 @@ class FleetSearch:
             wait_ms=replica.trials.serve(sized.binding, sized.serving).statistic("latency_ms", "mean"),
         )
 
-    def _why_not(self, candidates: Sequence[Candidate]) -> str:
+    def why_not(self, candidates: Sequence[Candidate]) -> str:
         def idle_misses(replica: ReplicaModel) -> list[Miss]:
             misses = [miss for w in self.scenarios for miss in self.targets.misses(replica.trials.serve_alone(w))]
             return list({miss.metric: miss for miss in sorted(misses, key=lambda miss: miss.forecast_ms)}.values())

@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
-from ...catalog.errors import InputError, did_you_mean
+from ...catalog.errors import InputError
 from ...catalog.models.quantization import precisions
 from ..engines.setup import MAX_GPUS, Setup, usual_engine
-from ..options import Amount, Choice, Count, Flag, Options, Text, options_of
+from ..options import Amount, Choice, Count, Flag, Options, Seconds, Text, check_names, options_of
 from ..parallel.parallelism import GPUS_PER_HOST
 from ..simulation.router import RouterName
 from ..workload.files import LogFormat, TrafficFiles
+from ..workload.routes import Route
 from ..workload.targets import Targets
 from ..workload.workload import Workload
+from .prices import Prices
 from .spellings import EngineSpellings
 
 Objective = Literal["gpus", "cost"]
 
 MAX_REPLICAS = 100_000
-MAX_PRICE = 1_000_000
 
 
 def _precisions(text: str) -> tuple[str, ...]:
@@ -26,13 +27,6 @@ def _precisions(text: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(known[name.strip().casefold()] for name in text.split(",")))
     except KeyError as error:
         raise ValueError(f"it takes a list from {', '.join(known)}, not {error}.") from None
-
-
-def _prices(text: str) -> tuple[float, ...]:
-    try:
-        return tuple(float(price.strip(" $€£")) for price in text.split(","))
-    except ValueError:
-        raise ValueError(f"{text!r} is not a number, or a list such as 2.50,0.90.") from None
 
 
 class Sizing(Options, frozen=True, kw_only=True):
@@ -94,42 +88,18 @@ class Split(Options, frozen=True, kw_only=True):
         return self != Split()
 
 
-class Prices(Options, frozen=True, kw_only=True):
-    """In any one currency."""
-
-    gpu_hour: Annotated[
-        float | Sequence[float] | None,
-        Text(
-            "--price", metavar="PRICE", parse=_prices, help="Of a GPU-hour; with several cards, a list in their order."
-        ),
+class BatchJob(Options, frozen=True, kw_only=True):
+    batch_requests: Annotated[
+        int | None, Count("--batch-requests", help="A job of so many requests, at full throughput.", most=10**12)
     ] = None
-    prefill_gpu_hour: Annotated[
-        float | None, Amount("--prefill-price", help="Of an hour on the --prefill-gpu.", least=1e-6, most=MAX_PRICE)
+    deadline: Annotated[
+        float | None, Seconds("--deadline", help="Within which the job must end, such as 8h.", days=365)
     ] = None
-    api_input: Annotated[
-        float, Amount("--api-input-price", help="An API's, for a million input tokens.", most=MAX_PRICE)
-    ] = 0.0
-    api_output: Annotated[
-        float, Amount("--api-price", help="An API's, for a million output tokens.", most=MAX_PRICE)
-    ] = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not all(0 < price <= MAX_PRICE for price in self._hourly):
-            raise InputError(f"The price of a GPU-hour must be above 0, and at most {MAX_PRICE:,}.")
-        if (self.api_input or self.api_output) and not self._hourly:
-            raise InputError("To compare with an API, give the price of a GPU-hour too: --price.")
-
-    @property
-    def _hourly(self) -> tuple[float, ...]:
-        if isinstance(self.gpu_hour, Sequence):
-            return tuple(self.gpu_hour)
-        return () if self.gpu_hour is None else (self.gpu_hour,)
-
-    def for_cards(self, cards: int) -> tuple[float | None, ...]:
-        if self._hourly and len(self._hourly) != cards:
-            raise InputError(f"Give one price for each card, with a decimal point: {cards}, not {len(self._hourly)}.")
-        return self._hourly or (None,) * cards
+        if self.deadline and not self.batch_requests:
+            raise InputError("--deadline is for a batch job: add --batch-requests.")
 
 
 class Job(Options, frozen=True):
@@ -145,13 +115,16 @@ class Job(Options, frozen=True):
     optimize: Annotated[
         bool, Flag("--optimize", "--optimise", help="Also search the KV dtype and the limits of a step.")
     ] = False
+    ranges: Annotated[
+        bool, Flag("--ranges", help="Also size the fleet at each end of the forecast's range, as prices do.")
+    ] = False
+    batch: BatchJob = BatchJob()
+    routes: Sequence[Route] = ()
 
     @classmethod
     def of(cls, model: str, **options: Any) -> Self:
         """From flat options, named as the fields of its parts are. None stands for the default."""
-        for name in options.keys() - OPTIONS.keys():
-            raise InputError(f"There is no option {name!r}.{did_you_mean(name, OPTIONS)}")
-
+        check_names(options, OPTIONS)
         precision = options.get("weights") or next(iter(options.get("precisions") or ()), None)
         options["engine"] = options.get("engine") or usual_engine(model, precision)
         options = EngineSpellings(**{name: options.get(name) for name in options_of(EngineSpellings)}).applied(
@@ -161,8 +134,15 @@ class Job(Options, frozen=True):
         def given(part: type[Options]) -> dict[str, Any]:
             return {name: options[name] for name in options_of(part) if options.get(name) is not None}
 
-        scenarios = TrafficFiles(**given(TrafficFiles)).scenarios(given(Workload), LogFormat(**given(LogFormat)))
-        return cls(model, scenarios, **{name: part(**given(part)) for name, part in _PARTS.items()}, **given(Job))
+        files, parts = TrafficFiles(**given(TrafficFiles)), {name: part(**given(part)) for name, part in _PARTS.items()}
+        # A batch job takes only the lengths of a log, as one client would.
+        untimed = {"concurrency": 1} if parts["batch"].batch_requests and not options.get("rate") else {}
+        scenarios = files.scenarios(untimed | given(Workload), LogFormat(**given(LogFormat)))
+        return cls(model, scenarios, **parts, **given(Job), routes=files.routes())
+
+    @property
+    def has_ranges(self) -> bool:
+        return self.ranges or self.sweep or self.prices.has_gpus
 
     @property
     def precisions(self) -> tuple[str | None, ...]:
@@ -176,12 +156,32 @@ class Job(Options, frozen=True):
     @property
     def has_goal(self) -> bool:
         """With a rate or a target, every fleet that holds does the same job. Without, a faster one does more."""
-        return bool(self.targets.limits) or any(workload.design_rate for workload in self.scenarios)
+        has_rate = any(workload.design_rate for workload in self.scenarios)
+        return bool(self.targets.limits or has_rate or self.batch.batch_requests)
 
 
-_PARTS: dict[str, Any] = {"setup": Setup, "targets": Targets, "sizing": Sizing, "prices": Prices, "split": Split}
+_PARTS: dict[str, Any] = {
+    "setup": Setup,
+    "targets": Targets,
+    "sizing": Sizing,
+    "prices": Prices,
+    "split": Split,
+    "batch": BatchJob,
+}
 OPTIONS = {
     name: option
-    for part in (Job, Setup, Workload, TrafficFiles, LogFormat, Targets, Sizing, Split, Prices, EngineSpellings)
+    for part in (
+        Job,
+        Setup,
+        Workload,
+        TrafficFiles,
+        LogFormat,
+        Targets,
+        Sizing,
+        Split,
+        BatchJob,
+        Prices,
+        EngineSpellings,
+    )
     for name, option in options_of(part).items()
 }

@@ -48,14 +48,14 @@ class Need:
         guess = min(most, max(least, math.ceil(self.guess), crowd // _QUICK_CROWD if self.targets.limits else 0))
         if not (has_rivals or self._seems_enough(guess)) and self.targets.misses(trials.serve_alone(workload)):
             return None
-        return _fewest(self._seems_enough, guess, guess // _FIRST_STRIDES[0], least, most)
+        return fewest(self._seems_enough, guess, guess // _FIRST_STRIDES[0], least, most)
 
     def surely(self, rough: int, most: int = MAX_REPLICAS) -> int | None:
         """The fewest, with each verdict simulated until it is clear."""
         if self._least > most:
             return None
         guess = min(max(rough, self._least), most)
-        return _fewest(lambda count: not self.failure(count), guess, guess // _FIRST_STRIDES[1], self._least, most)
+        return fewest(lambda count: not self.failure(count), guess, guess // _FIRST_STRIDES[1], self._least, most)
 
     def failure(self, replicas: int) -> str | None:
         """What so many replicas fail by, if they do."""
@@ -69,6 +69,10 @@ class Need:
             ):
                 return max(misses, key=lambda miss: miss.forecast_ms / miss.target_ms).name
         return None
+
+    def holds(self, replicas: int) -> bool:
+        """On one draw of the traffic."""
+        return replicas >= self._least and not self.is_hopeless(replicas) and self._seems_enough(replicas)
 
     def is_close(self, replicas: int) -> bool:
         if not self.targets.limits or replicas < self._least or self._is_overloaded(replicas):
@@ -127,7 +131,7 @@ class Need:
         return (not self.targets.limits or all(meets)) and not self._is_overloaded(replicas)
 
 
-def _fewest(holds: Callable[[int], bool], guess: int, stride: int, least: int, most: int) -> int | None:
+def fewest(holds: Callable[[int], bool], guess: int, stride: int, least: int, most: int) -> int | None:
     """Strides out from `guess`, in ever longer steps, until the verdict changes; then halves the gap."""
     stride = max(1, stride)
     if holds(guess):

@@ -9,6 +9,7 @@ from ...catalog.files import GIB
 from ...catalog.models import load_model
 from ..calibration import Calibration
 from ..engines.setup import Setup
+from ..frames import Rows
 from ..operations import Collective
 from ..profiles.datasheet import ideal_seconds, ideal_times
 from ..step.network import Network
@@ -52,7 +53,7 @@ def time_step(
         "joules": stepper.joules(work),
         "estimated": stepper.model.estimated is not None,
         "calibration": {"source": stepper.source(work), "description": stepper.description(work)},
-        "ops": [_describe(cost, stepper) for cost in costs],
+        "ops": Rows(_describe(cost, stepper) for cost in costs),
         "warnings": [*calibration.warnings, *stepper.caveats(work), *_doubts(stepper, batch, context)],
     }
 

@@ -13,6 +13,7 @@ from ..calibration import Calibration
 from ..engines import find_engine
 from ..engines.budget import fits
 from ..engines.setup import Deployment
+from ..frames import Rows
 from ..workload.workload import Workload
 from .answer import FrontierPoint, Layout, Optimized
 from .candidates import Candidates
@@ -66,7 +67,7 @@ def optimize(search: FleetSearch, candidates: Sequence[Candidate], began: float)
 def report(best: Candidate, candidates: Sequence[Candidate], workload: Workload, is_complete: bool) -> Optimized:
     rivals = [each.replica for each in candidates if each.family == best.family]
     points = sorted((point for each in rivals for point in _curve(each, workload)), key=lambda p: -p.tok_s_per_user)
-    frontier: list[FrontierPoint] = []
+    frontier: Rows[FrontierPoint] = Rows()
     for point in points:
         if not frontier or point.tok_s_per_gpu > frontier[-1].tok_s_per_gpu:
             frontier.append(point)

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace as changed
 from statistics import fmean
 from typing import NamedTuple
 
@@ -15,25 +16,24 @@ from ..calibration import Calibration, calibrate
 from ..calibration.resolve import newest_profile_name
 from ..engines import find_engine
 from ..engines.fitted import engine_constants
+from ..frames import Rows
 from ..step.stepper import Batch, Chunk, OperationTime, StepTimer
 from ..workload.workload import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Workload
-from . import optimizer
-from .answer import Basis, Fleet, FleetOption, Forecast, Layout, Load, Optimized, Plan, Scenario, SweepPoint, Versus
+from . import batch, mixing, optimizer, sweeps
+from .answer import Basis, FleetOption, Forecast, Load, Optimized, Plan, Scenario, Versus
 from .candidates import Candidates
 from .caveats import caveats
-from .cost import Cost, price_fleet
 from .fleet import Candidate, FleetSearch, Sized
-from .job import Job, Split
+from .fleet_answer import describe_fleet, fleet_cost
+from .job import BatchJob, Job, Split
 from .launch import instructions
+from .ranges import gpu_range
 from .replica_model import HOST_TRANSFER, ReplicaModel
 from .techniques import prefill_workers, speculating
 
 Cards = str | Calibration | Sequence[str | Calibration]
 
 MAX_REQUESTS_IN_A_SEARCH = 10_000
-
-_RUNNERS_UP = 4
-_LONGEST_SWEEP = 2048
 
 
 class Solution(NamedTuple):
@@ -60,7 +60,48 @@ def solve(job: Job, gpu: Cards | None = None) -> Solution:
         raise InputError("Name at least one GPU.")
     cards = [calibrate(card) if isinstance(card, str) else card for card in named]
     notes = ["No --gpu was given, so this uses your newest profile."] if gpu is None else []
-    return _Planner(job, notes).solve(cards)
+    if job.batch.batch_requests:
+        return _solve_batch(job, cards, notes)
+    return _solve_routes(job, cards, notes) if job.routes else _Planner(job, notes).solve(cards)
+
+
+def _solve_batch(job: Job, cards: Sequence[Calibration], notes: list[str]) -> Solution:
+    """The fleet is sized for a rate that would end in time, and then described at its own full speed."""
+    batch.check(job)
+    last_reply_s = 0.0
+    while True:
+        planner = _Planner(batch.in_time(job, last_reply_s), notes)
+        ranked, optimized = planner.rank(cards)
+        best = batch.best_of(job, ranked)
+        pace = batch.pace(best)
+        if job.sizing.replicas or pace.last_reply_s <= last_reply_s or batch.is_on_time(job, pace):
+            break
+        last_reply_s = pace.last_reply_s
+    sized = planner.sized_job
+    gpus = gpu_range(sized, [best]) if job.has_ranges and sized.searches else None
+    sizing = replace(job.sizing, replicas=best.serving)
+    planner = _Planner(batch.at_rate(replace(job, sizing=sizing), pace.rate), notes)
+    plan = planner.describe([changed(best, binding=planner.scenarios[0])], optimized).plan
+    error = best.candidate.replica.error(planner.scenarios[0], best.serving)
+    return Solution(batch.finished(job, plan, pace, error, gpus), best.candidate)
+
+
+def _solve_routes(job: Job, cards: Sequence[Calibration], notes: list[str]) -> Solution:
+    """The plan is of one model for everything, if that can be done, with the routes beside it on the same card."""
+    mixing.check(job)
+    single = None
+    try:
+        solution = _Planner(job, notes).solve(cards)
+        single = solution.plan
+    except InfeasibleError as refusal:
+        if not (rest := mixing.own_share(job)):
+            raise
+        said = f"This plan is for what no route takes, since one model cannot serve everything: {refusal}"
+        solution = _Planner(rest, [*notes, said]).solve(cards)
+    card = solution.chosen.card
+    on_card = replace(job, prices=job.prices.of_each(len(cards))[cards.index(card)])
+    mixed = mixing.mix(on_card, single, lambda part: solve(part, card).plan)
+    return Solution(replace(solution.plan, mixed=mixed), solution.chosen)
 
 
 class _Planner:
@@ -68,8 +109,8 @@ class _Planner:
         setup, sizing, prices = job.setup, job.sizing, job.prices
         if setup.weights and sizing.precisions:
             raise InputError("Give --weights for one precision, or --precisions to search several, not both.")
-        if sizing.objective == "cost" and prices.gpu_hour is None:
-            raise InputError("To find the lowest cost, give the price of a GPU-hour: --price.")
+        if sizing.objective == "cost" and not prices.has_gpus:
+            raise InputError("To find the lowest cost, give the price of a GPU: --price or --purchase-price.")
         self.job, self.setup, self.sizing, self.notes = job, setup, sizing, notes
         self.models = [load_model(job.model, weights) for weights in job.precisions]
         # Verdicts rest on draws of the search's own, so that no seed moves them. A benchmark is its one draw.
@@ -82,19 +123,24 @@ class _Planner:
                 f"A fleet search simulates the run many times, so --requests is at most {MAX_REQUESTS_IN_A_SEARCH:,}."
                 " Leave it out, or give --replicas."
             )
-        self.search = FleetSearch(replace(job, scenarios=self.scenarios))
+        self.sized_job = replace(job, scenarios=self.scenarios)
+        self.search = FleetSearch(self.sized_job)
         self.constants = engine_constants(find_engine(setup.engine, setup.engine_version))
 
     def solve(self, cards: Sequence[Calibration]) -> Solution:
-        (best, *others), optimized = self._rank(cards)
+        return self.describe(*self.rank(cards))
+
+    def describe(self, ranked: Sequence[Sized], optimized: Optimized | None) -> Solution:
+        best, job = ranked[0], self.sized_job
         replica, workload = best.candidate.replica, best.binding
         deployment, calibration, memory = replica.deployment, replica.calibration, replica.memory
-        scenarios = [
+        scenarios = Rows(
             self._scenario(best.candidate, each, best.serving, given.seed)
             for each, given in zip(self.scenarios, self.job.scenarios, strict=True)
-        ]
+        )
         binding = scenarios[self.scenarios.index(workload)]
-        fleet = self._fleet(best, others)
+        fleet = describe_fleet(job, self.search, ranked)
+        rates = [_at_its_rate(each, done.forecast) for each, done in zip(self.scenarios, scenarios, strict=True)]
         if (speculation := deployment.speculation) and not speculation.given_length:
             self.notes.append(
                 f"Assuming that a step emits {speculation.acceptance_length:g} tokens, as is usual."
@@ -125,8 +171,11 @@ class _Planner:
             ceiling=replica.at_datasheet_peaks().forecast(workload, best.serving).as_ceiling_of(binding.forecast),
             scenarios=scenarios,
             fleet=fleet,
-            cost=self._cost(replica, fleet, scenarios[0]),
-            sweep=_sweep(replica, workload) if self.job.sweep else [],
+            cost=fleet_cost(job, ranked, scenarios[0].forecast, replace(job, scenarios=rates)),
+            sweep=sweeps.by_clients(replica, workload, best.serving if best.candidate.prefill else 1)
+            if job.sweep
+            else Rows(),
+            rate_sweep=sweeps.by_rate(replica, workload, best.serving, binding.forecast) if job.sweep else Rows(),
             launch=instructions(
                 replica,
                 _as_benchmarked(workload, binding.forecast),
@@ -171,16 +220,22 @@ class _Planner:
             self.notes.append(f"Assuming {lengths} ({flags}).")
         return replace(workload, **assumed)
 
-    def _rank(self, cards: Sequence[Calibration]) -> tuple[list[Sized], Optimized | None]:
+    def rank(self, cards: Sequence[Calibration]) -> tuple[list[Sized], Optimized | None]:
         job, began = replace(self.job, scenarios=self._paced(cards)), time.monotonic()
         usual = Candidates(job, self.models, self.constants.overheads)
         if not job.optimize:
-            ranked = self.search.rank(usual.on(cards))
-            self.notes += map(str, usual.refusals)
+            ranked = self.search.rank(candidates := usual.on(cards))
+            self.notes += [*map(str, usual.refusals), *self._left_out(candidates, ranked)]
             return ranked, None
         candidates = optimizer.candidates(usual, cards)
         ranked, is_complete = optimizer.optimize(self.search, candidates, began)
         return ranked, optimizer.report(ranked[0].candidate, candidates, ranked[0].binding, is_complete)
+
+    def _left_out(self, candidates: Sequence[Candidate], ranked: Sequence[Sized]) -> Iterator[str]:
+        served = {sized.candidate.family for sized in ranked}
+        for card, precision in dict.fromkeys(each.family for each in candidates if each.family not in served):
+            own = [each for each in candidates if each.family == (card, precision)]
+            yield f"{card.gpu.name} at {precision} is left out. {self.search.why_not(own)}"
 
     def _paced(self, cards: Sequence[Calibration]) -> Sequence[Workload]:
         """Prefill workers are sized by a rate. Clients are taken to send as fast as they do to the ordinary fleet."""
@@ -188,7 +243,9 @@ class _Planner:
             return self.scenarios
         sizing = replace(self.sizing, replicas=None)
         with suppress(InfeasibleError):
-            self.ordinary = solve(replace(self.job, split=Split(), sizing=sizing, sweep=False), cards).plan
+            self.ordinary = solve(
+                replace(self.job, split=Split(), sizing=sizing, sweep=False, batch=BatchJob(), routes=()), cards
+            ).plan
             return [_at_its_rate(w, s.forecast) for w, s in zip(self.scenarios, self.ordinary.scenarios, strict=True)]
         return self.scenarios
 
@@ -235,61 +292,6 @@ class _Planner:
             problems=problems,
         )
 
-    def _fleet(self, best: Sized, others: list[Sized]) -> Fleet:
-        replica, option = best.candidate.replica, self._option(best)
-        leaders = {best.candidate.family: best}
-        for sized in others:
-            leaders.setdefault(sized.candidate.family, sized)
-        shown = [sized for rank, sized in enumerate(others) if rank < _RUNNERS_UP or sized in leaders.values()]
-        pools = [(replica, best.serving), *([(p.replica, p.workers)] if (p := best.candidate.prefill) else [])]
-        rate = best.binding.design_rate
-        return Fleet(
-            **asdict(option),
-            spare=self.sizing.spare,
-            router=self.sizing.router,
-            minimum_gpus=None if self.sizing.replicas else self.search.minimum_gpus(best, others),
-            sized_by=self.search.sized_by(best),
-            is_close=self.search.is_close(best),
-            nodes=sum(self._nodes(each, count + self.sizing.spare) for each, count in pools),
-            sized_for_rate=rate / self.sizing.utilisation if rate and not self.sizing.replicas else None,
-            outages=self.search.outages(replica, option.replicas) if rate or option.replicas > 1 else [],
-            runners_up=[self._option(sized) for sized in shown],
-        )
-
-    def _nodes(self, replica: ReplicaModel, count: int) -> int:
-        per_node = self.sizing.gpus_per_node / replica.gpus
-        return math.ceil(count / (int(per_node) or per_node))
-
-    def _option(self, sized: Sized) -> FleetOption:
-        replica, price, workload = sized.candidate.replica, sized.candidate.price, sized.binding
-        deployment, replicas = replica.deployment, sized.serving + self.sizing.spare
-        served, error = replica.trials.serve(workload, sized.serving), replica.error(workload, sized.serving)
-        return FleetOption(
-            layout=Layout.of(deployment),
-            source=replica.source,
-            replicas=replicas,
-            gpus=sized.candidate.gpus(sized.serving, self.sizing.spare),
-            cost_per_hour=price and sized.candidate.bill(sized.serving, self.sizing.spare),
-            replica_capacity=replica.trials.capacity(workload, sized.serving) if workload.design_rate else None,
-            utilisation=replica.utilisation(workload, sized.serving),
-            ttft_ms=served.latency("ttft_ms", error.ttft),
-            tpot_ms=served.latency("tpot_ms", error.tpot),
-        )
-
-    def _cost(self, replica: ReplicaModel, fleet: Fleet, first: Scenario) -> Cost | None:
-        """The first scenario is taken to be the usual one. Retries and cancelled tokens are paid for either way."""
-        if fleet.cost_per_hour is None:
-            return None
-        usual, forecast = self.scenarios[0], first.forecast
-        return price_fleet(
-            fleet.cost_per_hour,
-            self.job.prices,
-            rate=min(usual.usual_rate or math.inf, forecast.requests_per_s),
-            capacity=fleet.replicas * replica.trials.capacity(usual, fleet.replicas - fleet.spare),
-            input_len=usual.mean_input,
-            output_len=forecast.output_tok_s.mean / forecast.requests_per_s,
-        )
-
 
 def _as_benchmarked(workload: Workload, forecast: Forecast) -> Workload:
     """A benchmark's clients cannot pause, so users who think become the rate that they make."""
@@ -300,14 +302,3 @@ def _at_its_rate(workload: Workload, forecast: Forecast) -> Workload:
     if workload.design_rate:
         return workload
     return replace(workload, concurrency=None, growth=0.0, rate=float(f"{forecast.requests_per_s:.4g}"))
-
-
-def _sweep(replica: ReplicaModel, workload: Workload) -> list[SweepPoint]:
-    """Doubles the clients until one point past the most that can run at once."""
-    no_arrivals = {"rate": None, "peak_rate": None, "burst": 0, "burstiness": 1.0, "retries": 0.0, "growth": 0.0}
-    points = []
-    for power in range(min(2 * replica.most_running(workload), _LONGEST_SWEEP).bit_length()):
-        forecast = replica.forecast(replace(workload, **no_arrivals, requests=None, concurrency=2**power), 1)
-        figures = {name: getattr(forecast, name) for name in ("ttft_ms", "tpot_ms", "output_tok_s", "limit")}
-        points.append(SweepPoint(concurrency=2**power, **figures))
-    return points

@@ -15,14 +15,13 @@ from .fleet import Candidate, FleetSearch, PrefillPool
 from .job import Job
 from .layouts import layouts_to_search, smallest_layout_for_nodes
 from .needs import Need
+from .prices import Tariff
 from .replica_model import ReplicaModel
 
 _SHARE_OF_TARGET = 0.9  # of what the transfer leaves; the rest is for joining a decode batch
 
 
-def prefill_pool(
-    job: Job, decode: Deployment, card: Calibration, overheads: Overheads, price: float | None
-) -> PrefillPool:
+def prefill_pool(job: Job, decode: Deployment, card: Calibration, overheads: Overheads, tariff: Tariff) -> PrefillPool:
     """As the job gives it, or else the fewest GPUs that keep up with its rates and meet its first-token targets."""
     split, timings = job.split, card.datasheet() if job.spec else card
     deployment = _deployment(job, decode, card)
@@ -32,8 +31,12 @@ def prefill_pool(
     else:
         layouts = layouts_to_search(deployment, job.sizing.gpus_per_node)
     replicas = [ReplicaModel(layout, timings, overheads, job.sizing.router) for layout in layouts]
+
+    def pool(replica: ReplicaModel, workers: int, least: int) -> PrefillPool:
+        return PrefillPool(replica, workers, least, replica.priced(tariff, job.scenarios[0]))
+
     if not scenarios or (split.prefill_replicas and job.sizing.replicas):
-        return PrefillPool(replicas[0], split.prefill_replicas or 1, split.prefill_replicas or 1, price)
+        return pool(replicas[0], split.prefill_replicas or 1, split.prefill_replicas or 1)
     targets = _first_token_targets(job.targets, replicas[0], scenarios)
     headroom = 1 if job.sizing.replicas else 1 / job.sizing.utilisation
     if workers := split.prefill_replicas:
@@ -43,15 +46,13 @@ def prefill_pool(
                     f"{workers:,} prefill workers fall short on {failure}, whatever decodes. Add more, or leave out"
                     " --prefill-replicas and give --disaggregate."
                 )
-        return PrefillPool(replicas[0], workers, workers, price)
+        return pool(replicas[0], workers, workers)
     sizing = replace(job.sizing, replicas=None, spare=0)
     search = FleetSearch(replace(job, scenarios=scenarios, targets=targets, sizing=sizing))
-    best = search.rank([Candidate(replica, card, None) for replica in replicas])[0]
+    best = search.rank([Candidate(each, card, each.priced(Tariff(), scenarios[0])) for each in replicas])[0]
     replica = best.candidate.replica
     sending = math.ceil(headroom * max(_sending_load(replica, each) for each in scenarios))
-    return PrefillPool(
-        replica, max(best.serving, sending), max(search.minimum_gpus(best, []) // replica.gpus, 1), price
-    )
+    return pool(replica, max(best.serving, sending), max(search.minimum_gpus(best, []) // replica.gpus, 1))
 
 
 def _deployment(job: Job, decode: Deployment, card: Calibration) -> Deployment:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...catalog.engines import find_sheet
 from ...catalog.errors import InputError
+from ..frames import Record
 from ..options import Count, Options, Text, number
 from ..simulation.clock import Clock
 from ..simulation.pool import PoolShape
@@ -61,7 +62,7 @@ class Scheduler(Options, frozen=True, kw_only=True):
             raise InputError(f"Every replica is simulated, so --replicas is from 1 to {MAX_REPLICAS:,}.")
 
 
-class Replay(msgspec.Struct, frozen=True, kw_only=True):
+class Replay(Record, frozen=True, kw_only=True):
     requests: int
     ttft_ms: Latency
     tpot_ms: Latency

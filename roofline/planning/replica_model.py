@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import cache, cached_property
 
+from ...catalog.errors import InputError
 from ...catalog.files import GIB
 from ...catalog.models import Recurrent
 from ...catalog.overheads import Doubt, ErrorRange, Overheads, datasheet_error_range, error_range
@@ -20,7 +21,9 @@ from ..workload.metrics import Throughput
 from ..workload.targets import Targets
 from ..workload.workload import Workload
 from .answer import Forecast
+from .cost import Cards
 from .doubts import doubts
+from .prices import Tariff
 from .resources import joules_per_token, limiting_resource, typical_steps
 from .trials import Trials
 
@@ -99,6 +102,17 @@ class ReplicaModel:
     @property
     def caveats(self) -> list[str]:
         return self.stepper.caveats(_USUAL_STEP)
+
+    def priced(self, tariff: Tariff, workload: Workload) -> Cards:
+        """Its GPUs draw what was probed on steps with this traffic's share of prompts, or else their rated power."""
+        prompts = _USUAL_STEP.decodes * (1 - workload.reusable_share) * workload.mean_input / workload.mean_output
+        chunk = Chunk(max(1, min(round(prompts), self.memory.max_num_batched_tokens)))
+        step = Batch(_USUAL_STEP.decodes, round(workload.mean_input), (chunk,))
+        if tariff.purchase and (joules := self.stepper.joules(step)):
+            return Cards(self.gpus, tariff, joules / self.stepper.seconds(step) / self.parallelism.width, "probed")
+        if tariff.electricity and not self.deployment.gpu.tdp_w:
+            raise InputError(f"The power of {self.deployment.gpu.name} is not known. Leave out --electricity-price.")
+        return Cards(self.gpus, tariff, self.deployment.gpu.tdp_w or 0, "datasheet")
 
     def warnings(self) -> Iterator[str]:
         yield from (*self.calibration.warnings, *self.caveats, *self.memory.warnings)

@@ -23,6 +23,7 @@ _KEPT_UP = 0.9  # of the rate that was asked for
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _SERVER_INFO = ("server_info.server_args", "server_info")
 
+_SPECULATION = {"EAGLE3": "eagle3", "STANDALONE": "draft", "NGRAM": "ngram"}
 # Each fact about the server, under the names that SGLang's `server_info` and vLLM's `--metadata` give it.
 _SERVER_FACTS = {
     "model": ("model_path", "model", "model_id"),
@@ -32,6 +33,10 @@ _SERVER_FACTS = {
     "tp": ("tp", "tp_size", "tensor_parallel_size"),
     "pp": ("pp", "pp_size", "pipeline_parallel_size"),
     "expert_parallel": ("expert_parallel",),
+    "dp_attention": ("dp_attention",),
+    "speculative": ("speculative",),
+    "draft_model": ("draft_model",),
+    "draft_tokens": ("draft_tokens",),
     "link": ("link",),
     "ecc": ("ecc",),
     "kv_offload": ("kv_offload",),
@@ -149,11 +154,32 @@ def _length_spread(result: dict[str, Any]) -> float:
     return _number(result, "length_spread") or 0.0
 
 
+def _ranks(info: Any) -> int | None:
+    size = _number(info, "dp_size") if _find(info, "enable_dp_attention") else _number(info, "attn_dp_size")
+    return int(size) if size and size > 1 else None
+
+
+def _speculation(info: Any, result: dict[str, Any]) -> dict[str, Any]:
+    """SGLang calls a model's own extra layer EAGLE too."""
+    algorithm, drafter = _find(info, "speculative_algorithm"), _find(info, "speculative_draft_model_path")
+    is_own = drafter in (None, _find(info, "model_path"))
+    method = "mtp" if algorithm in ("EAGLE", "NEXTN") and is_own else _SPECULATION.get(str(algorithm))
+    facts = {
+        "speculative": method,
+        "draft_model": drafter if method == "draft" else None,
+        "draft_tokens": int(_number(info, "speculative_num_draft_tokens") or 1) - 1 or None,
+        "acceptance_length": _number(result, "accept_length"),
+    }
+    return facts if method else {}
+
+
 def _unmodelled(result: dict[str, Any]) -> tuple[str, ...]:
     info = _find(result, *_SERVER_INFO)
+    algorithm = _find(info, "speculative_algorithm")
     used = {
-        "data parallelism": (_number(info, "dp_size") or 1) > 1,
-        "speculative decoding": _find(info, "speculative_algorithm"),
+        "data parallelism": (_number(info, "dp_size") or 1) > 1 and not _ranks(info),
+        f"{algorithm} speculation": algorithm and not _speculation(info, result),
+        "a tree of drafts": _speculation(info, result) and (_number(info, "speculative_eagle_topk") or 1) > 1,
     }
     return tuple(feature for feature, on in used.items() if on)
 
@@ -170,6 +196,10 @@ def _server(result: dict[str, Any]) -> dict[str, Any]:
         facts["weights"] = "fp8"
     if (_number(stated, "ep_size") or 1) > 1:
         facts["expert_parallel"] = True
+    if ranks := _ranks(info):  # SGLang counts these for a whole replica
+        whole = {name: _number(facts, name) for name in ("tp", "max_num_seqs")}
+        facts |= {name: max(1, int(size) // ranks) for name, size in whole.items() if size} | {"dp_attention": ranks}
+    facts |= _speculation(info, result)
     if isinstance(facts["kv_dtype"], str):
         facts["kv_dtype"] = facts["kv_dtype"].partition("_")[0].replace("bfloat16", "bf16")
     return {fact: value for fact, value in facts.items() if value not in (None, "auto", -1)}

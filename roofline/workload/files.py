@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from ...catalog.errors import InputError
 from ..options import Choice, File, Files, Options, Seconds, Text
+from .routes import Route
 from .trace import Trace
 from .workload import LENGTH_FIELDS, Workload
 
@@ -48,7 +49,7 @@ class LogFormat(Options, frozen=True, kw_only=True):
 
 
 class TrafficFiles(Options, frozen=True, kw_only=True):
-    workload: Annotated[Path | None, File("--workload", help="TOML scenarios, all of which must hold.")] = None
+    workload: Annotated[Path | None, File("--workload", help="TOML scenarios, which must all hold, and routes.")] = None
     metrics: Annotated[
         tuple[Path, ...], Files("--metrics", help="Saved Prometheus scrapes of a vLLM or SGLang server.")
     ] = ()
@@ -71,6 +72,13 @@ class TrafficFiles(Options, frozen=True, kw_only=True):
         from .scenarios import read_scenarios
 
         return read_scenarios(self.workload, fields, log)
+
+    def routes(self) -> list[Route]:
+        if not self.workload:
+            return []
+        from .scenarios import read_routes
+
+        return read_routes(self.workload)
 
     def _scraped(self, given: dict[str, Any]) -> dict[str, Any]:
         from .scrapes import read_scrapes

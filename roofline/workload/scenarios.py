@@ -9,14 +9,15 @@ import msgspec
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import read_toml
 from ...catalog.tables import column_key
-from ..options import Amount, options_of
+from ..options import Amount, Options, options_of
 from .files import LogFormat
+from .routes import Route
 from .trace_file import Times
 from .workload import LENGTH_FIELDS, Workload
 
 FORMAT_VERSION = 1
 MAX_SCENARIOS = 20
-_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(Workload) if field.name != "origin"}
+MAX_ROUTES = 8
 
 
 def read_scenarios(
@@ -24,7 +25,7 @@ def read_scenarios(
 ) -> list[Workload]:
     """`overrides` are fields of Workload that replace the file's shared keys; a scenario's own still win."""
     path = Path(path)
-    document = read_toml(path)
+    document = {key: value for key, value in read_toml(path).items() if not _holds_routes(key, value)}
     shared = {column_key(key): value for key, value in document.items() if not isinstance(value, dict | list)}
     if (version := shared.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{path} is in format {version}, and this roofcast reads {FORMAT_VERSION}. Upgrade roofcast.")
@@ -49,6 +50,28 @@ def read_scenarios(
     return scenarios
 
 
+def read_routes(path: str | Path) -> list[Route]:
+    """Written as [routes.short], in the order in which they take requests."""
+    named = [
+        pair for key, value in read_toml(Path(path)).items() if _holds_routes(key, value) for pair in value.items()
+    ]
+    if len(named) > MAX_ROUTES:
+        raise InputError(f"{path} has {len(named)} routes, and the limit is {MAX_ROUTES}.")
+    routes = []
+    for name, table in named:
+        try:
+            routes.append(Route(**_typed({"name": name} | {column_key(key): table[key] for key in table}, Route)))
+        except InputError as error:
+            raise InputError(f"{path}, route {name!r}: {error}") from error
+    return routes
+
+
+def _holds_routes(key: str, value: object) -> bool:
+    """A table of plain keys by that name is a scenario."""
+    is_table_of_tables = isinstance(value, dict) and all(isinstance(table, dict) for table in value.values())
+    return column_key(key) in ("route", "routes") and is_table_of_tables
+
+
 def _scenario_tables(path: Path, document: dict[str, Any]) -> list[dict[str, Any]]:
     """Written as [normal], as [scenarios.normal], or as [[scenarios]] with a name."""
     named: list[tuple[str, Any]] = []
@@ -63,15 +86,16 @@ def _scenario_tables(path: Path, document: dict[str, Any]) -> list[dict[str, Any
     return [{"name": name} | {column_key(key): value for key, value in table.items()} for name, table in named]
 
 
-def _typed(table: dict[str, Any]) -> dict[str, Any]:
+def _typed(table: dict[str, Any], holder: type[Options] = Workload) -> dict[str, Any]:
+    types = {field.name: field.type for field in msgspec.structs.fields(holder) if field.name != "origin"}
     fields: dict[str, Any] = {}
     for key, value in table.items():
-        if key not in _FIELD_TYPES:
-            raise InputError(f"there is no setting {key!r}.{did_you_mean(key, _FIELD_TYPES)}")
+        if key not in types:
+            raise InputError(f"there is no setting {key!r}.{did_you_mean(key, types)}")
         try:
-            if isinstance(value, str) and isinstance(option := options_of(Workload).get(key), Amount):
+            if isinstance(value, str) and isinstance(option := options_of(holder).get(key), Amount):
                 value = option.parse(value)
-            fields[key] = msgspec.convert(value, str if key == "trace" else _FIELD_TYPES[key], strict=False)
+            fields[key] = msgspec.convert(value, str if key == "trace" else types[key], strict=False)
         except (msgspec.ValidationError, ValueError) as error:
             raise InputError(f"{key} cannot be {value!r}. {str(error).rstrip('.')}.") from error
     return fields

@@ -1,6 +1,6 @@
 """A request log, held as columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -78,6 +78,19 @@ class Trace:
             parts.append(f"{self.reusable_share:.0%} of prompt tokens repeat an earlier prefix")
         parts.append(f"{self.left_out:,} rows left out")
         return f"{self.name}: {'; '.join(parts)}. Columns: {self.columns}."
+
+    def __str__(self) -> str:
+        return self.name
+
+    def only(self, rows: NDArray[np.bool_]) -> "Trace":
+        """What the rows share through their ids is lost, and so are their times if they span none."""
+        times = None if self.arrivals is None else self.arrivals[rows]
+        arrivals = times - times[0] if times is not None and times[-1] > times[0] else None
+        columns = {name: getattr(self, name)[rows] for name in ("prompts", "replies", "cached")}
+        return replace(self, **columns, arrivals=arrivals, prefixes=None)
+
+    def without_times(self) -> "Trace":
+        return replace(self, arrivals=None, notes=())
 
     def busiest(self, count: int) -> slice:
         """Up to `count` consecutive rows around the busiest minute."""

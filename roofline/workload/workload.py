@@ -3,10 +3,12 @@
 import math
 from typing import Annotated
 
+from msgspec.structs import replace
+
 from ...catalog.errors import InputError
 from ..options import Amount, Count, File, Options, Seconds
 from .lengths import Lengths
-from .limits import MAX_BURST, MAX_CLIENTS, MAX_CONVERSATIONS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS, MAX_TURNS
+from .limits import MAX_BURST, MAX_CLIENTS, MAX_CONVERSATIONS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS, MAX_TURNS, MIN_RATE
 from .trace import Trace
 
 DEFAULT_INPUT_LEN = 1024
@@ -20,7 +22,7 @@ def _tokens(*flags: str, help: str, least: int = 1) -> Count:
 
 
 def _rate(*flags: str, help: str) -> Amount:
-    return Amount(*flags, help=help, least=0.000001, most=MAX_RATE)
+    return Amount(*flags, help=help, least=MIN_RATE, most=MAX_RATE)
 
 
 class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -166,6 +168,20 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def clients(self) -> int:
         """In a closed loop."""
         return round((self.concurrency or self.conversations or 1) * (1 + self.growth))
+
+    def scaled(self, times: float) -> "Workload":
+        """So many times the traffic of an open loop, with its peak in proportion."""
+
+        def rate(old: float) -> float:
+            return min(max(times * old, MIN_RATE), MAX_RATE)
+
+        return replace(
+            self,
+            rate=rate(self.rate or self.peak_rate or (self.trace and self.trace.rate) or 0),
+            peak_rate=self.peak_rate and rate(self.peak_rate),
+            burst=min(round(times * self.burst), MAX_BURST),
+            conversations=self.conversations and min(math.ceil(times * self.conversations), MAX_CONVERSATIONS),
+        )
 
     def _check_arrivals(self) -> None:
         if self.concurrency and (self.rate or self.peak_rate):

@@ -3,7 +3,7 @@ from made_up import DEVICE, gemms, profile_of, stored, timed
 from msgspec.structs import replace
 
 from roofcast.catalog.errors import InputError
-from roofcast.roofline.api import Calibration, Setup, Sizing, Targets, Workload, plan
+from roofcast.roofline.api import Calibration, Prices, Setup, Sizing, Targets, Workload, plan
 from roofcast.roofline.cards.card import Card
 from roofcast.roofline.cards.compare import compare
 from roofcast.roofline.cards.curves import curve
@@ -123,5 +123,5 @@ def test_a_count_includes_its_spares_and_must_suit_the_given_layout():
 def test_the_winner_is_the_cheapest_that_does_the_job(targets, prices, winner):
     job = Job("Qwen3-8B", USERS, targets=targets)
     cards = map(Card.named, ("h100-sxm", "l40s"))
-    outcomes = [outcome_of(job, Offer(each, price=price)) for each, price in zip(cards, prices, strict=True)]
+    outcomes = [outcome_of(job, Offer(card, prices=Prices(gpu_hour=p))) for card, p in zip(cards, prices, strict=True)]
     assert ranked(job, outcomes)[0].offer.card.name == winner

@@ -18,10 +18,10 @@ CHOSEN = {"tp": 2, "rate": 3.5, "ttft_ms": 900, "spare": 1, "gpu_hour": 2.0}
 
 
 def test_every_field_of_a_job_is_an_option_of_the_commands():
-    parts = api.Setup, api.Workload, api.Targets, api.Sizing, api.Prices
+    parts = api.Setup, api.Workload, api.Targets, api.Sizing, api.Prices, api.Split, api.BatchJob
     assert {field for part in parts for field in part.__struct_fields__} - OPTIONS.keys() == {"name", "origin"}
     assert OPTIONS.keys() <= plan.options.keys()
-    assert OPTIONS.keys() - compare.options.keys() == {"spec", "sweep", "replicas", "api_input", "api_output"}
+    assert OPTIONS.keys() - compare.options.keys() == {"spec", "sweep", "replicas", "ranges"}
 
 
 def test_flags_cells_and_keywords_ask_the_same_question(tmp_path, capsys):

@@ -1,0 +1,74 @@
+"""`roofcast fits`: which models a card holds, alone or side by side."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from ...catalog.errors import InfeasibleError
+from ...roofline import api
+from ...roofline.options import Flag, Text
+from ...roofline.planning.fitting import Fitting
+from ...roofline.planning.job import OPTIONS
+from ..options.command import Positional, among, command
+from ..options.common import GPU_HELP, MODEL_HELP, Json
+from ..terminal import figure, gib, print_json, print_table, say
+
+_AS_IN_A_PLAN = (
+    *("weights", "kv_dtype", "engine", "engine_version", "tp", "pp", "ecc", "link", "memory_fraction"),
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "input_len", "output_len"),
+)
+_COLUMNS = "Model", "Fits", "Precision", "Weights a GPU", "Longest, tokens", "Requests at once", "Tokens/s for one"
+
+
+@command(among(OPTIONS, *_AS_IN_A_PLAN))
+def fits(
+    models: Annotated[
+        Sequence[str], Positional(metavar="MODEL...", help=f"{MODEL_HELP} By default, the whole catalog.")
+    ] = (),
+    gpu: Annotated[str | None, Text("--gpu", metavar="GPU", help=f"{GPU_HELP} By default, your newest.")] = None,
+    together: Annotated[bool, Flag("--together", help="Do they share the card? Gives each its fraction.")] = False,
+    as_json: Json = False,
+    **options: Any,
+) -> int:
+    """Which models fit a card: at what precision, how long a context, how many requests, and how fast for one user."""
+    answers = api.fits(models, gpu, together=together, **options)
+    if as_json:
+        print_json(answers)
+    elif together:
+        _show_together(answers)
+    else:
+        _show(answers, with_reasons=bool(models))
+    return 0 if any(each.fits for each in answers) or not models else InfeasibleError.exit_code
+
+
+def _show(answers: Sequence[Fitting], with_reasons: bool) -> None:
+    say(f"Fitting on {answers[0].gpu}: {sum(each.fits for each in answers):,} of {len(answers):,}\n", "bold")
+    explained = answers if with_reasons else [] if any(each.fits for each in answers) else answers[:1]
+    print_table("", _COLUMNS, map(_row, answers), left=3)
+    for each in explained:
+        if each.reason:
+            say(f"{each.model} at {each.weights}: {each.reason.removesuffix('.')}.")
+    say(f"Requests and speed are for {answers[0].request_len:,} tokens, prompt and reply (--input-len, --output-len).")
+
+
+def _row(fitting: Fitting) -> list[str]:
+    room = fitting.instead or fitting
+    verdict = "yes" if fitting.fits else "if quantised" if fitting.instead else "no"
+    label = [fitting.model + " (estimated)" * fitting.estimated, verdict, room.weights, gib(room.weight_bytes)]
+    if not room.tok_s:
+        return [*label, "", "", ""]
+    return [*label, f"{room.max_model_len:,}", f"{room.requests_at_once:,}", f"{figure(room.tok_s)} ({room.source})"]
+
+
+def _show_together(answers: Sequence[Fitting]) -> None:
+    if not answers[0].fits:
+        say(f"They do not share one {answers[0].gpu}.", "bold")
+        for reason in dict.fromkeys(each.reason for each in answers):
+            say(f"{reason}".removesuffix(".") + ".")
+        say("Try fewer bits (--weights), a shorter --max-model-len, or a larger card.")
+        return
+    say(f"They share one {answers[0].gpu}.\n", "bold")
+    rows = [[*_row(each), f"{each.memory_fraction:g}", str(each.port)] for each in answers]
+    print_table("", [*_COLUMNS, "Fraction", "Port"], rows, left=3)
+    say("Start them in this order, each once the last is up. The speeds are for one busy model at a time.")
+    for each in answers:
+        say(each.command or "")

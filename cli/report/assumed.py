@@ -1,0 +1,29 @@
+"""A report's assumptions: what was given and what decides the answer stand open, and every default folds away."""
+
+from collections.abc import Sequence
+
+from ...roofline.planning.assumptions import Assumption, assumptions
+from ...roofline.planning.job import Job
+from .document import Section, text_table
+
+FORECAST = "This is a forecast from microbenchmarks and a simulated engine. Benchmark one replica before you order."
+
+_ALWAYS = {"--weights"}
+_WITH_A_RATE = {"--utilisation", "--spare", "--peak-rate", "--growth", "--cache-hit"}
+_WITH_A_PURCHASE = {"--lifetime-years", "--electricity-price"}
+
+
+def assumed_sections(job: Job, notes: Sequence[str] = ()) -> tuple[Section, Section]:
+    has_rate = any(each.design_rate for each in job.scenarios[:1]) and not job.scenarios[1:]
+    telling = (
+        _ALWAYS | (_WITH_A_RATE if has_rate else set()) | (_WITH_A_PURCHASE if job.prices.purchase_price else set())
+    )
+    every = assumptions(job)
+    shown = [each for each in every if not each.is_default or each.option in telling]
+    rest = [each for each in every if each not in shown]
+    return _section("What was assumed", shown, notes), _section("Options left at their defaults", rest)
+
+
+def _section(title: str, rows: Sequence[Assumption], notes: Sequence[str] = ()) -> Section:
+    cells = [[each.group, each.option, each.value, each.meaning] for each in rows]
+    return Section(title, [text_table("", ["", "Option", "Value", "Meaning"], cells, left=4)], notes)

@@ -1,0 +1,117 @@
+"""What a plan costs: owned, rented, from an API, or as a mix of models."""
+
+from collections.abc import Iterator
+
+from ...roofline.planning.answer import Mixed, Plan
+from ...roofline.planning.cost import Cost, Way
+from ...roofline.planning.margins import score
+from ..terminal import figure, percent
+from .document import Section, text_table
+from .words import counted, describe_bounds, describe_layout, money
+
+WAYS: dict[Way, str] = {"own": "Own", "rent": "Rent", "api": "Call the API"}
+DOING: dict[Way, str] = {"own": "owning", "rent": "renting", "api": "the API"}
+
+
+def cost_section(plan: Plan, cost: Cost) -> Section:
+    if (run := plan.batch) and run.cost:
+        api = f" The API would charge {money(run.api_cost)}." if run.api_cost else ""
+        bounds = describe_bounds(score(plan, "cost of the job"), money)
+        said = f"{money(run.cost)} for the job ({bounds}), {DOING[cost.hosting]} at {money(cost.per_hour)} an hour."
+        return Section("Cost, at your prices", notes=[said + api, *_ownership(cost)])
+    rows = [
+        [
+            WAYS[each.way],
+            *map(money, (each.per_hour, each.per_month, each.per_million_output_tokens, each.per_million_tokens)),
+        ]
+        for each in cost.ways
+    ]
+    columns = ["", "An hour", "A month", "1M output tokens", "1M tokens, in and out"]
+    notes = [
+        *filter(None, [cheapest_way(plan, cost)]),
+        f"The bill is spread over {figure(cost.usual_rate)} requests/s, or {figure(cost.usual_output_tok_s)} output"
+        " tokens/s, round the clock.",
+        *_ownership(cost),
+        *paybacks(cost),
+        *break_even(cost),
+    ]
+    return Section("Cost", [text_table("At your prices and the usual load", columns, rows)], notes)
+
+
+def cheapest_way(plan: Plan, cost: Cost) -> str:
+    if len(cost.ways) < 2:
+        return ""
+    first, second, *_ = sorted(cost.ways, key=lambda each: each.per_hour)
+    hosting = score(plan, "cost of an hour")
+    is_close = "api" in (first.way, second.way) and hosting.low <= (cost.api_per_hour or 0) <= hosting.high
+    return (
+        f"Cheapest is {DOING[first.way]}, at {money(first.per_month)} a month against {money(second.per_month)} for"
+        f" {DOING[second.way]}.{' The gap is within the range of the forecast.' * is_close}"
+    )
+
+
+def paybacks(cost: Cost) -> Iterator[str]:
+    for way, months in cost.payback_months.items():
+        late = ", which is beyond their lifetime" * ((cost.own_per_hour or 0) > _hourly(cost, way))
+        when = (
+            f"pay back in {figure(months)} months{late}" if months else "never pay back: their power alone costs more"
+        )
+        yield f"Against {DOING[way]}, the GPUs {when}."
+
+
+def break_even(cost: Cost) -> Iterator[str]:
+    if cost.break_even_rate:
+        yield (
+            f"Hosting first breaks even with the API at {figure(cost.break_even_rate)} requests/s, on"
+            f" {counted(cost.break_even_gpus or 0, 'GPU')}, with the peak in the same proportion."
+        )
+    elif cost.breaks_even is not None:
+        yield "Hosting never breaks even with the API: more traffic needs more GPUs in step."
+
+
+def _hourly(cost: Cost, way: Way) -> float:
+    return next(each.per_hour for each in cost.ways if each.way == way)
+
+
+def _ownership(cost: Cost) -> Iterator[str]:
+    if cost.purchase:
+        yield (
+            f"Owning is {money(cost.purchase)} up front, and each GPU draws {cost.watts:,.0f} W ({cost.power_source})."
+            " Hosts, cooling, space and staff count only as far as your prices include them."
+        )
+
+
+def mixed_section(plan: Plan, mixed: Mixed) -> Section:
+    rows = [
+        [
+            each.name,
+            each.model or "the API",
+            f"{each.replicas:,} × {describe_layout(each.layout)} ({each.source})" if each.layout else "",
+            f"{each.share:.1%}",
+            f"{each.input_len:,}" if each.share else "",
+            f"{each.gpus:,}",
+            *(figure(latency.p95) if latency else "" for latency in (each.ttft_ms, each.tpot_ms)),
+            *([money(each.cost_per_hour or 0)] if plan.cost else []),
+        ]
+        for each in mixed.routes
+    ]
+    columns = ["Route", "Served by", "Replicas", "Requests", "Tokens in", "GPUs", "p95 TTFT, ms", "p95 TPOT, ms"]
+    table = text_table("With routes", [*columns, *["Cost an hour"] * bool(plan.cost)], rows, left=3)
+    problems = [f"{each.name}: {problem}" for each in mixed.routes for problem in each.problems]
+    notes = [mixed_verdict(mixed), *problems, "Whether another model's replies are good enough is not forecast."]
+    commands = [line for each in mixed.routes if each.command for line in (f"# {each.name!r}", each.command)]
+    return Section("A mixed fleet", [table], notes, "\n".join(commands))
+
+
+def mixed_verdict(mixed: Mixed) -> str:
+    if any(each.problems for each in mixed.routes):
+        return "The mixed fleet cannot serve all its routes."
+    if not mixed.single_gpus:
+        return f"Only the mixed fleet serves all the traffic, on {counted(mixed.gpus, 'GPU')}."
+    if mixed.cost_per_hour is None or not mixed.single_cost_per_hour:
+        return f"The mixed fleet takes {counted(mixed.gpus, 'GPU')}, against {mixed.single_gpus:,} for one model."
+    change = mixed.cost_per_hour / mixed.single_cost_per_hour - 1
+    return (
+        f"The mixed fleet costs {money(mixed.cost_per_hour)} an hour, against {money(mixed.single_cost_per_hour)} for"
+        f" one model for everything: {percent(abs(change))} {'less' if mixed.mix_wins else 'more'}."
+    )

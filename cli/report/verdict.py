@@ -1,0 +1,88 @@
+"""Which card wins a comparison, by how much, and how sure that is."""
+
+from collections.abc import Iterator
+
+from ...roofline.planning.across_cards import Outcome, SideBySide
+from ...roofline.planning.answer import Plan
+from ...roofline.planning.job import Job
+from ...roofline.planning.margins import Measure, measure_of
+from ..terminal import figure, percent
+from .cost_view import cheapest_way
+from .words import describe_bounds, describe_engine, describe_targets, describe_work, listed, money, whole
+
+UNITS: dict[Measure, str] = {
+    "cost of the job": "for the job",
+    "cost of an hour": "an hour",
+    "cost of a token": "per 1M output tokens",
+    "GPUs": "GPUs",
+}
+
+
+def serving_verdict(result: SideBySide, job: Job) -> tuple[str, list[str]]:
+    first = next((outcome.plan for outcome in (*result.ranked, *result.outcomes) if outcome.plan), None)
+    context = [_describe_job(first, job)] if first else []
+    if not (result.ranked and first):
+        return f"None of these can serve {job.model} as asked", context
+    best, tied = result.ranked[0], result.tied
+    if tied[1:]:
+        answer = f"{listed([each.name for each in tied])} tie for serving {first.model}"
+    else:
+        answer = f"{best.name} {_merit(result, first, job)}"
+    return answer, [*_margin(result, job), *_remarks(result, first), *context]
+
+
+def amount(result: SideBySide, outcome: Outcome, job: Job) -> tuple[str, str]:
+    """What it is ranked by, and the range of that."""
+    measure, score = measure_of(job), result.score(outcome)
+    show, unit = (whole if measure == "GPUs" else money), UNITS[measure]
+    unit = "GPU" if unit == "GPUs" and score.value == 1 else unit
+    return f"{show(score.value)} {unit}", describe_bounds(score, show)
+
+
+def _describe_job(plan: Plan, job: Job) -> str:
+    targets = f"; targets at {plan.targets.statistic}: {describe_targets(plan)}" if plan.targets.limits else ""
+    scenarios = f" ({plan.load.name}, the hardest of {len(plan.scenarios)} scenarios)" if plan.scenarios[1:] else ""
+    weights = " or ".join(job.sizing.precisions) or plan.layout.weights
+    return f"{plan.model} in {weights} with {describe_engine(plan)}: {describe_work(plan)}{scenarios}{targets}."
+
+
+def _merit(result: SideBySide, best: Plan, job: Job) -> str:
+    rivals = [each.plan for each in result.ranked[1:] if each.plan]
+    if not rivals:
+        return f"{'can serve' if len(result.outcomes) == 1 else 'is the only choice that serves'} {best.model}"
+    if measure_of(job) != "GPUs":
+        return f"serves {best.model} at the lowest cost"
+    if all(best.fleet.gpus < rival.fleet.gpus for rival in rivals):
+        return f"serves {best.model} with the fewest GPUs"
+    return f"serves {best.model} {'cheapest' if best.cost else 'fastest'} of those that need the fewest GPUs"
+
+
+def _margin(result: SideBySide, job: Job) -> Iterator[str]:
+    def told(outcome: Outcome) -> str:
+        value, bounds = amount(result, outcome, job)
+        return f"{value} ({bounds})" if bounds else value
+
+    best, *rivals = result.ranked
+    if not rivals:
+        return
+    lead = 1 - result.score(best).value / result.score(rivals[0]).value
+    verb, by = "needs" if measure_of(job) == "GPUs" else "costs", f", which is {percent(lead)} less" * (lead >= 0.005)
+    yield f"{best.name} {verb} {told(best)}, against {told(rivals[0])} for {rivals[0].name}{by}."
+    if result.tied[1:]:
+        yield "The ranges overlap, so the forecast cannot choose between them."
+    else:
+        yield f"The lead holds throughout the ranges{' of their speeds' * (not lead)}."
+    if not job.prices.has_gpus:
+        yield "Give --price or --purchase-price to rank them by cost."
+
+
+def _remarks(result: SideBySide, best: Plan) -> Iterator[str]:
+    if best.cost and not best.batch and (way := cheapest_way(best, best.cost)):
+        yield f"For {result.ranked[0].name}: {way[0].lower()}{way[1:]}"
+    plans = [(outcome.name, outcome.plan) for outcome in result.ranked if outcome.plan]
+    quickest, fastest = min(plans, key=lambda named: named[1].latency_ms.mean)
+    if fastest is not best and not best.batch:
+        times = (f"{figure(plan.latency_ms.mean / 1e3)} s" for plan in (fastest, best))
+        yield f"{quickest} finishes a reply soonest: in {' against '.join(times)}."
+    if borrowed := [name for name, plan in plans if plan.calibration.source == "borrowed"]:
+        yield f"The figures for {listed(borrowed)} are borrowed from another card: probe one before buying."

@@ -1,0 +1,53 @@
+"""How sure a fleet's size is, and how much more traffic it would carry."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from .fleet import Sized
+from .job import MAX_REPLICAS, Job
+from .needs import Need
+
+_HALVINGS = 4
+_MOST_ROOM = 8.0  # that is looked for
+
+
+def gpu_range(job: Job, layouts: Sequence[Sized]) -> tuple[int, int | None]:
+    """If steps are as fast, or as slow, as their range allows. None if no fleet would then meet the targets.
+
+    `layouts` are those of one card, the chosen one first.
+    """
+    best = layouts[0]
+    fast, slow = best.candidate.replica.error(best.binding, best.serving).tpot
+    gpus = best.candidate.gpus(best.serving, job.sizing.spare)
+    high = next(filter(None, (_gpus_if_slower(job, sized, slow) for sized in layouts)), None)
+    return min(gpus, _gpus_if_slower(job, best, fast) or gpus), high and max(gpus, high)
+
+
+def room(job: Job, sized: Sized) -> float:
+    """The traffic that the fleet would carry with its headroom intact, over the traffic that it was sized for."""
+    replica, count, headroom = sized.candidate.replica, sized.serving, 1 / job.sizing.utilisation
+    used = max(replica.utilisation(workload, count) or 0 for workload in job.scenarios)
+    low, high = 1.0, min(1 / (used * headroom), count / (count - 1) if count > 1 else _MOST_ROOM)
+    if not job.targets.limits or high <= low:
+        return max(low, high)
+    for _ in range(_HALVINGS):
+        middle = math.sqrt(low * high)
+        needs = (Need(replica, workload.scaled(middle), job.targets, headroom) for workload in job.scenarios)
+        low, high = (middle, high) if all(need.holds(count) for need in needs) else (low, middle)
+    return low
+
+
+def _gpus_if_slower(job: Job, sized: Sized, ratio: float) -> int | None:
+    """Slower steps are, on a stretched clock, the same steps under more traffic and tighter targets."""
+    candidate, spare = sized.candidate, job.sizing.spare
+    if candidate.prefill:  # both kinds of worker, in their present proportion
+        return math.ceil(ratio * candidate.gpus(sized.serving, spare))
+    targets = replace(job.targets, **{metric: limit / ratio for metric, limit in job.targets.limits.items()})
+    count: int | None = 1
+    for workload in job.scenarios:
+        stretched = workload.scaled(ratio) if workload.design_rate else workload
+        need = Need(candidate.replica, stretched, targets, 1 / job.sizing.utilisation)
+        count = count and need.roughly(count, MAX_REPLICAS)
+    return count and candidate.gpus(count, spare)
