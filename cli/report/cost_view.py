@@ -12,6 +12,8 @@ from .words import counted, describe_bounds, describe_layout, money
 WAYS: dict[Way, str] = {"own": "Own", "rent": "Rent", "api": "Call the API"}
 DOING: dict[Way, str] = {"own": "owning", "rent": "renting", "api": "the API"}
 
+_TOO_CLOSE = " The gap is within the range of the forecast."
+
 
 def cost_section(plan: Plan, cost: Cost) -> Section:
     if (run := plan.batch) and run.cost:
@@ -46,7 +48,7 @@ def cheapest_way(plan: Plan, cost: Cost) -> str:
     is_close = "api" in (first.way, second.way) and hosting.low <= (cost.api_per_hour or 0) <= hosting.high
     return (
         f"Cheapest is {DOING[first.way]}, at {money(first.per_month)} a month against {money(second.per_month)} for"
-        f" {DOING[second.way]}.{' The gap is within the range of the forecast.' * is_close}"
+        f" {DOING[second.way]}.{_TOO_CLOSE * is_close}"
     )
 
 
@@ -98,12 +100,12 @@ def mixed_section(plan: Plan, mixed: Mixed) -> Section:
     columns = ["Route", "Served by", "Replicas", "Requests", "Tokens in", "GPUs", "p95 TTFT, ms", "p95 TPOT, ms"]
     table = text_table("With routes", [*columns, *["Cost an hour"] * bool(plan.cost)], rows, left=3)
     problems = [f"{each.name}: {problem}" for each in mixed.routes for problem in each.problems]
-    notes = [mixed_verdict(mixed), *problems, "Whether another model's replies are good enough is not forecast."]
+    notes = [mixed_verdict(plan, mixed), *problems, "Whether another model's replies are good enough is not forecast."]
     commands = [line for each in mixed.routes if each.command for line in (f"# {each.name!r}", each.command)]
     return Section("A mixed fleet", [table], notes, "\n".join(commands))
 
 
-def mixed_verdict(mixed: Mixed) -> str:
+def mixed_verdict(plan: Plan, mixed: Mixed) -> str:
     if any(each.problems for each in mixed.routes):
         return "The mixed fleet cannot serve all its routes."
     if not mixed.single_gpus:
@@ -111,7 +113,11 @@ def mixed_verdict(mixed: Mixed) -> str:
     if mixed.cost_per_hour is None or not mixed.single_cost_per_hour:
         return f"The mixed fleet takes {counted(mixed.gpus, 'GPU')}, against {mixed.single_gpus:,} for one model."
     change = mixed.cost_per_hour / mixed.single_cost_per_hour - 1
+    single = score(plan, "cost of an hour")
+    is_close = single.low <= mixed.cost_per_hour <= single.high
     return (
         f"The mixed fleet costs {money(mixed.cost_per_hour)} an hour, against {money(mixed.single_cost_per_hour)} for"
         f" one model for everything: {percent(abs(change))} {'less' if mixed.mix_wins else 'more'}."
+        + _TOO_CLOSE
+        * is_close
     )

@@ -128,7 +128,7 @@ def _money_verdicts(plan: Plan) -> Iterator[str]:
     if plan.cost and not plan.batch and (way := cost_view.cheapest_way(plan, plan.cost)):
         yield way
     if plan.mixed:
-        yield cost_view.mixed_verdict(plan.mixed)
+        yield cost_view.mixed_verdict(plan, plan.mixed)
 
 
 def _plan_tiles(plan: Plan) -> Iterator[Tile]:

@@ -67,11 +67,15 @@ def _margin(result: SideBySide, job: Job) -> Iterator[str]:
         return
     lead = 1 - result.score(best).value / result.score(rivals[0]).value
     verb, by = "needs" if measure_of(job) == "GPUs" else "costs", f", which is {percent(lead)} less" * (lead >= 0.005)
-    yield f"{best.name} {verb} {told(best)}, against {told(rivals[0])} for {rivals[0].name}{by}."
+    if lead or not (best.plan and rivals[0].plan) or best.plan.cost or best.plan.batch:
+        yield f"{best.name} {verb} {told(best)}, against {told(rivals[0])} for {rivals[0].name}{by}."
+    else:
+        ours, theirs = (figure(plan.latency_ms.mean / 1e3) for plan in (best.plan, rivals[0].plan))
+        yield f"{best.name} finishes a reply in {ours} s, against {theirs} s for {rivals[0].name}."
     if result.tied[1:]:
         yield "The ranges overlap, so the forecast cannot choose between them."
     else:
-        yield f"The lead holds throughout the ranges{' of their speeds' * (not lead)}."
+        yield "The lead holds throughout the ranges."
     if not job.prices.has_gpus:
         yield "Give --price or --purchase-price to rank them by cost."
 

@@ -3,16 +3,19 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace as changed
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..workload.limits import MAX_RATE
-from .fleet import Sized
+from .fleet import Candidate, Sized
 from .job import Job
 from .needs import Need, fewest
+from .split_model import SplitModel
 
-_MOST_REPLICAS = 1024  # beyond which a larger fleet is no cheaper for each request
+# Beyond these, a larger fleet is no cheaper for each request.
+_MOST_REPLICAS, _MOST_SPLIT_FLEETS = 1024, 8
 
 
 class BreakEven(NamedTuple):
@@ -32,21 +35,30 @@ def break_even(job: Job, layouts: Sequence[Sized], api_price: float) -> BreakEve
 
 
 def _on_layout(job: Job, sized: Sized, api_price: float, below: float) -> BreakEven | None:
-    candidate, sizing = sized.candidate, job.sizing
+    sizing = job.sizing
 
     def rate_of(count: int) -> float:
-        return candidate.bill(count, sizing.spare) / 3600 / api_price
+        return _fed(sized, count).bill(count, sizing.spare) / 3600 / api_price
 
     def carries(count: int) -> bool:
-        growth = rate_of(count) / (job.scenarios[0].usual_rate or 1)
+        growth, replica = rate_of(count) / (job.scenarios[0].usual_rate or 1), _fed(sized, count).replica
         grown = [replace(each.scaled(growth), requests=None) for each in job.scenarios]
-        needs = (Need(candidate.replica, each, job.targets, 1 / sizing.utilisation) for each in grown)
+        needs = (Need(replica, each, job.targets, 1 / sizing.utilisation) for each in grown)
         return rate_of(count) < MAX_RATE and all(need.holds(count) for need in needs)
 
-    # Prefill workers are as many as this fleet needs, so it grows only as a whole.
-    counts = [sized.serving] if candidate.prefill else range(1, _MOST_REPLICAS + 1)
-    counts = counts[: bisect_left(counts, below, key=rate_of)]
-    if not (counts and (carries(counts[0]) or carries(counts[-1]))):
+    counts = range(1, (_MOST_SPLIT_FLEETS * sized.serving if sized.candidate.prefill else _MOST_REPLICAS) + 1)
+    most = bisect_left(counts, below, key=rate_of)
+    if not (most and (carries(1) or carries(most))):
         return None
-    count = fewest(carries, counts[0], 1, counts[0], counts[-1]) or counts[-1]
-    return BreakEven(rate_of(count), candidate.gpus(count, sizing.spare))
+    count = fewest(carries, 1, 1, 1, most) or most
+    return BreakEven(rate_of(count), _fed(sized, count).gpus(count, sizing.spare))
+
+
+def _fed(sized: Sized, count: int) -> Candidate:
+    """With any prefill workers in the same proportion to so many replicas."""
+    candidate, pool, own = sized.candidate, sized.candidate.prefill, sized.candidate.replica
+    if not pool:
+        return candidate
+    workers = math.ceil(pool.workers * count / sized.serving)
+    replica = SplitModel(own.deployment, own.calibration, own.overheads, pool.replica, workers)
+    return changed(candidate, replica=replica, prefill=changed(pool, workers=workers))

@@ -23,7 +23,7 @@ _KEPT_UP = 0.9  # of the rate that was asked for
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _SERVER_INFO = ("server_info.server_args", "server_info")
 
-_SPECULATION = {"EAGLE3": "eagle3", "STANDALONE": "draft", "NGRAM": "ngram"}
+_SPECULATION = {"EAGLE3": "eagle3", "STANDALONE": "draft", "NGRAM": "ngram", "NEXTN": "mtp"}
 # Each fact about the server, under the names that SGLang's `server_info` and vLLM's `--metadata` give it.
 _SERVER_FACTS = {
     "model": ("model_path", "model", "model_id"),
@@ -162,8 +162,8 @@ def _ranks(info: Any) -> int | None:
 def _speculation(info: Any, result: dict[str, Any]) -> dict[str, Any]:
     """SGLang calls a model's own extra layer EAGLE too."""
     algorithm, drafter = _find(info, "speculative_algorithm"), _find(info, "speculative_draft_model_path")
-    is_own = drafter in (None, _find(info, "model_path"))
-    method = "mtp" if algorithm in ("EAGLE", "NEXTN") and is_own else _SPECULATION.get(str(algorithm))
+    is_own = algorithm == "EAGLE" and drafter and drafter == _find(info, "model_path")
+    method = "mtp" if is_own else _SPECULATION.get(str(algorithm))
     facts = {
         "speculative": method,
         "draft_model": drafter if method == "draft" else None,
@@ -178,7 +178,7 @@ def _unmodelled(result: dict[str, Any]) -> tuple[str, ...]:
     algorithm = _find(info, "speculative_algorithm")
     used = {
         "data parallelism": (_number(info, "dp_size") or 1) > 1 and not _ranks(info),
-        f"{algorithm} speculation": algorithm and not _speculation(info, result),
+        f"speculative decoding by {algorithm}": algorithm and not _speculation(info, result),
         "a tree of drafts": _speculation(info, result) and (_number(info, "speculative_eagle_topk") or 1) > 1,
     }
     return tuple(feature for feature, on in used.items() if on)

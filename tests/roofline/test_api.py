@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from made_up import gemms, profile_of, stored
 
 from roofcast.roofline import api
 
@@ -35,3 +36,17 @@ def test_paths_may_be_strings_and_prices_a_list(tmp_path):
     scenarios = api.read_scenarios(f"{tmp_path}/day.toml", {"trace": trace})
     result = api.plan("Qwen3-8B", ["l40s", "h100-sxm"], scenarios, prices=api.Prices(gpu_hour=[1, 3]))
     assert (result.load.input_len, result.load.concurrency, result.cost.per_hour) == (20, 2, 1)
+
+
+def test_every_tabular_answer_is_a_frame(tmp_path):
+    (log := tmp_path / "log.csv").write_text("prompt_tokens,completion_tokens\n20,5\n")
+    assert api.simulate(log, step_ms=(10, 0), kv_pool_tokens=1000).to_frame()["tpot_ms.mean"][0] == pytest.approx(10)
+    result = api.plan("Qwen3-8B", "l40s", setup=api.Setup(max_num_seqs=2), sweep=True)
+    assert result.to_frame()["fleet.gpus"].tolist() == [1]
+    assert result.sweep.to_frame().concurrency.tolist() == [1, 2, 4]
+    assert result.scenarios.to_frame()["load.input_len"].tolist() == [1024]
+    rates = api.compare(["h100-sxm", "l40s"]).to_frame().set_index(["card", "figure"])
+    assert rates.datasheet["L40S", "bandwidth"] == pytest.approx(864e9)
+    profile = stored(profile_of(gemms(0.1)))
+    assert api.check(profile).to_frame().short.all()
+    assert api.check(str(profile), against=profile).healthy

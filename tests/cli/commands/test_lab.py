@@ -93,7 +93,7 @@ def test_an_assumed_workload_is_stated(run):
 
 def test_a_narrow_win_on_borrowed_figures_says_so(run):
     printed = run("compare", "h200-sxm", "h200-nvl", *SMALL_JOB)
-    assert "within the forecast's error" in printed
+    assert "cannot choose between them" in printed
     assert "1 × H200 NVL are borrowed" in printed
 
 

@@ -208,3 +208,18 @@ def test_a_saved_terminal_reads_like_the_result_file(save):
     text = f"Maximum request concurrency: 4\n{' Serving Benchmark Result ':=^50}\n{table}{'=' * 50}\n$ "
     [printed], [written] = read_runs(save(text)), read_runs(save(VLLM))
     assert (printed.workload, printed.measured) == (written.workload, written.measured)
+
+
+def test_sglangs_ranks_and_speculation_are_read_from_its_record(save):
+    server = {"model_path": "deepseek-ai/DeepSeek-V3", "tp_size": 8, "dp_size": 8, "enable_dp_attention": True}
+    server |= {"speculative_algorithm": "EAGLE", "speculative_num_draft_tokens": 3, "max_running_requests": 64}
+    server["speculative_draft_model_path"] = server["model_path"]
+    (run,) = read_runs(save(SGLANG | {"server_info": server, "accept_length": 2.2}))
+    setup = benchmark_of(run, {"gpu": "b200"}).deployment.setup
+    assert (setup.tp, setup.dp_attention, setup.max_num_seqs, run.unmodelled) == (1, 8, 8, ())
+    assert (setup.speculative, setup.draft_tokens, setup.acceptance_length) == ("mtp", 2, 2.2)
+
+
+def test_the_api_gives_a_row_for_each_run(save):
+    table = api.validate(save(VLLM, VLLM), gpu="h100-sxm").to_frame()
+    assert table["metrics.tpot_ms.measured"].tolist() == [8, 8]

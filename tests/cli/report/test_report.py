@@ -2,7 +2,7 @@
 
 import shutil
 from base64 import b64decode
-from itertools import combinations
+from itertools import combinations, pairwise
 from xml.etree import ElementTree
 
 import pytest
@@ -15,8 +15,9 @@ from roofcast.cli.report.output import CHARTS
 from roofcast.cli.report.reports import comparison_charts
 from roofcast.roofline.api import Workload
 from roofcast.roofline.cards.card import Card
+from roofcast.roofline.cards.compare import compare
 from roofcast.roofline.operations import Read
-from roofcast.roofline.planning.across_cards import Offer, outcome_of
+from roofcast.roofline.planning.across_cards import Offer, SideBySide, outcome_of
 from roofcast.roofline.planning.job import Job
 from roofcast.roofline.profiles.profile import Device
 
@@ -50,6 +51,8 @@ def opened(browser, tmp_path):
         page.on("pageerror", events.append)
         page.goto(path.as_uri())
         assert events == [path.as_uri()]
+        assert page.evaluate("document.documentElement.scrollHeight") < 4500
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         for width in (360, 800, 1280):
             page.set_viewport_size({"width": width, "height": 800})
@@ -60,7 +63,7 @@ def opened(browser, tmp_path):
 
 
 def charts_of(page):
-    return {section.get_attribute("id") for section in page.locator("section[id]").all()}
+    return {section.get_attribute("id") for section in page.locator("details[id]").all()}
 
 
 def assert_labels_are_clear(page):
@@ -82,18 +85,51 @@ def test_a_comparison_leads_with_the_answer_and_has_every_chart(opened):
     best = page.locator(".tile.best")
     assert "H100 SXM" in best.inner_text()
     assert best.bounding_box()["y"] < 500
-    assert charts_of(page) == set(CHARTS)
+    assert charts_of(page) == set(CHARTS) - {"load", "frontier"}
     assert page.locator("td .mark.borrowed").count() > 0
     assert_labels_are_clear(page)
 
 
 def test_a_plan_has_its_launch_command_and_the_charts_of_the_card_that_won(opened):
-    page = opened("plan", "Qwen3-30B-A3B", "--gpu", "l40s,b200", "--price", "9,1", "--tpot-slo", 50, *JOB)
+    page = opened("plan", "Qwen3-30B-A3B", "--gpu", "l40s,b200", "--price", "9,1", "--tpot-slo", 50, "--optimize", *JOB)
     assert page.inner_text("h1") == "Qwen/Qwen3-30B-A3B on 1 × B200"
     assert page.locator("pre").first.inner_text().startswith("vllm serve")
     assert page.locator("#roofline img").get_attribute("alt") == "Rooflines: Qwen3-30B-A3B on B200"
-    assert charts_of(page) == set(CHARTS)
+    assert charts_of(page) == set(CHARTS) - {"load"}
+    page.set_viewport_size({"width": 360, "height": 800})
+    flags = page.locator("pre span", has_text="--")
+    assert flags.evaluate_all("spans => spans.length > 5 && spans.every(span => span.getClientRects().length == 1)")
     assert_labels_are_clear(page)
+
+
+def test_a_narrow_lead_is_a_tie_and_the_page_states_what_it_rests_on(opened):
+    traffic = "--rate 9 --peak-rate 12 --growth 0.1 --cache-hit 0.25 --spare 1 --input-len 300 --output-len 100"
+    cards = "h100-sxm h100-nvl t4 --model Qwen3-32B --weights int4 --tp 1 --pp 1 --price 2.5,2.4,0.3"
+    page = opened("compare", *cards.split(), *traffic.split())
+    assert " tie for " in page.inner_text("h1")
+    assert page.locator(".tile.tied").count() == 2
+    assert "GiB short" in page.inner_text(".tile.fails")
+    assert "borrowed timings" in page.locator(".tile", has_text="NVL").inner_text()
+    assert "This is a forecast" in page.inner_text("header")
+    assumed = page.locator("details", has_text="What was assumed").inner_text()
+    assert all(
+        f"{flag} \t{value} " in assumed.replace("\n", " ") for flag, value in pairwise(traffic.split()) if "--" in flag
+    )
+    assert "your load" in page.inner_text("#load")
+    brightness = "getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]"
+    page.emulate_media(color_scheme="dark")
+    assert int(page.evaluate(brightness)) < 50
+    page.emulate_media(media="print")
+    assert int(page.evaluate(brightness)) == 255
+
+
+def test_eight_cards_fit_a_printed_page(opened):
+    page = opened("compare", "h100-sxm", "l40s", "rtx-pro-6000-server", "b200", "h200-sxm", "a100-sxm-80", "l4", "t4")
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 700, "height": 1000})
+    assert page.evaluate(
+        "[...document.querySelectorAll('.scrolls, td')].every(box => box.scrollWidth <= box.clientWidth + 1)"
+    )
 
 
 def test_a_name_stays_text_in_a_page_and_its_charts(opened):
@@ -127,7 +163,9 @@ def test_the_charts_plot_what_was_measured():
     card = Card.named(str(stored(profile_of([timed(Read("fp32", 2**32), 0.8), *gemms(0.5)]))))
     job = Job("Qwen3-8B", [Workload(input_len=2048, output_len=8)], sweep=True)
     outcome = outcome_of(job, Offer(card))
-    charts = {chart.name: chart.plots for chart in comparison_charts([card], [outcome])}
+    charts = {
+        chart.name: chart.plots for chart in comparison_charts(SideBySide([card], compare([card]), job, [outcome]))
+    }
     lines = {line.label: line for line in charts["roofline"][0].lines}
     roof = lines["measured"]
     assert (roof.stroke, roof.points[-1][1]) == ("solid", pytest.approx(494.5, rel=1e-3))
@@ -136,3 +174,7 @@ def test_the_charts_plot_what_was_measured():
     assert lines["decode linear layers"].points == [pytest.approx((1, 3.35 / 2), rel=0.05)]
     assert lines["prefill linear layers"].points[0][1] == pytest.approx(494.5, rel=0.05)
     assert sum(charts["memory"][0].bars[0].parts.values()) == pytest.approx(card.gpu.memory_bytes / 2**30)
+    for name, peak in (("bandwidth", 3350), ("matmul", 989), ("attention", 3350)):
+        rated = next(line for line in charts[name][0].lines if line.label == "H100 SXM, datasheet")
+        assert rated.points[0][1] == pytest.approx(peak, rel=1e-3)
+    assert "bf16 datasheet, 989" in lines

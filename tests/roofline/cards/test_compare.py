@@ -3,6 +3,7 @@ from made_up import DEVICE, gemms, profile_of, stored, timed
 from msgspec.structs import replace
 
 from roofcast.catalog.errors import InputError
+from roofcast.roofline import api
 from roofcast.roofline.api import Calibration, Prices, Setup, Sizing, Targets, Workload, plan
 from roofcast.roofline.cards.card import Card
 from roofcast.roofline.cards.compare import compare
@@ -125,3 +126,17 @@ def test_the_winner_is_the_cheapest_that_does_the_job(targets, prices, winner):
     cards = map(Card.named, ("h100-sxm", "l40s"))
     outcomes = [outcome_of(job, Offer(card, prices=Prices(gpu_hour=p))) for card, p in zip(cards, prices, strict=True)]
     assert ranked(job, outcomes)[0].offer.card.name == winner
+
+
+def test_the_winner_at_another_load_is_the_one_that_a_comparison_at_that_load_finds():
+    question = {"tp": 1, "pp": 1, "input_len": 700, "output_len": 300, "gpu_hour": [2.5, 0.9]}
+    spans = api.compare(["h100-sxm", "l40s"], "Qwen3-8B", rate=8, sweep=True, **question).winners
+    assert len({span.winners for span in spans}) == 2
+    for span in spans[:3]:
+        there = api.compare(["h100-sxm", "l40s"], "Qwen3-8B", rate=(span.start + span.end) / 2, **question)
+        assert span.winners == (there.ranked[0].offer.card.name,)
+
+
+@pytest.mark.parametrize(("price", "tied"), [(2.0, 2), (2.1, 2), (5.0, 1)])
+def test_cards_tie_where_their_ranges_overlap(price, tied):
+    assert len(api.compare(["h100-sxm", "h100-sxm"], "Qwen3-8B", concurrency=4, gpu_hour=[2.0, price]).tied) == tied
