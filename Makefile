@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 # Without an NVIDIA driver, any torch will do, and the pin lets pip take a CPU build where one is on offer.
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 
-.PHONY: accuracy run test install lint types layers
+.PHONY: accuracy gpu-proof run test install lint types layers
 
 run: install
 	@$(BIN)/python -m roofcast.cli.tour
@@ -33,6 +33,10 @@ types: install
 accuracy: install
 	$(BIN)/python benchmarks/accuracy/refit.py
 	$(BIN)/python benchmarks/accuracy/techniques.py
+
+# On a card. It installs nothing if PROOF_PYTHON names a Python that has roofcast. STEPS picks some; OUT takes the results.
+gpu-proof: $(if $(PROOF_PYTHON),,install)
+	$(or $(PROOF_PYTHON),$(BIN)/python) benchmarks/gpu_proof.py $(or $(OUT),gpu-proof) --only $(STEPS)
 
 layers: install
 	$(BIN)/lint-imports

@@ -81,6 +81,9 @@ def chip_of(device: torch.device) -> Chip:
 def _cuda_chip(device: torch.device) -> Chip:
     card = torch.cuda.get_device_properties(device)
     shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    if override := triton.knobs.runtime.override_arch:  # such as sm89, to run an older card's code paths on this one
+        arch = int(override.removeprefix("sm"))
+        return Chip(arch, card.multi_processor_count, min(shared_bytes, _SHARED_BYTES.get(arch, _SMALL_SHARED_BYTES)))
     return Chip(10 * card.major + card.minor, card.multi_processor_count, shared_bytes)
 
 

@@ -4,13 +4,15 @@ from functools import partial
 from itertools import product
 
 import pytest
+import torch
+from peers import DOT, GROUPED_MM, grouped_moe
 
 from roofcast.catalog.files import GIB
 from roofcast.kernels.attention_providers import DECODERS, MLA_DECODERS
 from roofcast.kernels.providers import CUBLAS, FP8_TENSORWISE, HUMMING, PROVIDERS, TRITON, find_provider
-from roofcast.probes.harness.case import TORCH
-from roofcast.probes.suite import bandwidth, decode, matmul, mla
-from roofcast.roofline.operations import Copy, DecodeAttention, Gemm, MlaDecode, Read, Triad, Write
+from roofcast.probes.harness.case import TORCH, Trial
+from roofcast.probes.suite import bandwidth, decode, matmul, mla, moe
+from roofcast.roofline.operations import Copy, DecodeAttention, Gemm, MlaDecode, Moe, Read, Triad, Write
 
 INT4_TOKENS = (1, 8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 8192)
 DENSE_PEERS = {"bf16": CUBLAS, "fp8": FP8_TENSORWISE}
@@ -30,6 +32,18 @@ def test_bandwidth(race, rig, kind, buffers, impl):
     size = 4 * GIB if rig.bench.holds(16 * GIB) else GIB
     op = kind("fp32", buffers * size)
     race(op.name, op, impl, partial(bandwidth.prepare, op, impl))
+    rig.release()
+
+
+def test_read_by_a_dot(race, rig):
+    size = 4 * GIB if rig.bench.holds(16 * GIB) else GIB
+
+    def prepare(bench):
+        first, second = bench.randn(2, size // 8, dtype=torch.float32).abs_()
+        dot = partial(torch.dot, first, second)
+        return Trial.against(lambda: (first * second).sum()[None], [dot], read=lambda out: out[None], tolerance=1e-3)
+
+    race("read", Read("fp32", size), DOT, prepare)
     rig.release()
 
 
@@ -70,9 +84,19 @@ def test_w4a16(race, rig, shape, impl, m):
 
 @pytest.mark.parametrize(
     ("dtype", "shape", "m", "side"),
-    list(product(DENSE_PEERS, (*matmul.LAYER_SHAPES, matmul.LARGEST_SHAPE), (1024, 2048, 8192), ("ours", "peer"))),
+    list(product(DENSE_PEERS, (*matmul.LAYER_SHAPES, matmul.LARGEST_SHAPE), (16, 1024, 2048, 8192), ("ours", "peer"))),
     ids=str,
 )
 def test_dense_matmul(race, rig, dtype, shape, m, side):
     impl = TRITON if side == "ours" else DENSE_PEERS[dtype]
-    race_matmul(race, rig, f"{dtype} matmul, M >= 1,024", Gemm(dtype, m, *shape), impl)
+    race_matmul(race, rig, f"{dtype} matmul, M {'= 16' if m == 16 else '>= 1,024'}", Gemm(dtype, m, *shape), impl)
+
+
+@pytest.mark.parametrize(
+    ("layer", "tokens", "impl"), list(product(*moe.GRIDS["full"][1:], (TRITON, GROUPED_MM))), ids=str
+)
+def test_moe(race, rig, layer, tokens, impl):
+    op = Moe("bf16", tokens, *layer)
+    if reason := rig.bench.why_too_large(2 * op.experts * op.params_per_expert):
+        pytest.skip(reason)
+    race("MoE layer, bf16", op, impl, partial(moe.prepare, op, impl, peer=grouped_moe))

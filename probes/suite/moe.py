@@ -1,6 +1,6 @@
 """A layer of routed experts by token count, with mildly skewed routing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import islice, product
 
@@ -51,7 +51,7 @@ def awkward_cases(bench: Bench) -> Iterator[Case]:
         yield Case(op, TRITON, partial(prepare, op, TRITON), unsupported=unsupported)
 
 
-def prepare(op: Moe, impl: str, bench: Bench) -> Trial:
+def prepare(op: Moe, impl: str, bench: Bench, peer: Callable[..., Tensor] = moe_reference) -> Trial:
     """No two calls share an expert: they take turns within a layer, and then move on to a copy of it."""
     expert_bytes = op.params_per_expert * BYTES_PER_ELEMENT[op.dtype]
 
@@ -66,7 +66,7 @@ def prepare(op: Moe, impl: str, bench: Bench) -> Trial:
     operands = [(x, logits.roll(turn * touched, dims=1).to(bench.device), *layer, op.top_k) for layer, turn in turns]
     return Trial.against(
         partial(moe_reference, *operands[-1]),
-        [partial(moe if impl == TRITON else moe_reference, *each) for each in operands],
+        [partial(moe if impl == TRITON else peer, *each) for each in operands],
         tolerance=0.1 if op.dtype == "fp8" else 0.02,  # in FP8, activations are rounded to three bits twice over
         lap_bytes=len(turns) * touched * expert_bytes,
     )
