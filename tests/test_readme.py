@@ -1,4 +1,4 @@
-"""The README's commands run, and the manual's links lead somewhere."""
+"""The commands of the README and the guides run, and the manual's links lead somewhere."""
 
 import re
 import shlex
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from roofcast.cli.app import main
+from roofcast.roofline.api import read_routes, read_scenarios
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -16,26 +17,37 @@ PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 ON_A_CPU = {"probe": ["--device", "cpu", "--only", "launch"], "validate": ["--device", "cpu"]}
 
 
-def readme_commands(program):
-    blocks = re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
-    lines = [shlex.split(line, comments=True) for block in blocks for line in block.replace("\\\n", "").splitlines()]
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(block, program):
+    lines = [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()]
     return [words[1:] for words in lines if words[:1] == [program]]
 
 
-def test_every_roofcast_command_succeeds(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["README.md", "docs/purchase.md", "docs/cost.md", "docs/techniques.md"])
+def test_every_command_succeeds_and_prints_what_is_shown(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    commands = readme_commands("roofcast")
-    assert len(commands) >= 5
-    for arguments in commands:
-        assert main([*arguments, *ON_A_CPU.get(arguments[0], []) * ("--dry-run" not in arguments)]) == 0, arguments
-        if arguments[0] == "probe" and "-o" in arguments:  # the commands that follow expect a card's profile
-            shutil.copy(CHECKOUT / "catalog/profiles/h100-sxm.json", arguments[arguments.index("-o") + 1])
-    assert "data:image/svg+xml" in Path("report.html").read_text()
+    printed = []
+    for language, block in blocks(CHECKOUT / name):
+        for arguments in commands(block, "roofcast") if language == "sh" else ():
+            assert main([*arguments, *ON_A_CPU.get(arguments[0], [])]) == 0, arguments
+            printed = [line.split() for line in capsys.readouterr().out.splitlines()]
+            if arguments[0] == "probe":  # the commands that follow expect a card's profile
+                shutil.copy(CHECKOUT / "catalog/profiles/h100-sxm.json", arguments[arguments.index("-o") + 1])
+        if language == "toml":
+            Path("day.toml").write_text(block)
+            assert read_scenarios("day.toml")
+            assert len(read_routes("day.toml")) == block.count("[routes.")
+        if language == "text":
+            assert [line for line in block.splitlines() if line.split() not in printed] == []
+    assert printed
 
 
 @pytest.mark.parametrize(("target", "runs"), [("run", "roofcast.cli.tour"), ("test", "pytest")])
 def test_the_make_targets_install_first(target, runs):
-    assert [target] in readme_commands("make")
+    assert [target] in commands(blocks(PAGES[0])[0][1], "make")
     recipe = subprocess.check_output(["make", "--dry-run", "--always-make", target], cwd=CHECKOUT, text=True)
     assert recipe.index("pip install") < recipe.index(runs)
 

@@ -115,9 +115,8 @@ def mixed_verdict(plan: Plan, mixed: Mixed) -> str:
     change = mixed.cost_per_hour / mixed.single_cost_per_hour - 1
     single = score(plan, "cost of an hour")
     is_close = single.low <= mixed.cost_per_hour <= single.high
+    by = f"{percent(abs(change))} {'less' if mixed.mix_wins else 'more'}" if round(change, 2) else "about the same"
     return (
         f"The mixed fleet costs {money(mixed.cost_per_hour)} an hour, against {money(mixed.single_cost_per_hour)} for"
-        f" one model for everything: {percent(abs(change))} {'less' if mixed.mix_wins else 'more'}."
-        + _TOO_CLOSE
-        * is_close
+        f" one model for everything: {by}.{_TOO_CLOSE * is_close}"
     )

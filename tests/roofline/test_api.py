@@ -15,7 +15,9 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(("index", "printed"), [(0, "vllm serve Qwen/Qwen3-32B"), (1, "H100"), (2, "all-reduce")])
+@pytest.mark.parametrize(
+    ("index", "printed"), [(0, "vllm serve Qwen/Qwen3-32B"), (1, "H100"), (2, "40960"), (3, "all-reduce")]
+)
 def test_the_python_examples(index, printed, capsys):
     exec(examples("api.md", "python")[index], {})
     assert printed in capsys.readouterr().out
