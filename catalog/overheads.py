@@ -45,7 +45,6 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True):
     handover_ms: Amount = 0.0
     unpack_clocks: Amount = 0.0
     multiply_clocks: Amount = 0.0
-    matmul_us: Amount = 0.0
     small_kernel_factor: Factor = 1.0
 
 

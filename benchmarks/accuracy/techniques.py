@@ -24,7 +24,6 @@ PRIORS = {
     "handover_ms": (20, 150, _RANKED[1:]),
     "llama.cpp.unpack_clocks": (25, 20, ("llama.cpp",)),
     "llama.cpp.multiply_clocks": (3, 2, ("llama.cpp",)),
-    "llama.cpp.matmul_us": (5, 8, ("llama.cpp",)),
     "llama.cpp.small_kernel_factor": (2, 1.5, ("llama.cpp",)),
     "llama.cpp.attention_prefill_factor": (1.5, 1.5, ("llama.cpp",)),
 }

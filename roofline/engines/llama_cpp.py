@@ -119,9 +119,7 @@ class _Kernels(KernelFactors):
         reads = weights * -(-tokens // _MOST_IN_A_PASS)
         size = self._head_bytes if work.name == "head" else self._bytes[op.dtype]
         clocks = (reads * overheads.unpack_clocks + op.flops / 2 * overheads.multiply_clocks) / 1000
-        return (
-            reads * size / self._bandwidth + clocks / self._clocks + overheads.matmul_us / 1e6
-        ) / calibration.seconds(op)
+        return (reads * size / self._bandwidth + clocks / self._clocks) / calibration.seconds(op)
 
     prefilling = decoding
 
