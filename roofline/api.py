@@ -14,13 +14,13 @@ from .cards.outliers import check_many
 from .cards.summary import matmul_efficiency, summarize_card
 from .engines.setup import Setup
 from .frames import Rows
-from .options import check_names, options_of
+from .options import check_names, options_of, typed
 from .planning import replay
 from .planning.across_cards import SideBySide, compare_cards
 from .planning.answer import Plan
 from .planning.assumptions import assumptions
 from .planning.fitting import Fitting, what_fits
-from .planning.job import BatchJob, Job, Sizing, Split
+from .planning.job import OPTIONS, BatchJob, Job, Sizing, Split
 from .planning.one_step import time_step
 from .planning.planner import Cards, solve
 from .planning.prices import Prices
@@ -129,6 +129,7 @@ def compare(
         gpus = [gpus]
     if model:
         return compare_cards(gpus, Job.of(model, **options), baseline=baseline)
+    options = typed(options, OPTIONS)
     if options.keys() - {"gpu_hour", "purchase_price", "lifetime_years", "electricity_price"}:
         raise InputError("A workload or an engine's set-up needs a model: add --model.")
     return compare_cards(gpus, prices=Prices(**options), baseline=baseline)
@@ -144,7 +145,7 @@ def fits(
     **setup: Any,
 ) -> Rows[Fitting]:
     """What the card gives each model, or each of the catalog's. `setup` holds fields of Setup."""
-    check_names(setup, options_of(Setup))
+    setup = typed(setup, options_of(Setup))
     card = gpu if isinstance(gpu, Calibration) else calibrate(gpu or newest_profile_name())
     request = Workload(input_len=input_len, output_len=output_len)
     return what_fits([models] if isinstance(models, str) else models, card, setup, request, together)

@@ -154,15 +154,22 @@ class Milliseconds(Amount):
 class Seconds(Amount):
     metavar, unit = "TIME", " s"
 
-    def __init__(self, *flags: str, help: str, least: float = 0.001, days: int = 7) -> None:
+    def __init__(self, *flags: str, help: str, least: float = 0.001, days: int = 7, needs_unit: bool = False) -> None:
         super().__init__(*flags, help=help, least=least, most=days * _SECONDS["d"])
+        self._needs_unit = needs_unit
+
+    def show(self, value: float) -> str:
+        return f"{value / 3600:.4g} h" if value >= 3600 else super().show(value)
 
     def _read(self, text: str) -> float:
+        if self._needs_unit and not math.isnan(number(text)):
+            return math.nan
         return with_unit(text, _SECONDS if self.least else _SECONDS | {"ms": 0.001})  # which suits only a pause
 
     def _wanted(self) -> str:
         days = self.most / _SECONDS["d"]
-        return f"a time {'above 0 and ' * bool(self.least)}within {days:g} days, such as 90s, 10m or 2h"
+        unit = "with its unit, " if self._needs_unit else ""
+        return f"a time {'above 0 and ' * bool(self.least)}within {days:g} days, {unit}such as 90s, 10m or 2h"
 
 
 class Gibibytes(Amount):
@@ -189,6 +196,20 @@ def options_of(holder: Any) -> dict[str, Option]:
     """Those among the annotations of a struct or a function."""
     notes = ((name, getattr(hint, "__metadata__", ())) for name, hint in holder.__annotations__.items())
     return {name: note for name, metadata in notes for note in metadata if isinstance(note, Option)}
+
+
+def typed(given: Mapping[str, Any], known: Mapping[str, Option]) -> dict[str, Any]:
+    """Keywords by their fields' names, with any number that was given as text, such as 8h, parsed."""
+    by_flag = {flag.strip("-").replace("-", "_"): name for name, option in known.items() for flag in option.flags}
+    values = {name if name in known else by_flag.get(name, name): value for name, value in given.items()}
+    check_names(values, known)
+    for name, value in values.items():
+        if isinstance(value, str) and isinstance(known[name], Amount):
+            try:
+                values[name] = known[name].parse(value)
+            except ValueError as error:
+                raise InputError(f"{name}: {error}") from error
+    return values
 
 
 def check_names(given: Iterable[str], known: Collection[str]) -> None:

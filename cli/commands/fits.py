@@ -41,13 +41,17 @@ def fits(
 
 
 def _show(answers: Sequence[Fitting], with_reasons: bool) -> None:
-    say(f"Fitting on {answers[0].gpu}: {sum(each.fits for each in answers):,} of {len(answers):,}\n", "bold")
+    say(f"Fitting on {_cards(answers[0])}: {sum(each.fits for each in answers):,} of {len(answers):,}\n", "bold")
     explained = answers if with_reasons else [] if any(each.fits for each in answers) else answers[:1]
     print_table("", _COLUMNS, map(_row, answers), left=3)
     for each in explained:
         if each.reason:
             say(f"{each.model} at {each.weights}: {each.reason.removesuffix('.')}.")
     say(f"Requests and speed are for {answers[0].request_len:,} tokens, prompt and reply (--input-len, --output-len).")
+
+
+def _cards(fitting: Fitting) -> str:
+    return f"{fitting.gpus} × {fitting.gpu}"
 
 
 def _row(fitting: Fitting) -> list[str]:
@@ -61,13 +65,13 @@ def _row(fitting: Fitting) -> list[str]:
 
 def _show_together(answers: Sequence[Fitting]) -> None:
     if not answers[0].fits:
-        say(f"They do not share one {answers[0].gpu}.", "bold")
+        say(f"They do not share {_cards(answers[0])}.", "bold")
         for reason in dict.fromkeys(each.reason for each in answers):
             say(f"{reason}".removesuffix(".") + ".")
         say("Try fewer bits (--weights), a shorter --max-model-len, or a larger card.")
         return
-    say(f"They share one {answers[0].gpu}.\n", "bold")
-    rows = [[*_row(each), f"{each.memory_fraction:g}", str(each.port)] for each in answers]
+    say(f"They share {_cards(answers[0])}.\n", "bold")
+    rows = [[*_row(each), str(each.memory_fraction or ""), str(each.port)] for each in answers]
     print_table("", [*_COLUMNS, "Fraction", "Port"], rows, left=3)
     say("Start them in this order, each once the last is up. The speeds are for one busy model at a time.")
     for each in answers:

@@ -118,5 +118,10 @@ def mixed_verdict(plan: Plan, mixed: Mixed) -> str:
     by = f"{percent(abs(change))} {'less' if mixed.mix_wins else 'more'}" if round(change, 2) else "about the same"
     return (
         f"The mixed fleet costs {money(mixed.cost_per_hour)} an hour, against {money(mixed.single_cost_per_hour)} for"
-        f" one model for everything: {by}.{_TOO_CLOSE * is_close}"
+        f" one model for everything: {by}.{_TOO_CLOSE * is_close}{_other_scenarios(mixed)}"
     )
+
+
+def _other_scenarios(mixed: Mixed) -> str:
+    more = sum(each.dearest_per_hour - (each.cost_per_hour or 0) for each in mixed.routes if each.dearest_per_hour)
+    return f" That is in the first scenario: in another, the API adds up to {money(more)} an hour." if more else ""

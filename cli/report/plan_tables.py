@@ -105,12 +105,13 @@ def _ranged(measure: Measure) -> Fact:
 
 
 def _monthly(way: Way) -> Fact:
-    return _money(lambda cost: next((each.per_month for each in cost.ways if each.way == way), None))
+    monthly = _money(lambda cost: next((each.per_month for each in cost.ways if each.way == way), None))
+    return lambda plan: None if plan.batch else monthly(plan)
 
 
 def _payback(way: Way) -> Fact:
     def fact(plan: Plan) -> str | None:
-        if not plan.cost or way not in plan.cost.payback_months:
+        if not plan.cost or plan.batch or way not in plan.cost.payback_months:
             return None
         return figure(months) if (months := plan.cost.payback_months[way]) else "never"
 
@@ -127,12 +128,18 @@ def _gpu_hour(plan: Plan) -> Cell | None:
     return Cell(money(cost.per_hour / plan.fleet.gpus), DOING[cost.hosting]) if (cost := plan.cost) else None
 
 
+def _ordinary_bill(plan: Plan) -> str | None:
+    ordinary = plan.versus.ordinary if plan.versus else None
+    return money(ordinary.cost_per_hour) if ordinary and ordinary.cost_per_hour else None
+
+
 def _power(plan: Plan) -> Cell | None:
     return Cell(whole(cost.watts), cost.power_source or "") if (cost := plan.cost) and cost.watts else None
 
 
 _COSTS: Facts = {
     ("Cost of the job, and its range", ""): _ranged("cost of the job"),
+    ("The job, from the API", ""): lambda plan: money(bill) if plan.batch and (bill := plan.batch.api_cost) else None,
     ("Cost of an hour, and its range", ""): _ranged("cost of an hour"),
     ("Cost of a GPU-hour", ""): _gpu_hour,
     ("Usual output", "tokens/s"): _money(lambda cost: cost.usual_output_tok_s, figure),
@@ -145,6 +152,7 @@ _COSTS: Facts = {
     ("Payback against renting", "months"): _payback("rent"),
     ("Payback against the API", "months"): _payback("api"),
     ("Breaks even with the API", "requests/s"): _break_even,
+    ("An hour of an ordinary fleet", ""): _ordinary_bill,
     ("An hour with routes", ""): lambda plan: (
         money(bill) if (bill := plan.mixed and plan.mixed.cost_per_hour) else None
     ),

@@ -13,14 +13,15 @@ def techniques(plan: Plan) -> Iterator[str]:
         fades = drafts.stops_paying_at
         yield (
             f"Speculation: {drafts.method} drafts {drafts.draft_tokens}, and a step emits {drafts.acceptance_length:g}"
-            f"{' (assumed)' * drafts.is_assumed}. Decoding runs at {drafts.speed_up:.2f}× its speed without, and the"
+            f"{' (assumed)' * drafts.is_assumed}. Replies come at {drafts.speed_up:.2f}× their speed without, and the"
             f" drafter takes {gib(drafts.drafter_bytes)} a GPU. {pays_until(fades)}."
         )
     if pool := plan.prefill:
         yield (
             f"Prefill: {counted(pool.replicas, 'worker')} of {describe_layout(pool.layout)} on {pool.layout.gpu_name}"
             f" ({pool.source}), {percent(pool.utilisation)} used. A prompt's cache takes {figure(pool.transfer_ms)} ms"
-            f" to cross {pool.network_gbps:,.10g} Gb/s a GPU."
+            f" to cross {pool.network_gbps:,.10g} Gb/s a GPU, and"
+            f" handing it over adds {pool.handover_ms:,.0f} ms (fitted)."
         )
     if plan.versus:
         yield _versus(plan, plan.versus)

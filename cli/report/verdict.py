@@ -28,7 +28,9 @@ def serving_verdict(result: SideBySide, job: Job) -> tuple[str, list[str]]:
         answer = f"{listed([each.name for each in tied])} tie for serving {first.model}"
     else:
         answer = f"{best.name} {_merit(result, first, job)}"
-    return answer, [*_margin(result, job), *_remarks(result, first), *context]
+    if job.split.is_asked or job.routes:
+        answer += ", with prefill workers" if job.split.is_asked else ", with no routes"
+    return answer, [*_margin(result, job), *_alternatives(result, job), *_remarks(result, first), *context]
 
 
 def amount(result: SideBySide, outcome: Outcome, job: Job) -> tuple[str, str]:
@@ -66,9 +68,10 @@ def _margin(result: SideBySide, job: Job) -> Iterator[str]:
     if not rivals:
         return
     lead = 1 - result.score(best).value / result.score(rivals[0]).value
-    verb, by = "needs" if measure_of(job) == "GPUs" else "costs", f", which is {percent(lead)} less" * (lead >= 0.005)
+    verb = "needs" if measure_of(job) == "GPUs" else "costs"
+    than = f"{percent(lead)} less than" if round(lead, 2) else "about the same as"
     if lead or not (best.plan and rivals[0].plan) or best.plan.cost or best.plan.batch:
-        yield f"{best.name} {verb} {told(best)}, against {told(rivals[0])} for {rivals[0].name}{by}."
+        yield f"{best.name} {verb} {told(best)}: {than} {rivals[0].name}, at {told(rivals[0])}."
     else:
         ours, theirs = (figure(plan.latency_ms.mean / 1e3) for plan in (best.plan, rivals[0].plan))
         yield f"{best.name} finishes a reply in {ours} s, against {theirs} s for {rivals[0].name}."
@@ -78,6 +81,20 @@ def _margin(result: SideBySide, job: Job) -> Iterator[str]:
         yield "The lead holds throughout the ranges."
     if not job.prices.has_gpus:
         yield "Give --price or --purchase-price to rank them by cost."
+
+
+def _alternatives(result: SideBySide, job: Job) -> Iterator[str]:
+    """The best ordinary fleet beside disaggregated ones, and the best with routes beside one model."""
+    plans = [(each.offer.card.name, each.plan) for each in result.ranked if each.plan]
+    ordinary = [(name, each) for name, plan in plans if plan.versus and (each := plan.versus.ordinary)]
+    mixed = [(name, mix) for name, plan in plans if (mix := plan.mixed) and not any(r.problems for r in mix.routes)]
+    leader = plans[0][1].fleet
+    for way, fleets in (("Without prefill workers", ordinary), ("With routes", mixed)):
+        if bills := [(fleet.cost_per_hour or fleet.gpus, fleet.gpus, name) for name, fleet in fleets]:
+            bill, gpus, name = min(bills)
+            price = f", at {money(bill)} an hour" if job.prices.has_gpus else ""
+            is_better = job.has_goal and bill < (leader.cost_per_hour or leader.gpus)
+            yield f"{way}, the best is {gpus:,} × {name}{price}{': that beats them all' if is_better else ''}."
 
 
 def _remarks(result: SideBySide, best: Plan) -> Iterator[str]:

@@ -158,5 +158,5 @@ def _unlike(cards: Sequence[Card]) -> list[str]:
     by_source = {card.source: [each.name for each in cards if each.source == card.source] for card in cards}
     if len(by_source) > 1:
         sources = "; ".join(f"{source} for {', '.join(names)}" for source, names in by_source.items())
-        remarks.append(f"The timings were not made the same way: {sources}.")
+        remarks.append(f"The cards' profiles were not made the same way: {sources}.")
     return remarks

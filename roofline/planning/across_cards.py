@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from dataclasses import replace as changed
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,8 +47,8 @@ class Offer:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    offer: Offer
-    solution: Solution | None
+    offer: Offer = field(repr=False)
+    solution: Solution | None = field(repr=False)
     problems: Sequence[str]  # why there is no plan, or why it does not hold
     fits_on: int | None = None  # the fewest GPUs that hold the model and its longest request
 
@@ -71,13 +71,16 @@ class Outcome:
         return f"{self.offer.count:,} × {self.offer.card.name}" if self.offer.count else self.offer.card.name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class SideBySide:
     cards: list[Card]
     figures: Comparison
     job: Job | None = None
     outcomes: Sequence[Outcome] = ()  # in the order of the cards as they were named
     ranked: Sequence[Outcome] = ()  # those that hold, the best first
+
+    def __repr__(self) -> str:
+        return f"SideBySide({[each.name for each in self.outcomes] or [card.name for card in self.cards]})"
 
     def score(self, outcome: Outcome) -> Score:
         assert self.job
@@ -86,15 +89,14 @@ class SideBySide:
 
     @property
     def tied(self) -> list[Outcome]:
-        """The best, and any whose range overlaps its own. Sure and equal counts of GPUs are told apart by speed."""
-        best = self.ranked[0] if self.ranked else None
-        return [each for each in self.ranked if best and self._is_level(best, each)]
+        """Those that no other is sure to beat. Sure and equal counts of GPUs are told apart by speed."""
+        return [each for each in self.ranked if not any(self._beats(other, each) for other in self.ranked)]
 
-    def _is_level(self, best: Outcome, other: Outcome) -> bool:
-        ours, theirs = self.score(best), self.score(other)
-        if best.plan and other.plan and not (best.plan.cost or best.plan.batch) and len({*ours, *theirs}) == 1:
-            return other.plan.latency_ms.low <= best.plan.latency_ms.high
-        return ours.overlaps(theirs)
+    def _beats(self, one: Outcome, other: Outcome) -> bool:
+        ours, theirs = self.score(one), self.score(other)
+        if one.plan and other.plan and not (one.plan.cost or one.plan.batch) and len({*ours, *theirs}) == 1:
+            return one.plan.latency_ms.high < other.plan.latency_ms.low
+        return ours.high < theirs.low
 
     @property
     def curves(self) -> dict[str, list[tuple[float, float]]]:

@@ -165,7 +165,7 @@ class Speculating(msgspec.Struct, frozen=True, kw_only=True):
     acceptance_length: float
     is_assumed: bool
     drafter_bytes: int  # on each GPU
-    speed_up: float  # of decoding, at the plan's batch
+    speed_up: float  # of replies, at the plan's batch
     stops_paying_at: int | None  # requests running on a replica; None if it pays for thousands
 
 
@@ -177,6 +177,7 @@ class PrefillWorkers(msgspec.Struct, frozen=True, kw_only=True):
     memory: Memory
     utilisation: float
     transfer_ms: float  # of a mean prompt's cache
+    handover_ms: float  # fitted; on top of the transfer
     network_gbps: float
 
 
@@ -226,6 +227,7 @@ class Routed(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int = 0
     gpus: int = 0
     cost_per_hour: float | None = None
+    dearest_per_hour: float | None = None  # the API's bill in the scenario that sends it most
     ttft_ms: Latency | None = None
     tpot_ms: Latency | None = None
     command: str | None = None

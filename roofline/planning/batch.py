@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace as changed
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ...catalog.errors import InfeasibleError, InputError
-from ...catalog.overheads import ErrorRange
 from ..workload.limits import MAX_RATE, MIN_RATE
 from ..workload.trace import in_words
 from .answer import BatchRun, Plan
 from .fleet import Sized
 from .job import Job
+from .ranges import FAST, SLOW
 
 _JUST_UNDER = 1 - 1e-6  # capacity, which itself counts as overload
 
@@ -81,25 +82,34 @@ def at_rate(job: Job, rate: float) -> Job:
     )
 
 
-def finished(job: Job, plan: Plan, speed: Pace, error: ErrorRange, gpu_range: tuple[int, int | None] | None) -> Plan:
-    """`plan` is of the fleet at that speed."""
+def finished(job: Job, plan: Plan, sized: Sized, gpu_range: tuple[int, int | None] | None) -> Plan:
+    """`plan` is of that fleet at its full speed."""
     requests, deadline = job.batch.batch_requests or 1, job.batch.deadline
-    hours = speed.seconds(requests) / 3600
+    hours = pace(sized).seconds(requests) / 3600
     run = BatchRun(
         requests=requests,
         deadline_hours=deadline and deadline / 3600,
         hours=hours,
-        hours_low=hours * min(error.tpot[0], 1 / error.throughput[1]),
-        hours_high=hours * max(error.tpot[1], 1 / error.throughput[0]),
+        hours_low=min(hours, _seconds_at_an_end(sized, requests, FAST) / 3600),
+        hours_high=max(hours, _seconds_at_an_end(sized, requests, SLOW) / 3600),
         gpu_hours=hours * plan.fleet.gpus,
         cost=hours * plan.cost.per_hour if plan.cost else None,
         api_cost=job.prices.of_a_request(plan.load.input_len, plan.load.output_len) * requests or None,
     )
-    is_late = not is_on_time(job, speed)
-    late = [f"it takes {in_words(3600 * hours)}, and the deadline is {in_words(deadline or 0)}"] * bool(is_late)
-    is_close = deadline and not is_late and 3600 * run.hours_high > deadline
-    close = ["At the slow end of its range, this fleet would miss the deadline."] * bool(is_close)
+    problems, warnings = [], plan.warnings
+    if deadline and 3600 * hours > deadline:
+        problems.append(f"it takes {in_words(3600 * hours)}, and the deadline is {in_words(deadline)}")
+    elif deadline and 3600 * run.hours_high > deadline:
+        warnings = ["At the slow end of its range, this fleet would miss the deadline.", *warnings]
     fleet = replace(plan.fleet, outages=[], sized_for_rate=None, minimum_gpus=None, sized_by=None)
     if gpu_range:
-        fleet = replace(fleet, gpus_low=gpu_range[0], gpus_high=gpu_range[1])
-    return replace(plan, batch=run, fleet=fleet, problems=late, warnings=[*close, *plan.warnings])
+        fleet = replace(fleet, gpus_low=gpu_range[FAST], gpus_high=gpu_range[SLOW])
+    return replace(plan, batch=run, fleet=fleet, problems=problems, warnings=warnings)
+
+
+def _seconds_at_an_end(sized: Sized, requests: int, end: int) -> float:
+    replica = sized.candidate.replica.at_each_end()[end]
+    error = replica.error(sized.binding, sized.serving)
+    ratios = error.tpot[end], 1 / error.throughput[1 - end]
+    there = changed(sized, candidate=changed(sized.candidate, replica=replica))
+    return pace(there).seconds(requests) * (min(ratios) if end == FAST else max(ratios))

@@ -1,6 +1,7 @@
 """The layouts of each card and precision that a job could run on."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,7 +14,7 @@ from ..engines.setup import Deployment
 from .fleet import Candidate
 from .job import Job
 from .layouts import layouts_to_search, smallest_layout_for_nodes
-from .prefill_pool import prefill_pool
+from .prefill_pool import enough_for_chats, prefill_pool
 from .prices import Prices
 from .replica_model import ReplicaModel
 from .split_model import SplitModel
@@ -52,6 +53,7 @@ class Candidates:
         prefill_card = calibrate(job.split.prefill_gpu) if job.split.prefill_gpu else card
         tariff = prices.prefill_tariff(is_same_card=prefill_card.gpu.id == card.gpu.id)
         pool = prefill_pool(job, deployment, prefill_card, self.overheads, tariff)
+        pool = enough_for_chats(job, pool, partial(SplitModel, layouts[0], timings, self.overheads, pool.replica))
         models = (SplitModel(each, timings, self.overheads, pool.replica, pool.workers) for each in layouts)
         return [Candidate(each, card, each.priced(prices.tariff, job.scenarios[0]), pool) for each in models]
 

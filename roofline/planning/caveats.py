@@ -6,6 +6,7 @@ from ..workload.targets import Targets
 from ..workload.workload import Workload
 from .answer import Fleet, Forecast
 from .replica_model import ReplicaModel
+from .split_model import SplitModel
 
 _FREQUENT_PREEMPTION = 0.05  # a request
 _NEARLY_IDLE = 0.15
@@ -82,7 +83,8 @@ def _about_the_cache(replica: ReplicaModel, workload: Workload, fleet: Fleet, fo
     if 0 < offloaded <= replica.trials.server.pool.capacity:
         yield "--kv-offload is no larger than the KV pool, whose blocks it copies, so it adds little or nothing."
     if workload.reusable_share - forecast.cache_hit_share > _MUCH_LOST:
-        scattered = fleet.replicas - fleet.spare > 1 and fleet.router != "prefix"
+        caches = replica.workers if isinstance(replica, SplitModel) else fleet.replicas - fleet.spare
+        scattered = caches > 1 and fleet.router != "prefix"
         cure = (
             "--router prefix keeps a chat on its replica" if scattered else "--kv-offload or --kv-dtype fp8 keeps more"
         )

@@ -43,6 +43,7 @@ class Fitting(Room, frozen=True, kw_only=True):
 
     model: str
     gpu: str
+    gpus: int
     fits: bool
     reason: str | None = None  # why not
     instead: Room | None = None  # at the highest precision that would fit
@@ -62,7 +63,7 @@ def what_fits(
         raise InputError(f"That is {len(models):,} models, and the limit is {MOST_MODELS}.")
     if together and (len(models) < 2 or setup.memory_fraction):
         raise InputError("--together shares a card out among two models or more. Name them, with no --memory-fraction.")
-    if (setup.stated_length or request.mean_length) < request.mean_length:
+    if request == Workload() and (setup.stated_length or request.mean_length) < request.mean_length:
         scale = (setup.stated_length or 0) / request.mean_length
         request = Workload(input_len=int(scale * request.mean_input), output_len=int(scale * request.mean_output) or 1)
     deployments = [_deploy(name, card, settings, request) for name in models or catalog_names()]
@@ -78,7 +79,11 @@ def _deploy(name: str, card: Calibration, settings: Mapping[str, Any], request: 
 def _alone(deployment: Deployment, card: Calibration, request: Workload) -> Fitting:
     model, reason, smaller = deployment.model, None, None
     try:
-        if shortfall := budget(deployment).shortfall_bytes:
+        if request.mean_length > deployment.max_model_len and (request.input_len or request.output_len):
+            reason = (
+                f"a request of {request.mean_length:,} tokens is beyond its context of {deployment.max_model_len:,}"
+            )
+        elif shortfall := budget(deployment).shortfall_bytes:
             reason = f"{shortfall / GIB:,.1f} GiB short for one request of {deployment.max_model_len:,} tokens"
             smaller = highest_precision(deployment)
     except (InfeasibleError, InputError, UnsupportedError) as refusal:
@@ -88,6 +93,7 @@ def _alone(deployment: Deployment, card: Calibration, request: Workload) -> Fitt
         **msgspec.structs.asdict(room),
         model=model.name,
         gpu=deployment.gpu.id,
+        gpus=deployment.parallelism.gpus,
         fits=not reason,
         request_len=request.mean_length,
         reason=reason,
@@ -132,11 +138,15 @@ def _together(
         if over < 0 or not memory.fits:
             return _none_of(alone, "Together they leave no margin")
         room = msgspec.structs.asdict(_room(given, card, request))
-        # llama.cpp sets every slot's cache aside, so a long context would cost it slots.
-        if not given.setup.stated_length and (given.setup.max_model_len or not given.engine.sheet.runs_gguf):
+        has_slots = given.engine.sheet.runs_gguf  # whose caches are set aside, so a long context would cost slots
+        if given.setup.max_model_len == "auto" or not (given.setup.max_model_len or has_slots):
             given = replace(given, max_model_len=room["max_model_len"])
-        command = f"{given.engine.command(given, budget(given), 1)} --port {port}"
-        shared.append(replace(alone[place], **room, memory_fraction=memory.memory_fraction, port=port, command=command))
+        memory = budget(given)
+        if has_slots:
+            room |= {"max_model_len": given.max_model_len, "requests_at_once": memory.max_num_seqs}
+        command = f"{given.engine.command(given, memory, 1)} --port {port}"
+        fraction = None if has_slots else memory.memory_fraction
+        shared.append(replace(alone[place], **room, memory_fraction=fraction, port=port, command=command))
     return shared
 
 

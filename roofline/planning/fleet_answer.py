@@ -73,7 +73,7 @@ def _option(job: Job, sized: Sized) -> FleetOption:
     candidate, workload, spare = sized.candidate, sized.binding, job.sizing.spare
     replica = candidate.replica
     served, error = replica.trials.serve(workload, sized.serving), replica.error(workload, sized.serving)
-    has_room = job.sweep and job.searches and all(each.design_rate for each in job.scenarios)
+    has_room = job.sweep and job.searches and not candidate.prefill and all(each.design_rate for each in job.scenarios)
     return FleetOption(
         layout=Layout.of(replica.deployment),
         source=replica.source,

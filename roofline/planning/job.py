@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from ...catalog.errors import InputError
 from ...catalog.models.quantization import precisions
 from ..engines.setup import MAX_GPUS, Setup, usual_engine
-from ..options import Amount, Choice, Count, Flag, Options, Seconds, Text, check_names, options_of
+from ..options import Amount, Choice, Count, Flag, Options, Seconds, Text, options_of, typed
 from ..parallel.parallelism import GPUS_PER_HOST
 from ..simulation.router import RouterName
 from ..workload.files import LogFormat, TrafficFiles
@@ -93,7 +93,8 @@ class BatchJob(Options, frozen=True, kw_only=True):
         int | None, Count("--batch-requests", help="A job of so many requests, at full throughput.", most=10**12)
     ] = None
     deadline: Annotated[
-        float | None, Seconds("--deadline", help="Within which the job must end, such as 8h.", days=365)
+        float | None,
+        Seconds("--deadline", help="Within which the job must end, such as 8h.", days=365, needs_unit=True),
     ] = None
 
     def __post_init__(self) -> None:
@@ -123,8 +124,8 @@ class Job(Options, frozen=True):
 
     @classmethod
     def of(cls, model: str, **options: Any) -> Self:
-        """From flat options, named as the fields of its parts are. None stands for the default."""
-        check_names(options, OPTIONS)
+        """From flat options, named as the fields of its parts or as flags are. None stands for the default."""
+        options = typed(options, OPTIONS)
         precision = options.get("weights") or next(iter(options.get("precisions") or ()), None)
         options["engine"] = options.get("engine") or usual_engine(model, precision)
         options = EngineSpellings(**{name: options.get(name) for name in options_of(EngineSpellings)}).applied(
@@ -135,8 +136,9 @@ class Job(Options, frozen=True):
             return {name: options[name] for name in options_of(part) if options.get(name) is not None}
 
         files, parts = TrafficFiles(**given(TrafficFiles)), {name: part(**given(part)) for name, part in _PARTS.items()}
+        has_log = options.get("trace") or files.workload
         # A batch job takes only the lengths of a log, as one client would.
-        untimed = {"concurrency": 1} if parts["batch"].batch_requests and not options.get("rate") else {}
+        untimed = {"concurrency": 1} if parts["batch"].batch_requests and has_log and not options.get("rate") else {}
         scenarios = files.scenarios(untimed | given(Workload), LogFormat(**given(LogFormat)))
         return cls(model, scenarios, **parts, **given(Job), routes=files.routes())
 

@@ -21,9 +21,6 @@ class Score(NamedTuple):
     low: float
     high: float
 
-    def overlaps(self, other: "Score") -> bool:
-        return round(max(self.low, other.low), _DIGITS) <= round(min(self.high, other.high), _DIGITS)
-
     def times(self, factor: float) -> "Score":
         return Score(*(round(factor * each, _DIGITS) for each in self))
 

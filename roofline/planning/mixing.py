@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from ...catalog.errors import InfeasibleError, InputError
-from ..engines.setup import Setup
+from ..engines.setup import Setup, usual_engine
 from ..frames import Rows
 from ..workload.routes import Route, divide
 from ..workload.workload import Workload
@@ -70,8 +70,10 @@ def _routed(
     if not scenarios:
         return part
     if not part.model:
-        price = job.prices.of_a_request(first.mean_input, first.mean_output) if first else 0
-        return replace(part, cost_per_hour=3600 * rate * price)
+        bills = {
+            w.name: 3600 * (w.usual_rate or 0) * job.prices.of_a_request(w.mean_input, w.mean_output) for w in scenarios
+        }
+        return replace(part, cost_per_hour=bills.get(job.scenarios[0].name, 0), dearest_per_hour=max(bills.values()))
     no_api = replace(job.prices, api_input=0, api_output=0)
     asked = replace(job, model=part.model, scenarios=scenarios, routes=(), prices=no_api, sweep=False)
     try:
@@ -95,5 +97,7 @@ def _routed(
 def _for_another_model(job: Job, route: Route) -> Job:
     """It keeps what describes the hosts and the engine, and none of what was chosen for the first model."""
     kept = {name: getattr(job.setup, name) for name in ("engine", "engine_version", "link", "ecc", "network_gbps")}
+    if (engine := usual_engine(route.model or "", route.weights)) != Setup().engine:  # GGUF has only one
+        kept |= {"engine": engine, "engine_version": None}
     setup = Setup(**kept, weights=route.weights)
     return replace(job, setup=setup, sizing=replace(job.sizing, precisions=()), split=Split())

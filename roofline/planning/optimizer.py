@@ -48,20 +48,18 @@ def candidates(usual: Candidates, cards: Sequence[Calibration]) -> list[Candidat
 
 def optimize(search: FleetSearch, candidates: Sequence[Candidate], began: float) -> tuple[list[Sized], bool]:
     """The ranking, and whether every setting was tried. A default stays unless another setting saves a replica."""
-    usual = [each for each in candidates if not each.changes]
-    ranked, refusal = [], None
+    tuner, refusal = _Tuner(search), None
     try:
-        ranked = search.rank(usual or candidates)
+        tuner.ranked = search.rank([each for each in candidates if not each.changes] or candidates)
     except InfeasibleError as error:
         refusal = error
-    for trial in _trials(search, candidates, ranked):
-        if time.monotonic() - began > _SECONDS and ranked:
-            return ranked, False
-        if better := search.better_than(ranked[0] if ranked else None, trial):
-            ranked[:] = [better, *(each for each in ranked if str(each.candidate.replica) != str(trial.replica))]
-    if refusal and not ranked:
+    for trial in tuner.trials(candidates):
+        if time.monotonic() - began > _SECONDS and tuner.ranked:
+            return tuner.ranked, False
+        tuner.consider(trial)
+    if refusal and not tuner.ranked:
         raise refusal
-    return ranked, True
+    return tuner.ranked, True
 
 
 def report(best: Candidate, candidates: Sequence[Candidate], workload: Workload, is_complete: bool) -> Optimized:
@@ -76,33 +74,44 @@ def report(best: Candidate, candidates: Sequence[Candidate], workload: Workload,
     return Optimized(settings=changes, affects_quality=quality, is_complete=is_complete, frontier=frontier)
 
 
-def _trials(search: FleetSearch, candidates: Sequence[Candidate], ranked: list[Sized]) -> Iterator[Candidate]:
-    """Harmless settings first. `ranked` changes as they are tried."""
-    narrow = sorted((each for each in candidates if each.changes), key=lambda each: each.replica.gpus)
-    leaders = [sized.candidate for sized in ranked[:_LAYOUTS_TUNED]] or list(candidates[:_LAYOUTS_TUNED])
-    yield from _with_other_limits(search, leaders[0], ranked)
-    yield from narrow
-    ways = [each.replica.parallelism for each in (*(sized.candidate for sized in ranked[:1]), *leaders)]
-    twins = [each for way in dict.fromkeys(ways) for each in narrow if each.replica.parallelism == way]
-    for candidate in (*twins[:1], *leaders[1:], *twins[1:_LAYOUTS_TUNED]):
-        yield from _with_other_limits(search, candidate, ranked)
+class _Tuner:
+    def __init__(self, search: FleetSearch) -> None:
+        self.search = search
+        self.ranked: list[Sized] = []
 
+    def consider(self, trial: Candidate) -> None:
+        """A winner takes the place of any other setting of its layout."""
+        if better := self.search.better_than(self.ranked[0] if self.ranked else None, trial):
+            layout = Layout.of(trial.replica.deployment)
+            self.ranked = [better, *(s for s in self.ranked if Layout.of(s.candidate.replica.deployment) != layout)]
 
-def _with_other_limits(search: FleetSearch, candidate: Candidate, ranked: list[Sized]) -> Iterator[Candidate]:
-    replica = candidate.replica
-    setup, memory = replica.deployment.setup, replica.memory
-    budgets = () if setup.max_num_batched_tokens else _TOKEN_BUDGETS
-    fitting = replica.requests_that_fit(search.scenarios[0]) // memory.ranks
-    limits = [round(share * min(fitting, memory.max_num_seqs)) for share in _SEQUENCE_SHARES if search.targets.tpot_ms]
-    limits += [min(fitting, 4 * memory.max_num_seqs)] if fitting > memory.max_num_seqs else []
-    tokens_tried = (None, *(budget for budget in budgets if budget != memory.max_num_batched_tokens))
-    for sequences, tokens in product((None, *(() if setup.max_num_seqs else filter(None, limits))), tokens_tried):
-        settings = {"max_num_batched_tokens": tokens, "max_num_seqs": sequences}
-        changes = {name: value for name, value in settings.items() if value}
-        if ranked and not search.most_to_beat(ranked[0], candidate):
-            return
-        if changes and (tokens or memory.max_num_batched_tokens) >= (sequences or setup.max_num_seqs or 0):
-            yield from _changed(candidate, replica.deployment.set(**changes), changes)
+    def trials(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+        """Harmless settings first. Later ones follow the best so far."""
+        narrow = sorted((each for each in candidates if each.changes), key=lambda each: each.replica.gpus)
+        leaders = [sized.candidate for sized in self.ranked[:_LAYOUTS_TUNED]] or list(candidates[:_LAYOUTS_TUNED])
+        yield from self._with_other_limits(leaders[0])
+        yield from narrow
+        ways = [each.replica.parallelism for each in (*(sized.candidate for sized in self.ranked[:1]), *leaders)]
+        twins = [each for way in dict.fromkeys(ways) for each in narrow if each.replica.parallelism == way]
+        for candidate in (*twins[:1], *leaders[1:], *twins[1:_LAYOUTS_TUNED]):
+            yield from self._with_other_limits(candidate)
+
+    def _with_other_limits(self, candidate: Candidate) -> Iterator[Candidate]:
+        search, replica = self.search, candidate.replica
+        setup, memory = replica.deployment.setup, replica.memory
+        budgets = () if setup.max_num_batched_tokens else _TOKEN_BUDGETS
+        fitting = replica.requests_that_fit(search.scenarios[0]) // memory.ranks
+        shares = _SEQUENCE_SHARES if search.targets.tpot_ms else ()
+        limits = [round(share * min(fitting, memory.max_num_seqs)) for share in shares]
+        limits += [min(fitting, 4 * memory.max_num_seqs)] if fitting > memory.max_num_seqs else []
+        tokens_tried = (None, *(budget for budget in budgets if budget != memory.max_num_batched_tokens))
+        for sequences, tokens in product((None, *(() if setup.max_num_seqs else filter(None, limits))), tokens_tried):
+            settings = {"max_num_batched_tokens": tokens, "max_num_seqs": sequences}
+            changes = {name: value for name, value in settings.items() if value}
+            if self.ranked and not search.most_to_beat(self.ranked[0], candidate):
+                return
+            if changes and (tokens or memory.max_num_batched_tokens) >= (sequences or setup.max_num_seqs or 0):
+                yield from _changed(candidate, replica.deployment.set(**changes), changes)
 
 
 def _changed(candidate: Candidate, deployment: Deployment, changes: dict[str, int]) -> Iterator[Candidate]:
@@ -114,16 +123,9 @@ def _changed(candidate: Candidate, deployment: Deployment, changes: dict[str, in
 
 
 def _curve(replica: ReplicaModel, workload: Workload) -> Iterator[FrontierPoint]:
-    """By arithmetic: a user waits for each step, and for the prompts of all who join the batch meanwhile."""
-    most, lanes = replica.most_running(workload), replica.memory.ranks * replica.parallelism.pp
-    context = workload.mean_input + workload.mean_output / 2
-    cached = min(round(workload.reusable_share * workload.mean_input), round(workload.mean_input) - 1)
-    prompt = round(workload.mean_input) - cached, cached
+    most = replica.most_running(workload)
     for users in sorted({*(2**power for power in range(most.bit_length())), most}):
-        step, joining = replica.times.seconds(users, context, ()), (users - 1) / workload.mean_output
-        together = max(1, min(round(joining), lanes * replica.memory.max_num_batched_tokens // prompt[0]))
-        added = 0 if replica.deployment.role else replica.times.seconds(users, context, [prompt] * together) - step
-        speed = 1 / (step + joining * added / together)
+        speed = 1 / replica.token_seconds(workload, users)
         yield FrontierPoint(
             layout=Layout.of(replica.deployment),
             kv_dtype=replica.memory.kv_dtype,

@@ -53,6 +53,13 @@ class Solution(NamedTuple):
         }
 
 
+class _Ranking(NamedTuple):
+    fleets: list[Sized]  # the best first
+    optimized: Optimized | None
+    ordinary: Plan | None  # to set a disaggregated fleet against
+    left_out: list[str]  # cards and precisions, each with the reason
+
+
 def solve(job: Job, gpu: Cards | None = None) -> Solution:
     """On the best of the cards in `gpu`, or else on that of the newest stored profile."""
     named = [newest_profile_name()] if gpu is None else [gpu] if isinstance(gpu, str | Calibration) else gpu
@@ -71,8 +78,8 @@ def _solve_batch(job: Job, cards: Sequence[Calibration], notes: list[str]) -> So
     last_reply_s = 0.0
     while True:
         planner = _Planner(batch.in_time(job, last_reply_s), notes)
-        ranked, optimized = planner.rank(cards)
-        best = batch.best_of(job, ranked)
+        ranking = planner.rank(cards)
+        best = batch.best_of(job, ranking.fleets)
         pace = batch.pace(best)
         if job.sizing.replicas or pace.last_reply_s <= last_reply_s or batch.is_on_time(job, pace):
             break
@@ -81,9 +88,8 @@ def _solve_batch(job: Job, cards: Sequence[Calibration], notes: list[str]) -> So
     gpus = gpu_range(sized, [best]) if job.has_ranges and sized.searches else None
     sizing = replace(job.sizing, replicas=best.serving)
     planner = _Planner(batch.at_rate(replace(job, sizing=sizing), pace.rate), notes)
-    plan = planner.describe([changed(best, binding=planner.scenarios[0])], optimized).plan
-    error = best.candidate.replica.error(planner.scenarios[0], best.serving)
-    return Solution(batch.finished(job, plan, pace, error, gpus), best.candidate)
+    plan = planner.describe(ranking._replace(fleets=[changed(best, binding=planner.scenarios[0])])).plan
+    return Solution(batch.finished(job, plan, best, gpus), best.candidate)
 
 
 def _solve_routes(job: Job, cards: Sequence[Calibration], notes: list[str]) -> Solution:
@@ -111,13 +117,12 @@ class _Planner:
             raise InputError("Give --weights for one precision, or --precisions to search several, not both.")
         if sizing.objective == "cost" and not prices.has_gpus:
             raise InputError("To find the lowest cost, give the price of a GPU: --price or --purchase-price.")
-        self.job, self.setup, self.sizing, self.notes = job, setup, sizing, notes
+        self.job, self.setup, self.sizing, self.notes = job, setup, sizing, list(notes)
         self.models = [load_model(job.model, weights) for weights in job.precisions]
         # Verdicts rest on draws of the search's own, so that no seed moves them. A benchmark is its one draw.
         self.scenarios = [
             replace(self._with_lengths(each), seed=each.seed if each.requests else 0) for each in job.scenarios
         ]
-        self.ordinary: Plan | None = None
         if job.searches and any((workload.requests or 0) > MAX_REQUESTS_IN_A_SEARCH for workload in job.scenarios):
             raise InputError(
                 f"A fleet search simulates the run many times, so --requests is at most {MAX_REQUESTS_IN_A_SEARCH:,}."
@@ -128,9 +133,10 @@ class _Planner:
         self.constants = engine_constants(find_engine(setup.engine, setup.engine_version))
 
     def solve(self, cards: Sequence[Calibration]) -> Solution:
-        return self.describe(*self.rank(cards))
+        return self.describe(self.rank(cards))
 
-    def describe(self, ranked: Sequence[Sized], optimized: Optimized | None) -> Solution:
+    def describe(self, ranking: _Ranking) -> Solution:
+        ranked, optimized = ranking.fleets, ranking.optimized
         best, job = ranked[0], self.sized_job
         replica, workload = best.candidate.replica, best.binding
         deployment, calibration, memory = replica.deployment, replica.calibration, replica.memory
@@ -152,6 +158,7 @@ class _Planner:
             self.notes.append(
                 f"{self.setup.kv_offload:,.4g} GiB of host cache a replica, read at {rate:.0f} GB/s a GPU ({origin})."
             )
+        has_slots = deployment.engine.sheet.runs_gguf
         overheads = "none" if calibration.source == "spec" else self.constants.origin
         warnings = caveats(replica, self.scenarios, workload, self.job.targets, fleet, binding.forecast)
         plan = Plan(
@@ -166,7 +173,7 @@ class _Planner:
             targets=self.job.targets,
             max_model_len=deployment.max_model_len,
             memory=memory,
-            requests_that_fit=replica.requests_that_fit(workload),
+            requests_that_fit=(replica.most_running if has_slots else replica.requests_that_fit)(workload),
             requests_that_fit_at_max_len=memory.requests_that_fit(deployment.max_model_len, workload.shared_prefix),
             ceiling=replica.at_datasheet_peaks().forecast(workload, best.serving).as_ceiling_of(binding.forecast),
             scenarios=scenarios,
@@ -184,15 +191,15 @@ class _Planner:
                 binding.forecast.cache_hit_share,
             ),
             problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
-            notes=list(dict.fromkeys(self.notes)),
+            notes=list(dict.fromkeys([*self.notes, *ranking.left_out])),
             warnings=list(
                 dict.fromkeys([*self.constants.warnings, *warnings, *(optimized.affects_quality if optimized else ())])
             ),
             speculation=speculating(replica, workload, binding.forecast),
-            prefill=prefill_workers(best.candidate, workload, binding.forecast, self.sizing.spare),
+            prefill=prefill_workers(best, binding.forecast, self.sizing.spare),
             optimized=optimized,
         )
-        return Solution(replace(plan, versus=self._versus(plan)), best.candidate)
+        return Solution(replace(plan, versus=self._versus(plan, ranking.ordinary)), best.candidate)
 
     def _with_lengths(self, workload: Workload) -> Workload:
         """Fills in any length that was not given, within the context that the model and the set-up allow."""
@@ -220,16 +227,19 @@ class _Planner:
             self.notes.append(f"Assuming {lengths} ({flags}).")
         return replace(workload, **assumed)
 
-    def rank(self, cards: Sequence[Calibration]) -> tuple[list[Sized], Optimized | None]:
-        job, began = replace(self.job, scenarios=self._paced(cards)), time.monotonic()
+    def rank(self, cards: Sequence[Calibration]) -> _Ranking:
+        began, job, ordinary = time.monotonic(), self.sized_job, self._ordinary(cards)
+        if ordinary:  # prefill workers are sized by a rate, and clients are taken to send as fast as they do there
+            paced = zip(self.scenarios, ordinary.scenarios, strict=True)
+            job = replace(job, scenarios=[_at_its_rate(each, done.forecast) for each, done in paced])
         usual = Candidates(job, self.models, self.constants.overheads)
         if not job.optimize:
             ranked = self.search.rank(candidates := usual.on(cards))
-            self.notes += [*map(str, usual.refusals), *self._left_out(candidates, ranked)]
-            return ranked, None
+            return _Ranking(ranked, None, ordinary, [*map(str, usual.refusals), *self._left_out(candidates, ranked)])
         candidates = optimizer.candidates(usual, cards)
         ranked, is_complete = optimizer.optimize(self.search, candidates, began)
-        return ranked, optimizer.report(ranked[0].candidate, candidates, ranked[0].binding, is_complete)
+        optimized = optimizer.report(ranked[0].candidate, candidates, ranked[0].binding, is_complete)
+        return _Ranking(ranked, optimized, ordinary, list(self._left_out(candidates, ranked)))
 
     def _left_out(self, candidates: Sequence[Candidate], ranked: Sequence[Sized]) -> Iterator[str]:
         served = {sized.candidate.family for sized in ranked}
@@ -237,22 +247,19 @@ class _Planner:
             own = [each for each in candidates if each.family == (card, precision)]
             yield f"{card.gpu.name} at {precision} is left out. {self.search.why_not(own)}"
 
-    def _paced(self, cards: Sequence[Calibration]) -> Sequence[Workload]:
-        """Prefill workers are sized by a rate. Clients are taken to send as fast as they do to the ordinary fleet."""
+    def _ordinary(self, cards: Sequence[Calibration]) -> Plan | None:
         if not self.job.split.is_asked or (self.job.split.prefill_replicas and not self.job.split.disaggregate):
-            return self.scenarios
-        sizing = replace(self.sizing, replicas=None)
-        with suppress(InfeasibleError):
-            self.ordinary = solve(
-                replace(self.job, split=Split(), sizing=sizing, sweep=False, batch=BatchJob(), routes=()), cards
-            ).plan
-            return [_at_its_rate(w, s.forecast) for w, s in zip(self.scenarios, self.ordinary.scenarios, strict=True)]
-        return self.scenarios
-
-    def _versus(self, plan: Plan) -> Versus | None:
-        if not (self.job.split.disaggregate or self.ordinary):
             return None
-        if not (ordinary := self.ordinary):
+        sizing = replace(self.sizing, replicas=None)
+        job = replace(self.job, split=Split(), sizing=sizing, sweep=False, batch=BatchJob(), routes=())
+        with suppress(InfeasibleError):
+            return solve(job, cards).plan
+        return None
+
+    def _versus(self, plan: Plan, ordinary: Plan | None) -> Versus | None:
+        if not (self.job.split.disaggregate or ordinary):
+            return None
+        if not ordinary:
             return Versus(ordinary=None, split_wins=not plan.problems)
 
         def bill(each: Plan) -> float:

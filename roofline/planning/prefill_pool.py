@@ -1,6 +1,8 @@
 """The prefill workers of a disaggregated fleet: their layout, and how many there are."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
@@ -19,6 +21,7 @@ from .prices import Tariff
 from .replica_model import ReplicaModel
 
 _SHARE_OF_TARGET = 0.9  # of what the transfer leaves; the rest is for joining a decode batch
+_GROWTH = 1.1
 
 
 def prefill_pool(job: Job, decode: Deployment, card: Calibration, overheads: Overheads, tariff: Tariff) -> PrefillPool:
@@ -55,6 +58,22 @@ def prefill_pool(job: Job, decode: Deployment, card: Calibration, overheads: Ove
     return pool(replica, max(best.serving, sending), max(search.minimum_gpus(best, []) // replica.gpus, 1))
 
 
+def enough_for_chats(job: Job, pool: PrefillPool, behind: Callable[[int], ReplicaModel]) -> PrefillPool:
+    """Alone, prefill workers see a chat's next turn at once. Waiting for replies, their caches forget more.
+
+    `behind` gives a decode worker behind so many of them.
+    """
+    targets, workers = Targets(ttft_ms=job.targets.ttft_ms, statistic=job.targets.statistic), pool.workers
+    headroom = 1 if job.sizing.replicas else 1 / job.sizing.utilisation
+    for workload in job.scenarios:
+        if workload.has_chats and workload.design_rate and not job.split.prefill_replicas:
+            decoders = math.ceil(Need(behind(workers), workload, targets, headroom).guess) + 1
+            with_no_hits = Need(pool.replica, workload, targets, headroom).guess
+            while workers < 2 * with_no_hits and not Need(behind(workers), workload, targets, headroom).holds(decoders):
+                workers = math.ceil(_GROWTH * workers)
+    return changed(pool, workers=workers, least=math.ceil(pool.least * workers / pool.workers))
+
+
 def _deployment(job: Job, decode: Deployment, card: Calibration) -> Deployment:
     """Ranks hold whole experts where they can. The sequence limit is the decode workers' alone."""
     split, tp, ranks = job.split, job.split.prefill_tp, job.split.prefill_dp_attention
@@ -75,11 +94,14 @@ def _deployment(job: Job, decode: Deployment, card: Calibration) -> Deployment:
 def _first_token_targets(targets: Targets, replica: ReplicaModel, scenarios: list[Workload]) -> Targets:
     longest = max(each.input_p95 or round(each.mean_input) for each in scenarios)
     transfer_ms = 1e3 * replica.deployment.network.seconds(replica.memory.sequence_bytes(longest))
-    transfer_ms += replica.overheads.handover_ms
+    handover_ms = replica.overheads.handover_ms
+    cure = "a faster --network or " if targets.ttft_ms and handover_ms < targets.ttft_ms else ""
+    transfer_ms += handover_ms
     if targets.ttft_ms and transfer_ms >= targets.ttft_ms:
         raise InfeasibleError(
-            f"Handing a prompt to a decode worker takes {transfer_ms:,.0f} ms, which misses the TTFT target. Give a"
-            " faster --network or a longer --ttft-slo, or do not disaggregate."
+            f"Handing a prompt to a decode worker takes {transfer_ms:,.0f} ms, of which {handover_ms:,.0f} are"
+            f" a fitted overhead, and that misses the TTFT target. Give {cure}a longer --ttft-slo, or do not"
+            " disaggregate."
         )
     ttft = targets.ttft_ms and _SHARE_OF_TARGET * (targets.ttft_ms - transfer_ms)
     queue = targets.queue_ms and _SHARE_OF_TARGET * targets.queue_ms

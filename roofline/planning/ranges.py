@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
 from .fleet import Sized
 from .job import MAX_REPLICAS, Job
 from .needs import Need
+
+FAST, SLOW = 0, 1  # the ends of a range
 
 _HALVINGS = 4
 _MOST_ROOM = 8.0  # that is looked for
@@ -19,10 +22,9 @@ def gpu_range(job: Job, layouts: Sequence[Sized]) -> tuple[int, int | None]:
     `layouts` are those of one card, the chosen one first.
     """
     best = layouts[0]
-    fast, slow = best.candidate.replica.error(best.binding, best.serving).tpot
     gpus = best.candidate.gpus(best.serving, job.sizing.spare)
-    high = next(filter(None, (_gpus_if_slower(job, sized, slow) for sized in layouts)), None)
-    return min(gpus, _gpus_if_slower(job, best, fast) or gpus), high and max(gpus, high)
+    high = next(filter(None, (_gpus_at_an_end(job, sized, SLOW) for sized in layouts)), None)
+    return min(gpus, _gpus_at_an_end(job, best, FAST) or gpus), high and max(gpus, high)
 
 
 def room(job: Job, sized: Sized) -> float:
@@ -39,15 +41,17 @@ def room(job: Job, sized: Sized) -> float:
     return low
 
 
-def _gpus_if_slower(job: Job, sized: Sized, ratio: float) -> int | None:
+def _gpus_at_an_end(job: Job, sized: Sized, end: int) -> int | None:
     """Slower steps are, on a stretched clock, the same steps under more traffic and tighter targets."""
-    candidate, spare = sized.candidate, job.sizing.spare
-    if candidate.prefill:  # both kinds of worker, in their present proportion
-        return math.ceil(ratio * candidate.gpus(sized.serving, spare))
+    candidate, replica = sized.candidate, sized.candidate.replica.at_each_end()[end]
+    ratio = replica.error(sized.binding, sized.serving).tpot[end]
+    if pool := candidate.prefill:  # each kind of worker in proportion, since their search is long
+        fed = changed(candidate, prefill=changed(pool, workers=math.ceil(ratio * pool.workers)))
+        decoding = candidate.replica.error(sized.binding, sized.serving).tpot[end]
+        return fed.gpus(math.ceil(decoding * sized.serving), job.sizing.spare)
     targets = replace(job.targets, **{metric: limit / ratio for metric, limit in job.targets.limits.items()})
     count: int | None = 1
     for workload in job.scenarios:
         stretched = workload.scaled(ratio) if workload.design_rate else workload
-        need = Need(candidate.replica, stretched, targets, 1 / job.sizing.utilisation)
-        count = count and need.roughly(count, MAX_REPLICAS)
-    return count and candidate.gpus(count, spare)
+        count = count and Need(replica, stretched, targets, 1 / job.sizing.utilisation).roughly(count, MAX_REPLICAS)
+    return count and candidate.gpus(count, job.sizing.spare)

@@ -59,6 +59,24 @@ class ReplicaModel:
         """The same card and engine, set up otherwise."""
         return ReplicaModel(deployment, self.calibration, self.overheads, self.trials.router)
 
+    def at_each_end(self) -> tuple["ReplicaModel", "ReplicaModel"]:
+        """With the most and the least acceptance, where that was only assumed."""
+        if not (speculation := self.deployment.speculation) or speculation.given_length:
+            return self, self
+        least, _, most = (self.of(self.deployment.set(acceptance_length=each)) for each in speculation.likely_lengths)
+        return most, least
+
+    def token_seconds(self, workload: Workload, users: int) -> float:
+        """By arithmetic: a user waits for each step, and for the prompts of all who join the batch meanwhile."""
+        context, lanes = workload.mean_input + workload.mean_output / 2, self.memory.ranks * self.parallelism.pp
+        step, joining = self.times.seconds(users, context, ()), (users - 1) / workload.mean_output
+        if self.deployment.role:
+            return step
+        cached = min(round(workload.reusable_share * workload.mean_input), round(workload.mean_input) - 1)
+        prompt = round(workload.mean_input) - cached, cached
+        together = max(1, min(round(joining), lanes * self.memory.max_num_batched_tokens // prompt[0]))
+        return step + joining * (self.times.seconds(users, context, [prompt] * together) - step) / together
+
     def at_datasheet_peaks(self) -> "ReplicaModel":
         if self.calibration.spec:
             return self

@@ -64,9 +64,8 @@ class SplitModel(ReplicaModel):
 
     def forecast(self, workload: Workload, replicas: int) -> Forecast:
         forecast = replace(super().forecast(workload, replicas), joules_per_token=None)
-        if forecast.requests_per_s < _NEARLY_FULL * self.trials.prefill_capacity(workload):
+        capacity = self.trials.prefill_capacity(workload, replicas)
+        if forecast.requests_per_s < _NEARLY_FULL * capacity:
             return forecast
-        is_network = self.trials.prefill_capacity(workload) < self.workers * self.prefill.trials.capacity(
-            workload, self.workers
-        )
+        is_network = capacity == self.trials.sending_capacity(workload)
         return replace(forecast, limit="interconnect" if is_network else "prefill workers")

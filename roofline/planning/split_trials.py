@@ -23,16 +23,26 @@ class SplitTrials(Trials):
         self._prefill_trials, self._prefill = prefill, Prefill(prefill.server, workers, transfer_seconds)
 
     def capacity(self, workload: Workload, replicas: int, headroom: float = 1.0) -> float:
-        return min(self.cold_capacity(workload), self.prefill_capacity(workload, headroom) / replicas)
+        return min(self.cold_capacity(workload), self.prefill_capacity(workload, replicas, headroom) / replicas)
 
     def is_saturated(self, workload: Workload, replicas: int, headroom: float) -> bool:
         return (workload.design_rate or 0) * headroom > replicas * self.capacity(workload, replicas, headroom)
 
-    def prefill_capacity(self, workload: Workload, headroom: float = 1.0) -> float:
+    def prefill_capacity(self, workload: Workload, replicas: int, headroom: float = 1.0) -> float:
         """Requests a second that all the prefill workers can read and send."""
+        if workload.has_chats and workload.design_rate:
+            reading = self._capacity_with_hits(workload, replicas, headroom)
+        else:
+            reading = self._prefill_trials.cold_capacity(workload)
+        return min(self._prefill.workers * reading, self.sending_capacity(workload))
+
+    def sending_capacity(self, workload: Workload) -> float:
         prefill = self._prefill
-        sending = prefill.server.ranks / prefill.transfer_seconds(round(workload.mean_input))
-        return prefill.workers * min(self._prefill_trials.capacity(workload, prefill.workers, headroom), sending)
+        return prefill.workers * prefill.server.ranks / prefill.transfer_seconds(round(workload.mean_input))
+
+    def _measure_with_hits(self, workload: Workload, replicas: int, headroom: float) -> float:
+        """Of a prefill worker, whose cache must keep a chat for as long as its reply takes elsewhere."""
+        return self._prefill_trials.capacity_as_in(self.serve(workload, replicas, headroom), workload)
 
     def _clock(self, traffic: Traffic, simulated: int, replicas: int, totals: Totals | None) -> Clock:
         prefill = replace(self._prefill, workers=self._prefill.workers * simulated // replicas)

@@ -2,7 +2,7 @@
 
 from ..workload.workload import Workload
 from .answer import Forecast, Layout, PrefillWorkers, Speculating
-from .fleet import Candidate
+from .fleet import Sized
 from .replica_model import ReplicaModel
 from .split_model import SplitModel
 
@@ -14,10 +14,9 @@ def speculating(replica: ReplicaModel, workload: Workload, forecast: Forecast) -
     if not (speculation := deployment.speculation):
         return None
     plain = replica.of(deployment.set(speculative=None, draft_model=None, draft_tokens=None, acceptance_length=None))
-    context = workload.mean_input + workload.mean_output / 2
 
     def speed_up(batch: int) -> float:
-        return plain.times.seconds(batch, context, ()) / replica.times.seconds(batch, context, ())
+        return plain.token_seconds(workload, batch) / replica.token_seconds(workload, batch)
 
     batch, most = 1, _LARGEST_BATCH * replica.memory.ranks
     while batch <= most and speed_up(batch) > 1:
@@ -33,7 +32,8 @@ def speculating(replica: ReplicaModel, workload: Workload, forecast: Forecast) -
     )
 
 
-def prefill_workers(candidate: Candidate, workload: Workload, forecast: Forecast, spare: int) -> PrefillWorkers | None:
+def prefill_workers(sized: Sized, forecast: Forecast, spare: int) -> PrefillWorkers | None:
+    candidate, workload = sized.candidate, sized.binding
     if not (isinstance(model := candidate.replica, SplitModel) and (pool := candidate.prefill)):
         return None
     return PrefillWorkers(
@@ -42,7 +42,9 @@ def prefill_workers(candidate: Candidate, workload: Workload, forecast: Forecast
         replicas=pool.workers + spare,
         gpus=(pool.workers + spare) * pool.replica.gpus,
         memory=pool.replica.memory,
-        utilisation=(workload.design_rate or forecast.requests_per_s) / model.trials.prefill_capacity(workload),
+        utilisation=(workload.design_rate or forecast.requests_per_s)
+        / model.trials.prefill_capacity(workload, sized.serving),
         transfer_ms=1e3 * model.transfer_seconds(round(workload.mean_input)),
+        handover_ms=model.overheads.handover_ms,
         network_gbps=model.deployment.network.gbps,
     )

@@ -185,8 +185,10 @@ class Trials:
         return self._saturate(self._most_running(workload), cold)
 
     def _measure_with_hits(self, workload: Workload, replicas: int, headroom: float) -> float:
+        return self.capacity_as_in(self.serve(workload, replicas, headroom), workload)
+
+    def capacity_as_in(self, served: Served, workload: Workload) -> float:
         """Each replica's requests in turn, each again finding what it found."""
-        served = self.serve(workload, replicas, headroom)
         requests = sorted(served.draws[0].requests[served.draws[0].scored], key=lambda request: request.replica)
 
         def again(clients: int) -> Traffic:

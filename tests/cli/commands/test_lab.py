@@ -186,3 +186,10 @@ def test_check_of_many_names_the_outlier(run, saved):
 )
 def test_check_refuses_an_unclear_request(run, arguments, cause):
     assert cause in run("check", *arguments, exit_code=2)
+
+
+def test_a_comparison_of_split_fleets_says_when_an_ordinary_one_beats_them_all(run):
+    printed = run(
+        "compare", "h100-sxm", "--model", "Qwen3-8B", "--rate", "1", "--tp", "1", "--pp", "1", "--disaggregate"
+    )
+    assert "Without prefill workers, the best is 1 × H100 SXM: that beats them all." in printed

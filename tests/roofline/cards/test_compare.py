@@ -11,6 +11,7 @@ from roofcast.roofline.cards.curves import curve
 from roofcast.roofline.operations import Gemm, Read
 from roofcast.roofline.planning.across_cards import Offer, outcome_of, ranked
 from roofcast.roofline.planning.job import Job
+from roofcast.roofline.planning.margins import Score
 from roofcast.roofline.profiles.profile import Device, Telemetry
 
 READ = Read("fp32", 2**32)
@@ -140,3 +141,10 @@ def test_the_winner_at_another_load_is_the_one_that_a_comparison_at_that_load_fi
 @pytest.mark.parametrize(("price", "tied"), [(2.0, 2), (2.1, 2), (5.0, 1)])
 def test_cards_tie_where_their_ranges_overlap(price, tied):
     assert len(api.compare(["h100-sxm", "h100-sxm"], "Qwen3-8B", concurrency=4, gpu_hour=[2.0, price]).tied) == tied
+
+
+def test_a_card_that_another_is_sure_to_beat_is_not_tied_through_a_doubtful_leader(monkeypatch):
+    result = api.compare(["h100-sxm"] * 3, "Qwen3-8B", price=[1, 2, 3])
+    scores = dict(zip(result.ranked, (Score(5, 4, 30), Score(7, 6, 8), Score(15, 14, 16)), strict=True))
+    monkeypatch.setattr(type(result), "score", lambda self, outcome: scores[outcome])
+    assert result.tied == result.ranked[:2]

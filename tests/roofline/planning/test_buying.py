@@ -134,6 +134,18 @@ def test_routes_can_meet_a_target_that_one_model_cannot(routed):
     assert (mixed.single_gpus, mixed.mix_wins) == (None, True)
 
 
+def test_what_the_api_takes_in_another_scenario_is_priced_too(tmp_path):
+    scenarios = "[day]\nrate = 2\ninput_len = 400\n[night]\nrate = 1\ninput_len = 12000\n"
+    (path := tmp_path / "load.toml").write_text(f"{scenarios}[routes.long]\nabove = 8000\napi = true")
+    long = plan(workload=path, **PRICES).mixed.routes[0]
+    assert (long.cost_per_hour, long.dearest_per_hour) == (0, pytest.approx(3600 * (120 + 256) / 1e6))
+
+
+def test_a_route_to_gguf_weights_takes_their_engine(routed):
+    routes = '[routes.short]\nup_to = 100\nmodel = "Qwen3-0.6B"\nweights = "q4_0"'
+    assert plan(workload=routed(routes), **PRICES).mixed.routes[0].command.startswith("llama-server")
+
+
 def test_a_route_takes_its_share_of_stated_lengths():
     route = api.Route(name="long", above=2000, share=0.5, api=True)
     load, prices = api.Workload(rate=1, input_len=800, input_p95=2000), api.Prices(gpu_hour=1, api_output=1)
@@ -166,6 +178,7 @@ def test_a_route_that_makes_no_sense_is_refused(routed, routes, top, cause):
     ("words", "cause"),
     [
         ("--deadline 8h", "add --batch-requests"),
+        ("--batch-requests 10 --deadline 8", "with its unit"),
         ("--batch-requests 10 --rate 3", "Leave out rates"),
         ("--batch-requests 10 --tpot-slo 30", "latency targets"),
         ("--electricity-price 0.2", "add --purchase-price"),

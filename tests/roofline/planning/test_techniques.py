@@ -60,10 +60,11 @@ def test_an_assumed_acceptance_is_said_and_widens_the_range():
 
 
 def test_speculation_pays_below_the_batch_that_is_named_and_not_above():
-    drafts = {"speculative": "eagle3", "acceptance_length": 1.8}
+    drafts, varied = {"speculative": "eagle3", "acceptance_length": 1.8}, {"length_spread": 0.3}
     at = plan(**drafts).speculation.stops_paying_at
     for users, pays in ((at // 3, True), (2 * at, False)):
-        assert (plan(concurrency=users, **drafts).decode_step_ms < plan(concurrency=users).decode_step_ms) == pays
+        drafted, plain = (plan(concurrency=users, **varied, **more).tpot_ms.mean for more in (drafts, {}))
+        assert (drafted < plain) == pays
 
 
 def test_one_rank_changes_nothing():
@@ -119,6 +120,22 @@ def test_each_kind_of_card_in_a_split_has_its_own_price_and_speed():
     assert mixed.tpot_ms.mean == pytest.approx(alike.tpot_ms.mean)
 
 
+def test_prefill_workers_are_enough_for_chats_whose_replies_outlast_their_caches():
+    chats = {"rate": 6.5, "turns": 4, "input_len": 1024, "output_len": 256, "tp": 1, "pp": 1, "prefill_tp": 1}
+    assert plan("Qwen3-32B", weights="fp8", **chats, disaggregate=True).ttft_ms.p95 < 2000
+    assert "overload" in plan("Qwen3-32B", weights="fp8", **chats, prefill_replicas=1, replicas=2).problems[0]
+
+
+def test_a_batch_job_is_set_against_the_ordinary_fleet_too():
+    job = {"batch_requests": 1000, "deadline": "1h", "tp": 1, "pp": 1}
+    assert plan(**job, disaggregate=True).versus.ordinary.gpus == plan(**job).fleet.gpus
+
+
+def test_no_acceptance_makes_a_batch_job_faster_than_its_prompts_allow():
+    job = {"batch_requests": 10_000, "input_len": 4000, "tp": 1, "pp": 1}
+    assert plan(**job, speculative="ngram").batch.hours_low > plan(**job, output_len=1).batch.hours_low
+
+
 def test_a_split_cannot_beat_one_gpu():
     result = plan(rate=1, disaggregate=True)
     assert (result.fleet.gpus, result.versus.ordinary.gpus, result.versus.split_wins) == (2, 1, False)
@@ -172,6 +189,7 @@ def test_commands_carry_the_techniques():
         (f"{DENSE} --draft-tokens 2", 2, "add --speculative"),
         (f"{DENSE} --dp-attention 2", 2, "give --replicas"),
         (f"{DENSE} --prefill-gpu l40s --price 2", 2, "--prefill-price"),
+        (f"{DENSE} --disaggregate --rate 1 --ttft-slo 100", 1, "fitted overhead"),
         (f"{DENSE} --engine llama.cpp --disaggregate", 1, "no separate prefill workers"),
         (f"{MOE} --engine trtllm --tp 2 --dp-attention 2", 1, "--tp above 1 with --dp-attention"),
         (f"{MOE} --engine sglang --dp-attention 2 --speculative ngram", 1, "ngram with --dp-attention"),
