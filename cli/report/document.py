@@ -1,8 +1,9 @@
 """What a report holds. Every string is plain text, which each format escapes in its own way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 MARKS = {"probed": "●", "published": "◐", "borrowed": "○"}
 MEANINGS = {
@@ -17,16 +18,14 @@ Tone = Literal["", "best", "tied", "fails"]
 Stroke = Literal["solid", "dashed", "dotted", "none"]
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(Struct, frozen=True):
     text: str
     detail: str = ""
     source: str = ""
     tone: Tone = ""
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct, frozen=True):
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]  # the first cell of each is its label
@@ -34,8 +33,7 @@ class Table:
     left: int = 1  # columns of words, before those of figures
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(Struct, frozen=True):
     """A figure large enough to read from across a table."""
 
     label: str
@@ -45,8 +43,7 @@ class Tile:
     tone: Tone = ""
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(Struct, frozen=True):
     label: str  # in the legend, unless empty
     points: Sequence[Point]
     colour: int | None = None  # a card's place in the report; None is black
@@ -57,8 +54,7 @@ class Line:
     stepped: bool = False
 
 
-@dataclass(frozen=True)
-class LinePlot:
+class LinePlot(Struct, frozen=True):
     """Its x axis is logarithmic."""
 
     title: str
@@ -69,15 +65,13 @@ class LinePlot:
     binary_x: bool = False  # ticks at powers of two
 
 
-@dataclass(frozen=True)
-class Bar:
+class Bar(Struct, frozen=True):
     label: str
     parts: dict[str, float]
     text: str  # written after the label
 
 
-@dataclass(frozen=True)
-class BarPlot:
+class BarPlot(Struct, frozen=True):
     title: str
     x_label: str
     parts: Sequence[str]  # all that a bar may have, so that each keeps its colour from plot to plot
@@ -88,8 +82,7 @@ class BarPlot:
 Plot = LinePlot | BarPlot
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(Struct, frozen=True):
     name: str  # for --chart
     title: str
     caption: str
@@ -101,16 +94,14 @@ class Chart:
         return any(line.stroke == "dotted" for plot in self.plots if isinstance(plot, LinePlot) for line in plot.lines)
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(Struct, frozen=True):
     title: str
     tables: Sequence[Table] = ()
     notes: Sequence[str] = ()
     command: str = ""
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(Struct, frozen=True):
     subject: str
     answer: str
     reasons: Sequence[str]

@@ -4,12 +4,12 @@ import math
 import re
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from msgspec.structs import replace
 
 from ..terminal import plain
 from .document import INFERRED, MEANINGS, Chart, Plot, Report, Table

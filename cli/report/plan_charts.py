@@ -1,8 +1,10 @@
 """Charts of a model as it is served."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
+
+from msgspec.structs import replace
 
 from ...catalog.dtypes import MATH_UNIT, Dtype
 from ...catalog.files import GIB

@@ -1,5 +1,7 @@
 """Fleets behind a router, and what their caches save."""
 
+from statistics import fmean
+
 import pytest
 
 from roofcast.roofline import api
@@ -71,13 +73,13 @@ def test_a_target_at_the_forecast_is_a_close_call():
 def test_a_cell_stands_for_the_whole_fleet(monkeypatch, router):
     load = TAILED | {"rate": 1200, "replicas": 60, "router": router}
 
-    def summed_over_draws():
-        plans = [plan(**load, seed=seed) for seed in range(3)]
-        return sum(each.tpot_ms.mean for each in plans), sum(each.ttft_ms.mean for each in plans)
+    def mean_over(draws):
+        plans = [plan(**load, seed=seed) for seed in range(draws)]
+        return fmean(each.tpot_ms.mean for each in plans), fmean(each.ttft_ms.mean for each in plans)
 
-    cell = summed_over_draws()
+    cell = mean_over(9)  # its draws are smaller, and vary more
     monkeypatch.setattr(trials, "_CELL_REPLICAS", (60, 60))
-    assert cell == pytest.approx(summed_over_draws(), rel=0.07)
+    assert cell == pytest.approx(mean_over(3), rel=0.07)
 
 
 def test_capacity_is_what_a_closed_loop_sustains_when_replies_fill_the_pool():
