@@ -46,6 +46,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     peer_to_peer: bool = True
     ecc: bool | None = None  # None where it costs nothing, or cannot be had
     memory_fraction: float | None = None  # the most that an engine can take, where the host shares the memory
+    per_host: int | None = None  # the most that one machine can hold
     note: str | None = None  # what to doubt in these figures
 
     @property
@@ -234,6 +235,7 @@ class _Sheet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     bridge_gpus: Annotated[int, _within(2, 8)] | None = None
     peer_to_peer: bool = True
     pcie: tuple[Annotated[int, _within(1, 8)], Annotated[int, _within(1, 32)]] = (4, 16)
+    per_host: Annotated[int, _within(1, 256)] | None = None
     mig: dict[str, tuple[int, int]] = {}
     note: str | None = None
 
@@ -262,5 +264,6 @@ class _Sheet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             peer_to_peer=self.peer_to_peer,
             ecc=self.ecc,
             memory_fraction=self.memory_fraction,
+            per_host=self.per_host,
             note=self.note,
         )

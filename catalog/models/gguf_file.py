@@ -44,7 +44,7 @@ def _load(shards: tuple[tuple[Path, int, int], ...]) -> Model:
         readers = [_Reader(each) for each, _, _ in shards]
         header = {name: field.contents() for name, field in readers[0].fields.items() if "tokenizer" not in name}
     except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
-        raise InputError(f"{path} is not a whole GGUF file ({error}). Download it again.") from error
+        raise InputError(f"{path} is not a whole GGUF file. Download it again.") from error
     tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
     words = readers[0].fields.get("tokenizer.ggml.tokens")
     try:

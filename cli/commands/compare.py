@@ -51,7 +51,7 @@ def compare(
     document = reports.comparison_report(result)
     formats: dict[str, Callable[[], str]] = {
         ".md": lambda: text.markdown(document),
-        ".csv": lambda: records.as_csv(result.figures, result.outcomes),
+        ".csv": lambda: records.as_csv(result),
         ".json": lambda: records.as_json(document.answer, result),
     }
     if report and charted:

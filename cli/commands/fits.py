@@ -74,5 +74,7 @@ def _show_together(answers: Sequence[Fitting]) -> None:
     rows = [[*_row(each), str(each.memory_fraction or ""), str(each.port)] for each in answers]
     print_table("", [*_COLUMNS, "Fraction", "Port"], rows, left=3)
     say("Start them in this order, each once the last is up. The speeds are for one busy model at a time.")
+    if not answers[0].memory_fraction:
+        say("llama.cpp sets each slot's context aside, so a longer --max-model-len gives fewer slots.")
     for each in answers:
         say(each.command or "")

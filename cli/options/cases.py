@@ -103,9 +103,10 @@ class Question(Command):
         option, text = self.options[parameter.name], row.text(column)
         if isinstance(option, Files):
             return tuple(Path(_beside(path, name)) for name in text.split())
-        if option.metavar == "PRICE":  # which may be a list
-            with suppress(InputError):
-                text = str(row.number(column))
+        if option.metavar == "PRICE":  # for several cards, commas part a list
+            if "," not in (row.text("gpu") or ",".join(ctx.params.get("gpu") or ())):
+                with suppress(InputError):
+                    text = str(row.number(column))
         elif isinstance(option, Amount) and not text[-1].isalpha():  # 32k and 2s are the flag's to read
             text = str(row.integer(column) if isinstance(option, Count) else row.number(column))
         elif isinstance(option, File) or parameter.name in _MAY_NAME_FILES:

@@ -18,11 +18,14 @@ _LEVEL = 1.03  # two healthy cards of a kind differ by this much
 
 
 def main_figures(comparison: Comparison) -> Section:
-    note = "A ridge point is the arithmetic for each byte above which a card no longer waits for its memory."
+    alike = "Each rate is what plans use, on a kernel and a shape that all the cards have."
+    note = " A ridge point is the arithmetic for each byte above which a card no longer waits for its memory."
     title = "Rates, and their efficiency against the datasheet"
     rows = _main_rows(comparison)
     has_ridge = any(row.unit == "FLOP/B" for row in rows)
-    return Section("What was measured", [_table(title, comparison, rows, "measured", note * has_ridge)] if rows else [])
+    return Section(
+        "What was measured", [_table(title, comparison, rows, "measured", alike + note * has_ridge)] if rows else []
+    )
 
 
 def relative_figures(comparison: Comparison) -> Section:

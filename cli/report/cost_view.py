@@ -17,10 +17,11 @@ _TOO_CLOSE = " The gap is within the range of the forecast."
 
 def cost_section(plan: Plan, cost: Cost) -> Section:
     if (run := plan.batch) and run.cost:
-        api = f" The API would charge {money(run.api_cost)}." if run.api_cost else ""
         bounds = describe_bounds(score(plan, "cost of the job"), money)
         said = f"{money(run.cost)} for the job ({bounds}), {DOING[cost.hosting]} at {money(cost.per_hour)} an hour."
-        return Section("Cost, at your prices", notes=[said + api, *_ownership(cost)])
+        return Section(
+            "Cost, at your prices", notes=[said, *filter(None, [cheapest_way(plan, cost)]), *_ownership(cost)]
+        )
     rows = [
         [
             WAYS[each.way],
@@ -41,6 +42,11 @@ def cost_section(plan: Plan, cost: Cost) -> Section:
 
 
 def cheapest_way(plan: Plan, cost: Cost) -> str:
+    if run := plan.batch:
+        if not (run.cost and run.api_cost):
+            return ""
+        (least, best), (most, other) = sorted([(run.cost, DOING[cost.hosting]), (run.api_cost, DOING["api"])])
+        return f"Cheapest is {best}, at {money(least)} for the job against {money(most)} for {other}."
     if len(cost.ways) < 2:
         return ""
     first, second, *_ = sorted(cost.ways, key=lambda each: each.per_hour)

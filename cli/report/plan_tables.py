@@ -10,7 +10,7 @@ from ...roofline.planning.margins import Measure, gpus_of, measure_of, score
 from ...roofline.workload.metrics import Metric, Statistic
 from ..terminal import figure, gib, percent
 from .cost_view import DOING
-from .document import Cell, Section, Table, Tile, Tone, labelled, text_table
+from .document import Cell, Section, Table, Tile, Tone, labelled
 from .technique_view import chosen_settings
 from .verdict import amount
 from .words import counted, describe_bounds, describe_layout, describe_range, listed, money, whole
@@ -191,7 +191,9 @@ def winners_table(result: SideBySide, job: Job) -> Table:
         [f"{figure(span.start)} – {figure(span.end)}", listed(span.winners), "your load" * (span is spans[here])]
         for span in spans[first : first + _MOST_SPANS]
     ]
-    return text_table("", ["Usual requests/s", "Fewest GPUs" if measure_of(job) == "GPUs" else "Cheapest", ""], rows, 3)
+    columns = ["Usual requests/s", "Fewest GPUs" if measure_of(job) == "GPUs" else "Cheapest", ""]
+    note = f"The {len(rows)} spans nearest to your load, of {len(spans)}." if spans[len(rows) :] else ""
+    return Table("", columns, [list(map(Cell, row)) for row in rows], note, left=3)
 
 
 def serving_tiles(result: SideBySide, job: Job) -> Iterator[Tile]:

@@ -189,11 +189,13 @@ def _batch(plan: Plan, run: BatchRun) -> Section:
     rows = [
         ["Hours", figure(run.hours), f"{figure(run.hours_low)} – {figure(run.hours_high)}"],
         ["GPU-hours", figure(run.gpu_hours), ""],
-        ["Requests/s", figure(plan.requests_per_s), ""],
-        ["Output tokens/s", figure(plan.output_tok_s.mean), ""],
+        ["Requests/s", figure(run.requests / run.hours / 3600), ""],
+        ["Output tokens/s", figure(run.output_tok_s), ""],
     ]
-    note = f"Limited by {plan.limit}. Keep every replica's queue full; the time to load the model is extra."
-    return Section("The batch job", [text_table("", ["At full throughput", "Forecast", "Range"], rows)], [note])
+    note = (
+        f"At full throughput it is limited by {plan.limit}. Keep the queues full; the time to load the model is extra."
+    )
+    return Section("The batch job", [text_table("", ["Over the job", "Forecast", "Range"], rows)], [note])
 
 
 def _sweep(plan: Plan) -> Section:
@@ -223,4 +225,4 @@ def _benchmarks(plan: Plan) -> Section:
     launch, tool = plan.launch, plan.launch.benchmark_tool
     runs = [f"{command.replace(tool, 'bench')}  # {purpose}" for purpose, command in launch.benchmarks.items()]
     script = "\n".join([f'bench() {{ {tool} "$@"; }}', *runs])
-    return Section("Check it, then give the results to `roofcast validate`", command=script)
+    return Section("Check it, then give the results to roofcast validate", command=script)

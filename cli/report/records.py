@@ -1,12 +1,12 @@
 """A comparison for other programs to read. Rates are in bytes and FLOPs a second."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
 from ...catalog.tables import to_csv
-from ...roofline.cards.compare import Comparison, Value
-from ...roofline.planning.across_cards import Outcome, SideBySide
+from ...roofline.cards.compare import Value
+from ...roofline.planning.across_cards import SideBySide
 from ...roofline.planning.answer import Plan
 from ...roofline.planning.assumptions import assumptions
 from ..terminal import to_json
@@ -30,17 +30,21 @@ def as_json(answer: str, result: SideBySide) -> str:
     return to_json({"answer": answer, **asdict(result.figures), "serving": serving, **order, "assumptions": assumed})
 
 
-def as_csv(comparison: Comparison, outcomes: Sequence[Outcome]) -> str:
+def as_csv(result: SideBySide) -> str:
+    comparison = result.figures
     rows: list[dict[str, object]] = [
         {"card": card, "figure": row.key, "unit": row.unit, **asdict(value)}
         for row in comparison.rows
         for card, value in row.values.items()
     ]
-    for outcome in outcomes:
+    for outcome in result.outcomes:
         about = {"card": outcome.name, "source": outcome.source}
         note = " ".join(outcome.problems)
         rows.append({**about, "figure": "serving.fits", "measured": int(outcome.fits)})
         rows.append({**about, "figure": "serving.holds", "measured": int(not outcome.problems), "note": note})
+        if outcome in result.ranked:
+            rows.append({**about, "figure": "serving.rank", "measured": result.ranked.index(outcome) + 1})
+            rows.append({**about, "figure": "serving.tied", "measured": int(outcome in result.tied)})
         for name, unit, value in _forecasts(outcome.plan) if outcome.plan else ():
             rows.append({**about, "figure": f"serving.{name}", "unit": unit, "measured": value, "note": "forecast"})
     rows += ({"figure": "unlike", "note": remark} for remark in comparison.unlike)
@@ -61,6 +65,16 @@ def _forecasts(plan: Plan) -> Iterator[tuple[str, str, float]]:
     if plan.cost:
         yield "cost_per_hour", "", plan.cost.per_hour
         yield "cost_per_million_output_tokens", "", plan.cost.per_million_output_tokens
-        yield from ((f"{each.way}_per_month", "", each.per_month) for each in plan.cost.ways)
-    if plan.batch:
-        yield "batch", "h", plan.batch.hours
+        yield from ((f"{each.way}_per_month", "", each.per_month) for each in plan.cost.ways if not plan.batch)
+    cost, run = plan.cost, plan.batch
+    optional = {
+        "gpus.low": plan.fleet.gpus_low,
+        "gpus.high": plan.fleet.gpus_high,
+        "purchase": cost.purchase if cost else None,
+        "break_even_rate": cost.break_even_rate if cost else None,
+        **{
+            f"batch.{name}": getattr(run, name, None)
+            for name in ("hours", "hours_low", "hours_high", "cost", "api_cost")
+        },
+    }
+    yield from ((name, "", value) for name, value in optional.items() if value)

@@ -126,7 +126,7 @@ def plan_report(job: Job, solution: Solution) -> tuple[Report, list[Chart]]:
 
 
 def _money_verdicts(plan: Plan) -> Iterator[str]:
-    if plan.cost and not plan.batch and (way := cost_view.cheapest_way(plan, plan.cost)):
+    if plan.cost and (way := cost_view.cheapest_way(plan, plan.cost)):
         yield way
     if plan.mixed:
         yield cost_view.mixed_verdict(plan, plan.mixed)
@@ -142,12 +142,13 @@ def _plan_tiles(plan: Plan) -> Iterator[Tile]:
     yield tile("Fleet", counted(plan.fleet.gpus, "GPU"), gpus, f"limited by {plan.limit}")
     if run := plan.batch:
         bounds = f"{figure(run.hours_low)} – {figure(run.hours_high)}"
-        yield tile("The job", f"{figure(run.hours)} hours", bounds, f"{figure(plan.output_tok_s.mean)} tokens/s")
+        yield tile("The job", f"{figure(run.hours)} hours", bounds, f"{figure(run.output_tok_s)} tokens/s")
     for label, value in () if run else (("First token", plan.ttft_ms), ("Each token after", plan.tpot_ms)):
         yield tile(label, f"{figure(value.mean)} ms", describe_range(value), f"95% within {figure(value.p95)} ms")
     if cost := plan.cost:
         bill = score(plan, "cost of the job" if run else "cost of an hour")
-        per_million = f"{money(cost.per_million_output_tokens)} per 1M output tokens"
+        slower = plan.output_tok_s.mean / run.output_tok_s if run else 1
+        per_million = f"{money(slower * cost.per_million_output_tokens)} per 1M output tokens"
         yield tile("Cost", money(bill.value) + " an hour" * (not run), describe_bounds(bill, money), per_million)
     elif not run:
         yield tile("Output", f"{figure(plan.output_tok_s.mean)} tokens/s", describe_range(plan.output_tok_s), "in all")

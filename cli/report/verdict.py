@@ -44,8 +44,11 @@ def amount(result: SideBySide, outcome: Outcome, job: Job) -> tuple[str, str]:
 def _describe_job(plan: Plan, job: Job) -> str:
     targets = f"; targets at {plan.targets.statistic}: {describe_targets(plan)}" if plan.targets.limits else ""
     scenarios = f" ({plan.load.name}, the hardest of {len(plan.scenarios)} scenarios)" if plan.scenarios[1:] else ""
+    usual = job.scenarios[0].usual_rate or 0
+    is_peak = usual and plan.load.rate != usual and not (plan.batch or job.scenarios[1:])
+    peak = f" (the peak; usually {usual:,.4g}/s)" if is_peak else ""
     weights = " or ".join(job.sizing.precisions) or plan.layout.weights
-    return f"{plan.model} in {weights} with {describe_engine(plan)}: {describe_work(plan)}{scenarios}{targets}."
+    return f"{plan.model} in {weights} with {describe_engine(plan)}: {describe_work(plan)}{peak}{scenarios}{targets}."
 
 
 def _merit(result: SideBySide, best: Plan, job: Job) -> str:
@@ -98,7 +101,7 @@ def _alternatives(result: SideBySide, job: Job) -> Iterator[str]:
 
 
 def _remarks(result: SideBySide, best: Plan) -> Iterator[str]:
-    if best.cost and not best.batch and (way := cheapest_way(best, best.cost)):
+    if best.cost and (way := cheapest_way(best, best.cost)):
         yield f"For {result.ranked[0].name}: {way[0].lower()}{way[1:]}"
     plans = [(outcome.name, outcome.plan) for outcome in result.ranked if outcome.plan]
     quickest, fastest = min(plans, key=lambda named: named[1].latency_ms.mean)

@@ -7,6 +7,7 @@ from ...roofline.engines import find_engine
 from ...roofline.planning.answer import Layout, Load, Plan
 from ...roofline.planning.margins import Score
 from ...roofline.workload.metrics import METRIC_NAMES, Latency, Throughput
+from ...roofline.workload.trace import in_words
 from ..terminal import figure
 
 
@@ -45,7 +46,7 @@ def describe_load(load: Load) -> str:
 
 def describe_work(plan: Plan) -> str:
     if run := plan.batch:
-        deadline = f", within {run.deadline_hours:.3g} h" if run.deadline_hours else ""
+        deadline = f", within {in_words(3600 * run.deadline_hours)}" if run.deadline_hours else ""
         return f"a batch of {counted(run.requests, 'request')}, {_lengths(plan.load)}{deadline}"
     return describe_load(plan.load)
 

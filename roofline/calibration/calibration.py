@@ -58,7 +58,9 @@ class Calibration:
             )
         self.gpu = gpu
         self.spec = spec
-        self.warnings = ([] if spec else list(warnings)) + ([f"Of {gpu.name}, {gpu.note}."] if gpu.note else [])
+        self.warnings = ([] if spec else list(warnings)) + (
+            [f"On the datasheet of {gpu.name}: {gpu.note}."] if gpu.note else []
+        )
         self.has_datasheet = not profiles or datasheet_of(profiles[0].device) is not None
         self._label = label
         self._profiles = profiles

@@ -77,7 +77,7 @@ class Setup(Options, frozen=True, kw_only=True):
             among=precisions(),
             spellings=SPELLINGS,
             metavar="DTYPE",
-            help=f"Their precision, if not as stored: {', '.join(get_args(Dtype))}, or GGUF's, such as q4_k_m.",
+            help=f"Weights' precision, if not as stored: {', '.join(get_args(Dtype))}, or GGUF's, such as q4_k_m.",
         ),
     ] = None
     kv_dtype: Annotated[

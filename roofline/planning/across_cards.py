@@ -20,7 +20,7 @@ from ..calibration import Calibration, Provenance
 from ..cards.card import Card, common_reader
 from ..cards.compare import Comparison, compare
 from ..engines.setup import Deployment
-from ..frames import frame
+from ..frames import Rows, frame
 from .answer import Plan
 from .job import Job
 from .layouts import layouts_to_search, ways_to_use_all
@@ -105,7 +105,7 @@ class SideBySide:
         return {name: curve for name, plan in plans.items() if self.job and (curve := by_load(self.job, plan))}
 
     @property
-    def winners(self) -> list[Span]:
+    def winners(self) -> Rows[Span]:
         return spans(self.curves)
 
     def to_frame(self) -> "pd.DataFrame":
@@ -158,7 +158,7 @@ def outcome_of(job: Job, offer: Offer) -> Outcome:
         deployments = [
             job.setup.deploy(load_model(job.model, each), calibration.gpu, longest) for each in job.precisions
         ]
-        fits_on = _fewest_gpus(deployments, job.sizing.gpus_per_node)
+        fits_on = _fewest_gpus(deployments, job.sizing.in_a_node(calibration.gpu))
         solution = solve(_on_exactly(job, offer, deployments[0], calibration) if offer.count else job, calibration)
     except (InfeasibleError, UnsupportedError) as refusal:
         return Outcome(offer, None, [str(refusal)], fits_on)
@@ -210,7 +210,7 @@ def _on_exactly(job: Job, offer: Offer, deployment: Deployment, card: Calibratio
         raise InputError(f"A count such as {offer.count}x does not say how many of the cards prefill. Leave it out.")
     count, tried = offer.count or 1, []
     refusal: Exception = InputError(f"{count} × {offer.card.name} cannot be split as --tp, --pp and --spare ask.")
-    for way in ways_to_use_all(deployment, count, job.sizing.gpus_per_node):
+    for way in ways_to_use_all(deployment, count, job.sizing.in_a_node(card.gpu)):
         if (replicas := count // way.gpus - job.sizing.spare) > 0:
             split = replace(job, setup=replace(job.setup, **asdict(way)), sizing=replace(job.sizing, replicas=replicas))
             try:

@@ -209,6 +209,7 @@ class BatchRun(msgspec.Struct, frozen=True, kw_only=True):
     hours: float  # from the first request to the last reply, with the servers already up
     hours_low: float
     hours_high: float
+    output_tok_s: float  # over the whole job; the plan's own is at full throughput
     gpu_hours: float
     cost: float | None
     api_cost: float | None

@@ -92,6 +92,7 @@ def finished(job: Job, plan: Plan, sized: Sized, gpu_range: tuple[int, int | Non
         hours=hours,
         hours_low=min(hours, _seconds_at_an_end(sized, requests, FAST) / 3600),
         hours_high=max(hours, _seconds_at_an_end(sized, requests, SLOW) / 3600),
+        output_tok_s=requests * sized.binding.mean_output / (3600 * hours),
         gpu_hours=hours * plan.fleet.gpus,
         cost=hours * plan.cost.per_hour if plan.cost else None,
         api_cost=job.prices.of_a_request(plan.load.input_len, plan.load.output_len) * requests or None,
@@ -110,6 +111,6 @@ def finished(job: Job, plan: Plan, sized: Sized, gpu_range: tuple[int, int | Non
 def _seconds_at_an_end(sized: Sized, requests: int, end: int) -> float:
     replica = sized.candidate.replica.at_each_end()[end]
     error = replica.error(sized.binding, sized.serving)
-    ratios = error.tpot[end], 1 / error.throughput[1 - end]
+    ratios = replica.reply_error(sized.binding, sized.serving)[end], 1 / error.throughput[1 - end]
     there = changed(sized, candidate=changed(sized.candidate, replica=replica))
     return pace(there).seconds(requests) * (min(ratios) if end == FAST else max(ratios))

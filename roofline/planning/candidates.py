@@ -41,9 +41,9 @@ class Candidates:
         job, timings = self.job, card.datasheet() if self.job.spec else card
         deployment = self._deploy(model, card)
         if job.searches:
-            layouts = layouts_to_search(deployment, job.sizing.gpus_per_node)
+            layouts = layouts_to_search(deployment, job.sizing.in_a_node(card.gpu))
         else:
-            layouts = [smallest_layout_for_nodes(deployment, job.sizing.gpus_per_node)]
+            layouts = [smallest_layout_for_nodes(deployment, job.sizing.in_a_node(card.gpu))]
         if job.setup.max_model_len == "auto":
             layouts = [replace(each, max_model_len=max(each.max_model_len, longest_context(each))) for each in layouts]
             deployment = replace(deployment, max_model_len=min(each.max_model_len for each in layouts))
@@ -65,5 +65,7 @@ class Candidates:
             raise InputError(f"Prompt plus reply is {mean:,} tokens, but {limit} is {deployment.max_model_len:,}.")
         if self.job.split.is_asked and min(workload.mean_output for workload in scenarios) < 2:
             raise InputError("Replies of one token leave decode workers nothing to do. Do not disaggregate.")
+        if setup.speculative and max(workload.mean_output for workload in scenarios) < 2:
+            raise InputError("Replies of one token leave nothing to draft. Leave out --speculative.")
         clients = None if any(each.design_rate for each in scenarios) else max(each.clients for each in scenarios)
         return replace(deployment, role="decode" if self.job.split.is_asked else None, clients=clients)

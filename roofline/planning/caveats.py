@@ -108,6 +108,7 @@ def _about_the_fleet(fleet: Fleet, targets: Targets) -> Iterator[str]:
     faster = [option for option in fleet.runners_up if _FAR_FASTER * option.tpot_ms.mean < fleet.tpot_ms.mean]
     if faster and fleet.sized_for_rate and not targets.limits:
         yield (
-            f"With no target, speed did not count. A runner-up on {faster[0].gpus:,} GPUs replies"
+            f"With no target, speed did not count. A runner-up, {faster[0].gpus:,} × {faster[0].layout.gpu_name},"
+            " replies"
             f" {fleet.tpot_ms.mean / faster[0].tpot_ms.mean:.0f} times as fast: --tpot-slo says what you need."
         )

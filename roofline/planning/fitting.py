@@ -125,7 +125,7 @@ def _together(
 ) -> Rows[Fitting]:
     """Each gets what it needs, and an equal share of what is over. They are started in this order."""
     if misfit := next((each for each in alone if not each.fits), None):
-        return _none_of(alone, f"{misfit.model} does not fit even alone")
+        return _none_of(alone, f"{misfit.model} does not fit even alone: {misfit.reason}")
     total = free = deployments[0].gpu.memory_bytes
     needs = [_least_footprint(deployment) for deployment in deployments]
     if (over := total - _LEFT_FREE - sum(needs)) < 0:
@@ -152,7 +152,7 @@ def _together(
 
 def _none_of(alone: Rows[Fitting], reason: str) -> Rows[Fitting]:
     nothing = {"fits": False, "max_model_len": 0, "requests_at_once": 0, "tok_s": None, "source": None}
-    return Rows(replace(each, **nothing, reason=each.reason or reason) for each in alone)
+    return Rows(replace(each, **nothing, reason=reason) for each in alone)
 
 
 def _footprint(memory: Memory) -> int:

@@ -128,7 +128,7 @@ class FleetSearch:
         return list(self._need(replica, workload).problems(replicas, settled))
 
     def outages(self, replica: ReplicaModel, replicas: int) -> list[Outage]:
-        per_node = max(1, self.sizing.gpus_per_node // replica.gpus)
+        per_node = max(1, self.sizing.in_a_node(replica.deployment.gpu) // replica.gpus)
         losses = {"one replica": 1, "one node": min(per_node, replicas)}
         return [self._outage(replica, lost, replicas - count) for lost, count in losses.items()]
 

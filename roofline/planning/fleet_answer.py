@@ -36,7 +36,7 @@ def describe_fleet(job: Job, search: FleetSearch, ranked: Sequence[Sized]) -> Fl
         gpus_high=high,
         sized_by=search.sized_by(best),
         is_close=search.is_close(best),
-        nodes=sum(_nodes(each, count + sizing.spare, sizing.gpus_per_node) for each, count in pools),
+        nodes=sum(_nodes(each, count + sizing.spare, sizing.in_a_node(each.deployment.gpu)) for each, count in pools),
         sized_for_rate=rate / sizing.utilisation if rate and not sizing.replicas else None,
         outages=Rows(search.outages(replica, option.replicas) if rate or option.replicas > 1 else ()),
         runners_up=Rows(_option(job, sized) for sized in shown),

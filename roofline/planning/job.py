@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
 from ...catalog.errors import InputError
+from ...catalog.gpus import Gpu
 from ...catalog.models.quantization import precisions
 from ..engines.setup import MAX_GPUS, Setup, usual_engine
 from ..options import Amount, Choice, Count, Flag, Options, Seconds, Text, options_of, typed
@@ -66,6 +67,9 @@ class Sizing(Options, frozen=True, kw_only=True):
         Objective | None,
         Choice("--objective", among=get_args(Objective), help="What to minimise; cost if there are prices."),
     ] = None
+
+    def in_a_node(self, gpu: Gpu) -> int:
+        return min(self.gpus_per_node, gpu.per_host or MAX_GPUS)
 
 
 class Split(Options, frozen=True, kw_only=True):

@@ -24,7 +24,7 @@ def instructions(
     deployment, memory, engine = replica.deployment, replica.memory, replica.deployment.engine
     split = replica if isinstance(replica, SplitModel) else None
     workers = [replica, split.prefill] if split else [replica]
-    nodes = [math.ceil(each.gpus / sizing.gpus_per_node) for each in workers]
+    nodes = [math.ceil(each.gpus / sizing.in_a_node(each.deployment.gpu)) for each in workers]
     commands = [engine.command(each.deployment, each.memory, count) for each, count in zip(workers, nodes, strict=True)]
     advice = [
         *_about_the_checkpoint(deployment, memory),

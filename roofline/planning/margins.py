@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+import msgspec
+
+from ..frames import Rows
 from .answer import FleetOption, Plan
 from .job import Job
 
@@ -25,7 +28,7 @@ class Score(NamedTuple):
         return Score(*(round(factor * each, _DIGITS) for each in self))
 
 
-class Span(NamedTuple):
+class Span(msgspec.Struct, frozen=True):
     """Usual rates, over which the same cards win."""
 
     start: float
@@ -54,10 +57,11 @@ def score(plan: Plan, measure: Measure) -> Score:
         return Score(run.hours, run.hours_low, run.hours_high).times(plan.cost.per_hour)
     if measure == "cost of an hour":
         return gpus_of(plan).times(plan.cost.per_hour / plan.fleet.gpus)
-    speed, step = plan.output_tok_s, plan.tpot_ms
-    low, high = speed.mean / speed.high, speed.mean / speed.low
-    if step.mean:
-        low, high = min(low, step.low / step.mean), max(high, step.high / step.mean)
+    speed, reply = plan.output_tok_s, plan.latency_ms
+    low, high = (
+        min(speed.mean / speed.high, reply.low / reply.mean),
+        max(speed.mean / speed.low, reply.high / reply.mean),
+    )
     return Score(1, low, high).times(plan.cost.per_million_output_tokens)
 
 
@@ -83,7 +87,7 @@ def by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:
     return [(usual * growth, min(needed(option, growth) for option in options)) for growth in growths]
 
 
-def spans(curves: Mapping[str, list[tuple[float, float]]]) -> list[Span]:
+def spans(curves: Mapping[str, list[tuple[float, float]]]) -> Rows[Span]:
     """`curves` come from `by_load`, for one job."""
     winners = []
     for points in zip(*curves.values(), strict=True):
@@ -92,4 +96,4 @@ def spans(curves: Mapping[str, list[tuple[float, float]]]) -> list[Span]:
         winners.append((points[0][0], names))
     starts = [next(group) for _, group in groupby(winners, key=lambda each: each[1])]
     ends = [rate for rate, _ in (*starts[1:], *winners[-1:])]
-    return [Span(start, end, names) for (start, names), end in zip(starts, ends, strict=True)]
+    return Rows(Span(start, end, names) for (start, names), end in zip(starts, ends, strict=True))

@@ -30,9 +30,9 @@ def prefill_pool(job: Job, decode: Deployment, card: Calibration, overheads: Ove
     deployment = _deployment(job, decode, card)
     scenarios = [each for each in job.scenarios if each.design_rate]
     if split.prefill_replicas or not scenarios:
-        layouts = [smallest_layout_for_nodes(deployment, job.sizing.gpus_per_node)]
+        layouts = [smallest_layout_for_nodes(deployment, job.sizing.in_a_node(card.gpu))]
     else:
-        layouts = layouts_to_search(deployment, job.sizing.gpus_per_node)
+        layouts = layouts_to_search(deployment, job.sizing.in_a_node(card.gpu))
     replicas = [ReplicaModel(layout, timings, overheads, job.sizing.router) for layout in layouts]
 
     def pool(replica: ReplicaModel, workers: int, least: int) -> PrefillPool:

@@ -44,14 +44,18 @@ def room(job: Job, sized: Sized) -> float:
 def _gpus_at_an_end(job: Job, sized: Sized, end: int) -> int | None:
     """Slower steps are, on a stretched clock, the same steps under more traffic and tighter targets."""
     candidate, replica = sized.candidate, sized.candidate.replica.at_each_end()[end]
-    ratio = replica.error(sized.binding, sized.serving).tpot[end]
+    ratio = replica.reply_error(sized.binding, sized.serving)[end]
     if pool := candidate.prefill:  # each kind of worker in proportion, since their search is long
         fed = changed(candidate, prefill=changed(pool, workers=math.ceil(ratio * pool.workers)))
-        decoding = candidate.replica.error(sized.binding, sized.serving).tpot[end]
+        decoding = candidate.replica.reply_error(sized.binding, sized.serving)[end]
         return fed.gpus(math.ceil(decoding * sized.serving), job.sizing.spare)
     targets = replace(job.targets, **{metric: limit / ratio for metric, limit in job.targets.limits.items()})
-    count: int | None = 1
+    count = 1
     for workload in job.scenarios:
         stretched = workload.scaled(ratio) if workload.design_rate else workload
-        count = count and Need(replica, stretched, targets, 1 / job.sizing.utilisation).roughly(count, MAX_REPLICAS)
-    return count and candidate.gpus(count, job.sizing.spare)
+        need = Need(replica, stretched, targets, 1 / job.sizing.utilisation)
+        rough = need.roughly(count, MAX_REPLICAS)
+        if not (sure := rough and need.surely(rough)):
+            return None
+        count = max(count, sure)
+    return candidate.gpus(count, job.sizing.spare)

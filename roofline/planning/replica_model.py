@@ -108,6 +108,13 @@ class ReplicaModel:
         low, usual, high = speculation.likely_lengths
         return error.widened(ErrorRange((1, 1), (usual / high, usual / low), (low / usual, high / usual)))
 
+    def reply_error(self, workload: Workload, replicas: int) -> tuple[float, float]:
+        """TTFT's and TPOT's, each for its share of a reply's time."""
+        served, error = self.trials.serve(workload, replicas), self.error(workload, replicas)
+        share = served.statistic("ttft_ms", "mean") / served.statistic("latency_ms", "mean")
+        low, high = (share * first + (1 - share) * rest for first, rest in zip(error.ttft, error.tpot, strict=True))
+        return low, high
+
     @cached_property
     def _usual_step(self) -> list[OperationTime]:
         return self.stepper.breakdown(_USUAL_STEP)
@@ -176,7 +183,7 @@ class ReplicaModel:
             ttft_ms=served.latency("ttft_ms", error.ttft),
             tpot_ms=served.latency("tpot_ms", error.tpot),
             queue_ms=served.latency("queue_ms", error.ttft),
-            latency_ms=served.latency("latency_ms", error.tpot),
+            latency_ms=served.latency("latency_ms", self.reply_error(workload, replicas)),
             output_tok_s=Throughput(tokens, tokens * low, tokens * high),
             requests_per_s=rate,
             decode_step_ms=1e3 * decode_seconds,

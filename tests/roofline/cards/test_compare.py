@@ -132,7 +132,7 @@ def test_the_winner_is_the_cheapest_that_does_the_job(targets, prices, winner):
 def test_the_winner_at_another_load_is_the_one_that_a_comparison_at_that_load_finds():
     question = {"tp": 1, "pp": 1, "input_len": 700, "output_len": 300, "gpu_hour": [2.5, 0.9]}
     spans = api.compare(["h100-sxm", "l40s"], "Qwen3-8B", rate=8, sweep=True, **question).winners
-    assert len({span.winners for span in spans}) == 2
+    assert spans.to_frame().winners.str[0].nunique() == 2
     for span in spans[:3]:
         there = api.compare(["h100-sxm", "l40s"], "Qwen3-8B", rate=(span.start + span.end) / 2, **question)
         assert span.winners == (there.ranked[0].offer.card.name,)

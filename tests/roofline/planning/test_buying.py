@@ -1,5 +1,6 @@
 """Own, rent or an API; batch jobs; and mixed fleets."""
 
+import json
 import math
 
 import pytest
@@ -55,10 +56,10 @@ def test_hosting_never_breaks_even_if_the_peak_needs_gpus_faster_than_the_api_bi
 
 def test_the_range_of_a_fleet_is_that_of_faster_and_slower_steps():
     result = plan(rate=100, ranges=True)
-    fleet, tpot = result.fleet, result.tpot_ms
+    fleet, reply = result.fleet, result.latency_ms
     needed = 100 / 0.7 / fleet.replica_capacity
     assert (fleet.gpus_low, fleet.gpus_high) == tuple(
-        math.ceil(needed * end / tpot.mean) for end in (tpot.low, tpot.high)
+        math.ceil(needed * end / reply.mean) for end in (reply.low, reply.high)
     )
 
 
@@ -87,6 +88,26 @@ def test_a_batch_job_takes_the_fewest_gpus_that_end_in_time():
     assert "deadline" in plan(**job, replicas=gpus - 1).problems[0]
     saturated = plan(concurrency=result.requests_that_fit, length_spread=0.05)
     assert run.hours == pytest.approx(500_000 / (gpus * saturated.requests_per_s) / 3600, rel=0.1)
+
+
+def test_a_small_job_runs_at_its_own_speed_and_is_set_against_the_api(capsys):
+    assert plan(batch_requests=1).batch.output_tok_s == pytest.approx(plan().output_tok_s.mean, rel=0.02)
+    job = "l40s --model Qwen3-8B --tp 1 --pp 1 --batch-requests 10k --output-len 100 --price 1 --api-price 0.01"
+    assert main(["compare", *job.split()]) == 0
+    assert "cheapest is the API, at 0.0100 for the job" in capsys.readouterr().out
+    assert main(["compare", *job.split(), "--csv"]) == 0
+    assert "serving.batch.api_cost" in capsys.readouterr().out
+
+
+def test_a_reply_of_one_token_is_as_sure_as_its_first_token():
+    result = plan(output_len=1, concurrency=4)
+    assert (result.latency_ms.low, result.latency_ms.high) == pytest.approx((result.ttft_ms.low, result.ttft_ms.high))
+
+
+def test_a_cell_of_prices_is_a_list_for_several_cards_and_a_number_for_one(tmp_path, capsys):
+    (path := tmp_path / "cases.csv").write_text("model;gpu;price\nQwen3-8B;l40s,h100-sxm;1,3\nQwen3-8B;l40s;1,3\n")
+    assert main(["plan", "--cases", str(path), "--json"]) == 0
+    assert [each["cost"]["per_hour"] for each in json.loads(capsys.readouterr().out)] == [1, 1.3]
 
 
 def test_a_short_deadline_allows_for_the_last_reply():

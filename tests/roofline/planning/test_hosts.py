@@ -57,3 +57,9 @@ def test_a_faulty_description_names_the_key(tmp_path, text, cause):
     (card := tmp_path / "card.toml").write_text(text)
     with pytest.raises(api.InputError, match=cause):
         plan(str(card))
+
+
+def test_a_gb10_is_one_to_a_machine():
+    result = api.plan("Llama-3.3-70B-Instruct", "gb10")
+    assert (result.layout.tp, result.layout.pp, result.fleet.nodes) == (1, 2, 2)
+    assert "--nnodes 2" in result.launch.command
