@@ -39,6 +39,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int
     paging: Paging
     ranks: int = 1  # each has such a pool and such limits; `kv_pool_tokens` and `requests_that_fit` count them all
+    has_slots: bool = False  # each sequence has a whole context set aside
     warnings: tuple[str, ...] = ()
 
     @property
@@ -60,7 +61,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
         shared_prefix = min(shared_prefix, tokens - 1)
         room = max(0, self.kv_pool_bytes - self.prefix_bytes(shared_prefix))
         count = room // self.sequence_bytes(tokens, shared_prefix)
-        return self.ranks * (min(count, self.max_num_seqs) if self.state_pool_bytes else count)
+        return self.ranks * (min(count, self.max_num_seqs) if self.state_pool_bytes or self.has_slots else count)
 
 
 def budget(deployment: Deployment) -> Memory:
@@ -167,6 +168,7 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         max_num_batched_tokens=tokens,
         paging=pages,
         ranks=ranks,
+        has_slots=engine.sheet.runs_gguf,
     )
 
 

@@ -11,7 +11,7 @@ from .prices import HOURS_A_MONTH, Prices, Tariff
 Way = Literal["own", "rent", "api"]
 
 
-class Cards(NamedTuple):
+class PricedGpus(NamedTuple):
     """So many GPUs of one kind."""
 
     gpus: int
@@ -51,7 +51,7 @@ class Cost(msgspec.Struct, frozen=True, kw_only=True):
     payback_months: dict[Way, float | None] = {}  # of the purchase, against each other way; None for never
 
 
-def hourly(fleet: Sequence[Cards]) -> dict[Way, float]:
+def hourly(fleet: Sequence[PricedGpus]) -> dict[Way, float]:
     """By each way of having them that has a price."""
     bills: dict[Way, float] = {
         "own": sum(cards.gpus * (cards.tariff.owning(cards.watts) or 0) for cards in fleet),
@@ -60,7 +60,9 @@ def hourly(fleet: Sequence[Cards]) -> dict[Way, float]:
     return {way: bill for way, bill in bills.items() if bill}
 
 
-def price_fleet(fleet: Sequence[Cards], prices: Prices, *, rate: float, input_len: float, output_len: float) -> Cost:
+def price_fleet(
+    fleet: Sequence[PricedGpus], prices: Prices, *, rate: float, input_len: float, output_len: float
+) -> Cost:
     """`rate` is in requests a second."""
     bills, requests = hourly(fleet), rate * 3600
     hosting = min(bills, key=bills.__getitem__)
@@ -92,7 +94,7 @@ def price_fleet(fleet: Sequence[Cards], prices: Prices, *, rate: float, input_le
     return _with_payback(cost, fleet, bills) if "own" in bills else cost
 
 
-def _with_payback(cost: Cost, fleet: Sequence[Cards], bills: dict[Way, float]) -> Cost:
+def _with_payback(cost: Cost, fleet: Sequence[PricedGpus], bills: dict[Way, float]) -> Cost:
     purchase = sum(cards.gpus * (cards.tariff.purchase or 0) for cards in fleet)
     running = sum(cards.gpus * cards.tariff.running(cards.watts) for cards in fleet)
     return msgspec.structs.replace(

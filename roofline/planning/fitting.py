@@ -138,14 +138,14 @@ def _together(
         if over < 0 or not memory.fits:
             return _none_of(alone, "Together they leave no margin")
         room = msgspec.structs.asdict(_room(given, card, request))
-        has_slots = given.engine.sheet.runs_gguf  # whose caches are set aside, so a long context would cost slots
-        if given.setup.max_model_len == "auto" or not (given.setup.max_model_len or has_slots):
+        # With slots, a longer context would leave fewer of them.
+        if given.setup.max_model_len == "auto" or not (given.setup.max_model_len or memory.has_slots):
             given = replace(given, max_model_len=room["max_model_len"])
         memory = budget(given)
-        if has_slots:
+        if memory.has_slots:
             room |= {"max_model_len": given.max_model_len, "requests_at_once": memory.max_num_seqs}
         command = f"{given.engine.command(given, memory, 1)} --port {port}"
-        fraction = None if has_slots else memory.memory_fraction
+        fraction = None if memory.has_slots else memory.memory_fraction
         shared.append(replace(alone[place], **room, memory_fraction=fraction, port=port, command=command))
     return shared
 

@@ -10,7 +10,7 @@ from ..workload.metrics import METRIC_NAMES
 from ..workload.targets import Miss
 from ..workload.workload import Workload
 from .answer import Outage
-from .cost import Cards, hourly
+from .cost import PricedGpus, hourly
 from .job import MAX_REPLICAS, Job
 from .needs import Need
 from .ranking import Standing, best_first
@@ -27,7 +27,7 @@ class PrefillPool:
     replica: ReplicaModel
     workers: int
     least: int  # with no headroom
-    each: Cards  # of one worker
+    each: PricedGpus  # of one worker
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Candidate:
 
     replica: ReplicaModel
     card: Calibration  # as it was given, even if the replica runs at its datasheet's peaks
-    each: Cards  # of one replica
+    each: PricedGpus  # of one replica
     prefill: PrefillPool | None = None
     changes: tuple[tuple[str, int | str], ...] = ()  # to the settings that the job left open
 
@@ -47,7 +47,7 @@ class Candidate:
         """For an hour, owned or rented. With no prices, a GPU counts 1."""
         return min(hourly(self.cards(serving, spare)).values(), default=self.gpus(serving, spare))
 
-    def cards(self, serving: int, spare: int) -> list[Cards]:
+    def cards(self, serving: int, spare: int) -> list[PricedGpus]:
         pools = [(self.each, serving), *([(self.prefill.each, self.prefill.workers)] if self.prefill else [])]
         return [each._replace(gpus=(count + spare) * each.gpus) for each, count in pools]
 

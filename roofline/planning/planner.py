@@ -1,6 +1,5 @@
 """Puts a plan together: the layouts to try, the fleet that wins, and all there is to say about it."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,17 +17,18 @@ from ..engines import find_engine
 from ..engines.fitted import engine_constants
 from ..frames import Rows
 from ..step.stepper import Batch, Chunk, OperationTime, StepTimer
-from ..workload.workload import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Workload
+from ..workload.workload import Workload
 from . import batch, mixing, optimizer, sweeps
 from .answer import Basis, FleetOption, Forecast, Load, Optimized, Plan, Scenario, Versus
 from .candidates import Candidates
 from .caveats import caveats
+from .defaults import server_notes, traffic_notes, with_lengths
 from .fleet import Candidate, FleetSearch, Sized
 from .fleet_answer import describe_fleet, fleet_cost
 from .job import BatchJob, Job, Split
 from .launch import instructions
 from .ranges import gpu_range
-from .replica_model import HOST_TRANSFER, ReplicaModel
+from .replica_model import ReplicaModel
 from .techniques import prefill_workers, speculating
 
 Cards = str | Calibration | Sequence[str | Calibration]
@@ -117,11 +117,13 @@ class _Planner:
             raise InputError("Give --weights for one precision, or --precisions to search several, not both.")
         if sizing.objective == "cost" and not prices.has_gpus:
             raise InputError("To find the lowest cost, give the price of a GPU: --price or --purchase-price.")
-        self.job, self.setup, self.sizing, self.notes = job, setup, sizing, list(notes)
+        self.job, self.sizing = job, sizing
         self.models = [load_model(job.model, weights) for weights in job.precisions]
+        context = setup.stated_length or self.models[0].max_context
+        self.notes = [*notes, *(note for each in job.scenarios for note in traffic_notes(each, context))]
         # Verdicts rest on draws of the search's own, so that no seed moves them. A benchmark is its one draw.
         self.scenarios = [
-            replace(self._with_lengths(each), seed=each.seed if each.requests else 0) for each in job.scenarios
+            replace(with_lengths(each, context), seed=each.seed if each.requests else 0) for each in job.scenarios
         ]
         if job.searches and any((workload.requests or 0) > MAX_REQUESTS_IN_A_SEARCH for workload in job.scenarios):
             raise InputError(
@@ -146,19 +148,6 @@ class _Planner:
         )
         binding = scenarios[self.scenarios.index(workload)]
         fleet = describe_fleet(job, self.search, ranked)
-        rates = [_at_its_rate(each, done.forecast) for each, done in zip(self.scenarios, scenarios, strict=True)]
-        if (speculation := deployment.speculation) and not speculation.given_length:
-            self.notes.append(
-                f"Assuming that a step emits {speculation.acceptance_length:g} tokens, as is usual."
-                " It depends on the text, so the range is wide: give --acceptance-length."
-            )
-        if self.setup.kv_offload:
-            rate, origin = replica.trials.server.pool.host_rate / 1e9, calibration.origin_of(HOST_TRANSFER)
-            origin = "datasheet" if origin == "spec" else origin
-            self.notes.append(
-                f"{self.setup.kv_offload:,.4g} GiB of host cache a replica, read at {rate:.0f} GB/s a GPU ({origin})."
-            )
-        has_slots = deployment.engine.sheet.runs_gguf
         overheads = "none" if calibration.source == "spec" else self.constants.origin
         warnings = caveats(replica, self.scenarios, workload, self.job.targets, fleet, binding.forecast)
         plan = Plan(
@@ -173,12 +162,12 @@ class _Planner:
             targets=self.job.targets,
             max_model_len=deployment.max_model_len,
             memory=memory,
-            requests_that_fit=(replica.most_running if has_slots else replica.requests_that_fit)(workload),
+            requests_that_fit=replica.requests_that_fit(workload),
             requests_that_fit_at_max_len=memory.requests_that_fit(deployment.max_model_len, workload.shared_prefix),
             ceiling=replica.at_datasheet_peaks().forecast(workload, best.serving).as_ceiling_of(binding.forecast),
             scenarios=scenarios,
             fleet=fleet,
-            cost=fleet_cost(job, ranked, scenarios[0].forecast, replace(job, scenarios=rates)),
+            cost=fleet_cost(job, ranked, scenarios[0].forecast, _at_their_rates(job, scenarios)),
             sweep=sweeps.by_clients(replica, workload, best.serving if best.candidate.prefill else 1)
             if job.sweep
             else Rows(),
@@ -191,7 +180,7 @@ class _Planner:
                 binding.forecast.cache_hit_share,
             ),
             problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
-            notes=list(dict.fromkeys([*self.notes, *ranking.left_out])),
+            notes=list(dict.fromkeys([*self.notes, *ranking.left_out, *server_notes(replica)])),
             warnings=list(
                 dict.fromkeys([*self.constants.warnings, *warnings, *(optimized.affects_quality if optimized else ())])
             ),
@@ -201,37 +190,10 @@ class _Planner:
         )
         return Solution(replace(plan, versus=self._versus(plan, ranking.ordinary)), best.candidate)
 
-    def _with_lengths(self, workload: Workload) -> Workload:
-        """Fills in any length that was not given, within the context that the model and the set-up allow."""
-        self.notes += workload.origin
-        if workload.turns > 1:
-            self.notes.append(f"Chats of {workload.turns} turns, each adding its prompt and its reply to the context.")
-        is_timed = workload.think_time or workload.conversations or workload.follows_ids
-        if workload.has_chats and workload.design_rate and not is_timed:
-            self.notes.append("Assuming that a chat goes on at once, before a cache can forget it (--think-time).")
-        if workload.trace:
-            self.notes.append(workload.trace.summary)
-            return workload
-        room = (self.setup.stated_length or self.models[0].max_context or math.inf) / workload.turns
-        scale = min(1, room / (DEFAULT_INPUT_LEN + DEFAULT_OUTPUT_LEN))
-        assumed = {}
-        if not workload.input_len:
-            assumed["input_len"] = max(1, int(scale * DEFAULT_INPUT_LEN))
-        if not workload.output_len:
-            assumed["output_len"] = max(1, int(scale * DEFAULT_OUTPUT_LEN))
-        if assumed:
-            lengths = " and ".join(
-                f"{tokens:,} tokens {name.removesuffix('put_len')}" for name, tokens in assumed.items()
-            )
-            flags = ", ".join(f"--{name.replace('_', '-')}" for name in assumed)
-            self.notes.append(f"Assuming {lengths} ({flags}).")
-        return replace(workload, **assumed)
-
     def rank(self, cards: Sequence[Calibration]) -> _Ranking:
         began, job, ordinary = time.monotonic(), self.sized_job, self._ordinary(cards)
         if ordinary:  # prefill workers are sized by a rate, and clients are taken to send as fast as they do there
-            paced = zip(self.scenarios, ordinary.scenarios, strict=True)
-            job = replace(job, scenarios=[_at_its_rate(each, done.forecast) for each, done in paced])
+            job = _at_their_rates(job, ordinary.scenarios)
         usual = Candidates(job, self.models, self.constants.overheads)
         if not job.optimize:
             ranked = self.search.rank(candidates := usual.on(cards))
@@ -303,6 +265,11 @@ class _Planner:
 def _as_benchmarked(workload: Workload, forecast: Forecast) -> Workload:
     """A benchmark's clients cannot pause, so users who think become the rate that they make."""
     return _at_its_rate(workload, forecast) if workload.think_time else workload
+
+
+def _at_their_rates(job: Job, served: Sequence[Scenario]) -> Job:
+    pairs = zip(job.scenarios, served, strict=True)
+    return replace(job, scenarios=[_at_its_rate(workload, each.forecast) for workload, each in pairs])
 
 
 def _at_its_rate(workload: Workload, forecast: Forecast) -> Workload:

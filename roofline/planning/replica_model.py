@@ -21,7 +21,7 @@ from ..workload.metrics import Throughput
 from ..workload.targets import Targets
 from ..workload.workload import Workload
 from .answer import Forecast
-from .cost import Cards
+from .cost import PricedGpus
 from .doubts import doubts
 from .prices import Tariff
 from .resources import joules_per_token, limiting_resource, typical_steps
@@ -128,16 +128,16 @@ class ReplicaModel:
     def caveats(self) -> list[str]:
         return self.stepper.caveats(_USUAL_STEP)
 
-    def priced(self, tariff: Tariff, workload: Workload) -> Cards:
+    def priced(self, tariff: Tariff, workload: Workload) -> PricedGpus:
         """Its GPUs draw what was probed on steps with this traffic's share of prompts, or else their rated power."""
         prompts = _USUAL_STEP.decodes * (1 - workload.reusable_share) * workload.mean_input / workload.mean_output
         chunk = Chunk(max(1, min(round(prompts), self.memory.max_num_batched_tokens)))
         step = Batch(_USUAL_STEP.decodes, round(workload.mean_input), (chunk,))
         if tariff.purchase and (joules := self.stepper.joules(step)):
-            return Cards(self.gpus, tariff, joules / self.stepper.seconds(step) / self.parallelism.width, "probed")
+            return PricedGpus(self.gpus, tariff, joules / self.stepper.seconds(step) / self.parallelism.width, "probed")
         if tariff.electricity and not self.deployment.gpu.tdp_w:
             raise InputError(f"The power of {self.deployment.gpu.name} is not known. Leave out --electricity-price.")
-        return Cards(self.gpus, tariff, self.deployment.gpu.tdp_w or 0, "datasheet")
+        return PricedGpus(self.gpus, tariff, self.deployment.gpu.tdp_w or 0, "datasheet")
 
     def warnings(self) -> Iterator[str]:
         yield from (*self.calibration.warnings, *self.caveats, *self.memory.warnings)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ..simulation.clock import Clock
 from ..simulation.replica import Server, Totals
 from ..simulation.router import RouterName
+from ..workload.lengths import GOLDEN_RATIO
 from ..workload.metrics import Metrics
 from ..workload.request import Request
 from ..workload.targets import Targets
@@ -25,7 +26,6 @@ _SERVED_ALONE = 200
 _BACKLOG = 1.25  # clients, over the requests that can run at once
 _QUEUED_SHARE = 0.05  # of their wait for a reply, which shows that there was a queue
 _LEAST_IDLE_SHARE = 0.05
-_GOLDEN_RATIO = 1.618034  # whose multiples spread most evenly
 
 
 class Served(Metrics):
@@ -87,7 +87,7 @@ class Trials:
             request.reply = 1
         for place, request in enumerate(traffic.requests if self.luck else ()):
             most = min(self.luck * request.reply, self.max_length - request.prompt - request.reply)
-            request.reply += round(most * (2 * (place * _GOLDEN_RATIO % 1) - 1))
+            request.reply += round(most * (2 * (place * GOLDEN_RATIO % 1) - 1))
         return traffic
 
     def _add_a_draw(self, workload: Workload, replicas: int, headroom: float, targets: Targets | None = None) -> bool:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from ...catalog.errors import InputError
 
+GOLDEN_RATIO = 1.618034  # whose multiples spread most evenly
+
 _GRID = (np.arange(500) + 0.5) / 500  # its last point, p99.9, is the longest length ever drawn
 # Where only one tail percentile is given, p99 / p95 = (p95 / mean) ** this, as for a log-normal of moderate width.
 _TAIL_EXPONENT = 0.3

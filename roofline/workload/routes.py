@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from ...catalog.errors import InputError
 from ..options import Amount, Count, Flag, Options, Text
+from .lengths import GOLDEN_RATIO
 from .limits import MAX_TOKENS, MIN_RATE
 from .trace import Trace
 from .workload import LENGTH_FIELDS, Workload
 
 _SAMPLE = 10_000
-_GOLDEN_RATIO = 1.618034  # whose multiples spread most evenly
 
 
 class Route(Options, frozen=True, kw_only=True):
@@ -49,7 +49,7 @@ def divide(workload: Workload, routes: Sequence[Route]) -> list[Workload | None]
     left, parts = np.ones(len(trace.prompts), dtype=bool), []
     for route in routes:
         matches = left & (trace.prompts > (route.above or 0)) & (trace.prompts <= (route.up_to or math.inf))
-        taken = matches & (np.cumsum(matches) * _GOLDEN_RATIO % 1 < route.share)
+        taken = matches & (np.cumsum(matches) * GOLDEN_RATIO % 1 < route.share)
         parts.append(_part(workload, trace, taken))
         left &= ~taken
     return [*parts, _part(workload, trace, left)]
