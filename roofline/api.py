@@ -24,7 +24,7 @@ from .planning.job import OPTIONS, BatchJob, Job, Sizing, Split
 from .planning.one_step import time_step
 from .planning.planner import Cards, solve
 from .planning.prices import Prices
-from .planning.replay import Replay, Scheduler
+from .planning.replay import Scheduler, SimulatedLog
 from .profiles.building import build_profile
 from .profiles.profile import Profile
 from .profiles.store import load_profile, save_profile
@@ -167,7 +167,7 @@ def validate(results: str | Path | Sequence[str | Path], **server: Any) -> Rows[
     return Rows(benchmark_of(run, server).validate() for path in paths for run in read_runs(Path(path)))
 
 
-def simulate(trace: Trace | str | Path, scheduler: Scheduler | None = None, **options: Any) -> Replay:
+def simulate(trace: Trace | str | Path, scheduler: Scheduler | None = None, **options: Any) -> SimulatedLog:
     """A request log through the scheduler alone. Give a Scheduler, or its fields."""
     check_names(options, () if scheduler else Scheduler.__struct_fields__)
     return replay.simulate(trace, scheduler or Scheduler(**options))

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from ...roofline.options import options_of
 from ...roofline.planning.job import OPTIONS
-from ...roofline.planning.replay import Replay, Scheduler
+from ...roofline.planning.replay import Scheduler, SimulatedLog
 from ...roofline.planning.replay import simulate as replay
 from ...roofline.workload.files import LogFormat
 from ...roofline.workload.metrics import METRIC_NAMES
@@ -33,7 +33,7 @@ def simulate(
     return Answer(result, lambda: _show(result, scheduler), headline, result.warnings)
 
 
-def _show(result: Replay, scheduler: Scheduler) -> None:
+def _show(result: SimulatedLog, scheduler: Scheduler) -> None:
     for note in result.notes:
         say(note)
     say(

@@ -62,7 +62,7 @@ class Scheduler(Options, frozen=True, kw_only=True):
             raise InputError(f"Every replica is simulated, so --replicas is from 1 to {MAX_REPLICAS:,}.")
 
 
-class Replay(Record, frozen=True, kw_only=True):
+class SimulatedLog(Record, frozen=True, kw_only=True):
     requests: int
     ttft_ms: Latency
     tpot_ms: Latency
@@ -77,7 +77,7 @@ class Replay(Record, frozen=True, kw_only=True):
     warnings: list[str]
 
 
-def simulate(trace: Trace | str | Path, scheduler: Scheduler) -> Replay:
+def simulate(trace: Trace | str | Path, scheduler: Scheduler) -> SimulatedLog:
     """Scheduling is synchronous, and nothing but steps takes time."""
     if not isinstance(trace, Trace):
         from ..workload.trace_file import read_trace
@@ -98,7 +98,7 @@ def simulate(trace: Trace | str | Path, scheduler: Scheduler) -> Replay:
     served, totals = Metrics(traffic), clock.totals
     seconds = max(request.finished for request in traffic.requests)
     untimed = [] if scheduler.concurrency or trace.arrivals is not None else ["All requests are sent at once."]
-    return Replay(
+    return SimulatedLog(
         requests=rows,
         **{metric: served.latency(metric, (1, 1)) for metric in METRIC_NAMES},
         output_tok_s=totals.output_tokens / seconds,

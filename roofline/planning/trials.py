@@ -13,7 +13,7 @@ from ..workload.lengths import GOLDEN_RATIO
 from ..workload.metrics import Metrics
 from ..workload.request import Request
 from ..workload.targets import Targets
-from ..workload.traffic import Cell, Source, Traffic
+from ..workload.traffic import FleetCell, Source, Traffic
 from ..workload.workload import Workload
 
 # A large fleet is simulated as a cell of its replicas: enough to hold so many requests in flight, within these bounds.
@@ -109,14 +109,14 @@ class Trials:
         in_flight = self._in_flight(workload, rate) if rate else workload.clients / replicas
         simulated = min(replicas, self._cell_replicas(workload, in_flight, replicas))
         sticks = self.router == "prefix" and workload.has_chats
-        cell = Cell(
+        cell = FleetCell(
             share=simulated / replicas,
             is_dealt_evenly=self.router != "random" and not sticks,
             keeps_chats=sticks,
             cache_tokens=self._cache_tokens(workload, simulated, replicas),
         )
         if simulated == 1 < replicas:
-            cell = Cell(share=1 / replicas)
+            cell = FleetCell(share=1 / replicas)
         source = Source(workload, self.max_length, cell, draw, _DRAW_SIZES[draw])
         if rate:
             return simulated, source.open_loop(rate * simulated, in_flight * simulated)
@@ -166,7 +166,7 @@ class Trials:
 
     def _serve_alone(self, workload: Workload) -> Served:
         """One request at a time: what no number of replicas can improve on."""
-        source = Source(replace(workload, think_time=0), self.max_length, Cell())
+        source = Source(replace(workload, think_time=0), self.max_length, FleetCell())
         traffic = source.benchmark_loop(1, workload.turns * math.ceil(_SERVED_ALONE / workload.turns))
         clock = self._clock(traffic, 1, 1, None)
         clock.run()
@@ -174,7 +174,7 @@ class Trials:
 
     def _cold_capacity(self, workload: Workload) -> float:
         """If no chat were ever found in a cache."""
-        source = Source(replace(workload, think_time=0, seed=0), self.max_length, Cell())
+        source = Source(replace(workload, think_time=0, seed=0), self.max_length, FleetCell())
 
         def cold(clients: int) -> Traffic:
             traffic = source.steady_loop(clients, in_step=False)

@@ -7,7 +7,7 @@ from typing import Any
 from ...catalog.errors import InputError
 from .limits import MAX_REQUESTS, MAX_TOKENS
 from .request import Request
-from .traffic import Cell, Source
+from .traffic import FleetCell, Source
 from .workload import Workload
 
 BLOCK_SIZE = 16
@@ -33,7 +33,7 @@ def trace_records(workload: Workload, replicas: int = 1, max_length: int | None 
     size, rate = benchmark_size(workload, replicas), (workload.design_rate or 0) / replicas
     if size * workload.mean_input > MOST_TOKENS:
         raise InputError(f"That is over {MOST_TOKENS:,} prompt tokens. Ask for fewer with --requests.")
-    source = Source(workload, max_length or 2 * MAX_TOKENS, Cell(share=1 / replicas))
+    source = Source(workload, max_length or 2 * MAX_TOKENS, FleetCell(share=1 / replicas))
     if rate:
         requests = source.sample(size, rate, in_flight=rate * workload.mean_output * _USUAL_TOKEN_SECONDS)
     else:

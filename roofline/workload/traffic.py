@@ -37,7 +37,7 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Cell:
+class FleetCell:
     """Some of a fleet's replicas, which stand for all."""
 
     share: float = 1.0
@@ -49,7 +49,7 @@ class Cell:
 class Source:
     """One `draw` of a cell's traffic, `size` times the usual length. The seed decides the first draw alone."""
 
-    def __init__(self, workload: Workload, max_length: int, cell: Cell, draw: int = 0, size: int = 1) -> None:
+    def __init__(self, workload: Workload, max_length: int, cell: FleetCell, draw: int = 0, size: int = 1) -> None:
         self.workload, self.cell, self.size = workload, cell, size
         self.random = np.random.default_rng([draw, 0] if draw else workload.seed)
         self.drawer = Drawer(workload, max_length, self.random, 0 if cell.keeps_chats else 1 - cell.share)

@@ -8,7 +8,7 @@ import pytest
 from roofcast.catalog.errors import InputError
 from roofcast.roofline.workload import log_formats, trace_file
 from roofcast.roofline.workload.trace_file import read_trace
-from roofcast.roofline.workload.traffic import Cell, Source
+from roofcast.roofline.workload.traffic import FleetCell, Source
 from roofcast.roofline.workload.workload import Workload
 
 
@@ -131,7 +131,7 @@ def test_the_busiest_minute_sets_the_design_rate_and_is_what_is_replayed(read):
     times = [*range(0, 30_000, 10), *(30_000 + n / 10 for n in range(600)), *range(30_100, 60_000, 10)]
     workload = Workload(trace=read("time_s,isl,osl\n" + "".join(f"{time},10,5\n" for time in times)))
     assert workload.design_rate == pytest.approx(10)
-    sent = [request.sent for request in Source(workload, 4096, Cell(share=0.5)).open_loop(5, in_flight=1).requests]
+    sent = [request.sent for request in Source(workload, 4096, FleetCell(share=0.5)).open_loop(5, in_flight=1).requests]
     assert sum(later - earlier == pytest.approx(0.2) for earlier, later in pairwise(sent)) >= 299
 
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from roofcast.catalog.errors import InputError
 from roofcast.roofline.workload.scenarios import read_scenarios
-from roofcast.roofline.workload.traffic import Cell, Source
+from roofcast.roofline.workload.traffic import FleetCell, Source
 from roofcast.roofline.workload.workload import Workload
 
 
 def scored(workload, rate=None, max_length=10**6):
-    source = Source(workload, max_length, Cell())
+    source = Source(workload, max_length, FleetCell())
     traffic = source.open_loop(rate, in_flight=10) if rate else source.closed_loop(workload.clients)
     return traffic.requests[traffic.scored]
 
@@ -143,7 +143,7 @@ def test_a_chat_s_prompt_is_all_that_came_before_and_its_new_tokens(load):
 
 
 def test_a_chat_goes_on_after_its_reply_and_about_the_think_time():
-    requests = Source(Workload(turns=5, think_time=10, rate=20), 10**6, Cell(), size=8).open_loop(20, 40).requests
+    requests = Source(Workload(turns=5, think_time=10, rate=20), 10**6, FleetCell(), size=8).open_loop(20, 40).requests
     chats = defaultdict(list)
     for request in requests:
         chats[request.content].append(request.sent)
