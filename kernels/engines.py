@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,19 +14,6 @@ from .mla_decode import LatentCache
 from .paged_decode import PagedCache
 
 _WORKSPACE_BYTES = 256 * 2**20
-
-
-def why_missing(package: str) -> str | None:
-    return None if find_spec(package) else f"{package} is not installed; it comes with roofcast[engines]"
-
-
-def why_unsupported(arch: int, first_arch: int, last_arch: int, package: str | None) -> str | None:
-    """Why a kernel that was built for a range of architectures, perhaps in an optional package, cannot run."""
-    if arch < first_arch:
-        return f"needs compute capability {first_arch / 10} or later"
-    if arch > last_arch:
-        return f"it is offered up to compute capability {last_arch / 10}"
-    return why_missing(package) if package else None
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ..catalog.dtypes import Dtype
 from .block_fp8 import BLOCK, block_fp8_matmul
-from .engines import cutlass_block_fp8, deepgemm_block_fp8, humming_matmul, quantize_for_humming, why_unsupported
+from .engines import cutlass_block_fp8, deepgemm_block_fp8, humming_matmul, quantize_for_humming
 from .formats import Matrix, Scaled, quantize_scaled
 from .fp4 import fp4_matmul, quantize_mxfp4, quantize_nvfp4
 from .int4 import quantize_int4
 from .matmul import matmul
+from .support import Support
 from .w4a16 import w4a16
 
 TRITON = "triton"
@@ -27,28 +28,18 @@ Encode = Callable[[Tensor], Matrix]
 
 
 @dataclass(frozen=True)
-class Provider:
+class Provider(Support):
     dtype: Dtype
     impl: str
     multiply: Callable[[Any, Any], Tensor]  # encoded x [m, k] and weights [n, k] give [m, n]
     encode_inputs: Encode
     encode_weights: Encode
-    first_arch: int = 80
-    last_arch: int = 999
     least_m: int = 1
-    package: str | None = None
     m_step: int = 1
     k_step: int = 128
 
     def takes(self, m: int) -> bool:
         return m >= self.least_m and m % self.m_step == 0
-
-    def why_unsupported(self, arch: int) -> str | None:
-        return why_unsupported(arch, self.first_arch, self.last_arch, self.package)
-
-
-def why_no_fp8(arch: int) -> str | None:
-    return why_unsupported(arch, 89, 999, None)
 
 
 def torch_matmul(x: Tensor, weights: Tensor) -> Tensor:
@@ -88,19 +79,20 @@ PROVIDERS = (
     Provider("fp8", FP8_ROWWISE, _scaled_mm, _by_row, _by_row, first_arch=89),
     Provider("fp8", TRITON, matmul, quantize_scaled, quantize_scaled, first_arch=89),
     Provider("int4", TRITON, w4a16, Tensor.contiguous, quantize_int4),
-    Provider("int4", HUMMING, humming_matmul, Tensor.contiguous, quantize_for_humming, package="humming"),
+    Provider("int4", HUMMING, humming_matmul, Tensor.contiguous, quantize_for_humming, library="humming"),
     Provider("fp8-block", TRITON, block_fp8_matmul, _by_group, _by_block, first_arch=89),
     Provider(
         "fp8-block", "torch._scaled_mm blockwise", partial(_scaled_mm, fast=False), _by_group, _by_block,
-        first_arch=90, last_arch=90, least_m=4, m_step=4, k_step=512,  # cuBLAS reads its scales four groups at a time
+        first_arch=90, last_arch=90, first_cuda=(12, 9),
+        least_m=4, m_step=4, k_step=512,  # cuBLAS reads its scales four groups at a time
     ),
     Provider(
         "fp8-block", "flashinfer deepgemm", deepgemm_block_fp8, _by_group, _by_block,
-        first_arch=90, last_arch=90, package="flashinfer", m_step=4,
+        first_arch=90, last_arch=90, library="flashinfer", m_step=4,
     ),
     Provider(
         "fp8-block", "flashinfer cutlass", cutlass_block_fp8, _by_group, partial(_by_group, rows=BLOCK),
-        first_arch=100, last_arch=121, package="flashinfer", m_step=4,
+        first_arch=100, last_arch=121, library="flashinfer", m_step=4,
     ),
     Provider("int8", TRITON, matmul, _int8, _int8),
     Provider("int8", "torch._int_mm", _int_mm, _unscaled_int8, _unscaled_int8, least_m=17),

@@ -13,7 +13,7 @@ from roofcast.kernels.providers import find_provider
 from roofcast.probes.suite import decode, matmul, mla
 from roofcast.roofline.operations import DecodeAttention, Gemm, MlaDecode
 
-PAGED = [impl for impl, provider in DECODERS.items() if provider.package]
+PAGED = [impl for impl, provider in DECODERS.items() if provider.library]
 
 
 def attend(query, keys, values, pages, length, scale, window_left):
