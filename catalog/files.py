@@ -107,6 +107,18 @@ def write_atomic(path: Path, content: str | bytes) -> None:
             scratch.replace(target)
 
 
+def append(path: Path, content: bytes) -> None:
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(content)
+
+
+def log_beside(path: Path) -> Path:
+    """The log of the job that writes `path`. A pipe has nothing beside it, so its log goes to the user's folder."""
+    return home() / "worker.log" if _is_stream(path) else path.with_name(f"{path.name}.log")
+
+
 def check_writable(path: Path) -> None:
     """Fail now, before the long job, if `write_atomic(path, ...)` would fail after it."""
     with _writing(path):

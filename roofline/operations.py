@@ -1,6 +1,8 @@
 """The vocabulary shared by probes and planner. An operation knows its shape, FLOPs and bytes, once.
 
 `traffic` is the least that must cross the memory pins (or the link, for transfers): read plus written.
+`cold_bytes` is the part of it that cannot be in the L2 cache. The rest is activations, which the kernel before has just
+written or the kernel after will read.
 """
 
 from functools import cache
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from ..catalog.dtypes import BYTES_PER_ELEMENT, Dtype
 
 ACTIVATION_BYTES = 2
+STATE_BYTES = 4  # a recurrent state is kept in FP32
 # Zipf exponent of expert popularity in the MoE probe and in published MoE timings: mildly skewed.
 PROBE_ROUTING_SKEW = 0.7
 
@@ -32,6 +35,10 @@ class _Operation(msgspec.Struct, frozen=True, tag_field="op", omit_defaults=True
     def traffic(self) -> float:
         return 0.0
 
+    @property
+    def cold_bytes(self) -> float:
+        return self.traffic
+
 
 class Gemm(_Operation, frozen=True, tag="gemm"):
     """Activations [m, k] times weights [n, k]. `dtype` is the weights'."""
@@ -46,7 +53,11 @@ class Gemm(_Operation, frozen=True, tag="gemm"):
 
     @property
     def traffic(self) -> float:
-        return self.n * self.k * BYTES_PER_ELEMENT[self.dtype] + self.m * (self.k + self.n) * ACTIVATION_BYTES
+        return self.cold_bytes + self.m * (self.k + self.n) * ACTIVATION_BYTES
+
+    @property
+    def cold_bytes(self) -> float:
+        return self.n * self.k * BYTES_PER_ELEMENT[self.dtype]
 
 
 class DecodeAttention(_Operation, frozen=True, tag="decode_attention"):
@@ -70,8 +81,11 @@ class DecodeAttention(_Operation, frozen=True, tag="decode_attention"):
 
     @property
     def traffic(self) -> float:
-        cached = self.attended * self.kv_heads * BYTES_PER_ELEMENT[self.dtype]
-        return 2 * self.batch * self.head_dim * (cached + self.queries * self.q_heads * ACTIVATION_BYTES)
+        return self.cold_bytes + 2 * self.batch * self.queries * self.q_heads * self.head_dim * ACTIVATION_BYTES
+
+    @property
+    def cold_bytes(self) -> float:
+        return 2 * self.batch * self.attended * self.kv_heads * self.head_dim * BYTES_PER_ELEMENT[self.dtype]
 
 
 class MlaDecode(_Operation, frozen=True, tag="mla_decode"):
@@ -89,8 +103,11 @@ class MlaDecode(_Operation, frozen=True, tag="mla_decode"):
 
     @property
     def traffic(self) -> float:
-        cached = self.context * (self.latent_dim + self.rope_dim) * BYTES_PER_ELEMENT[self.dtype]
-        return self.batch * (cached + self.q_heads * (2 * self.latent_dim + self.rope_dim) * ACTIVATION_BYTES)
+        return self.cold_bytes + self.batch * self.q_heads * (2 * self.latent_dim + self.rope_dim) * ACTIVATION_BYTES
+
+    @property
+    def cold_bytes(self) -> float:
+        return self.batch * self.context * (self.latent_dim + self.rope_dim) * BYTES_PER_ELEMENT[self.dtype]
 
 
 class PrefillAttention(_Operation, frozen=True, tag="prefill_attention"):
@@ -111,14 +128,60 @@ class PrefillAttention(_Operation, frozen=True, tag="prefill_attention"):
 
     @property
     def traffic(self) -> float:
+        return self.cold_bytes + 2 * self.batch * self.tokens * self.q_heads * self.head_dim * ACTIVATION_BYTES
+
+    @property
+    def cold_bytes(self) -> float:
         keys = self.tokens + min(self.context, self.window or self.context)
-        cached = keys * self.kv_heads * BYTES_PER_ELEMENT[self.dtype]
-        return 2 * self.batch * self.head_dim * (cached + self.tokens * self.q_heads * ACTIVATION_BYTES)
+        return 2 * self.batch * keys * self.kv_heads * self.head_dim * BYTES_PER_ELEMENT[self.dtype]
 
     def _pairs_up_to(self, length: int) -> float:
         """Query-key pairs in the first `length` positions: a triangle, then a band as wide as the window."""
         band = min(length, self.window or length)
         return band * (band + 1) / 2 + (length - band) * band
+
+
+class GatedDelta(_Operation, frozen=True):
+    """The gated delta rule of a recurrent layer, over `tokens` new tokens of each sequence.
+
+    Each value head keeps a state of head_dim x head_dim. Groups of value heads share a key head's queries and keys.
+    """
+
+    batch: int
+    tokens: int
+    key_heads: int
+    value_heads: int
+    head_dim: int
+
+    @property
+    def state_bytes(self) -> int:
+        return self.batch * self.value_heads * self.head_dim**2 * STATE_BYTES
+
+    @property
+    def flops(self) -> float:
+        """A token reads the state with its key, updates it, and reads it with its query."""
+        return 6.0 * self.batch * self.tokens * self.value_heads * self.head_dim**2
+
+    @property
+    def traffic(self) -> float:
+        heads = 2 * (self.key_heads + self.value_heads)  # queries and keys, values and outputs
+        return self.cold_bytes + self.batch * self.tokens * heads * self.head_dim * ACTIVATION_BYTES
+
+
+class GatedDeltaDecode(GatedDelta, frozen=True, tag="gated_delta_decode"):
+    """Token by token. Where drafted tokens are checked there are several, and the state is saved after each."""
+
+    @property
+    def cold_bytes(self) -> float:
+        return (1 + self.tokens) * self.state_bytes
+
+
+class GatedDeltaPrefill(GatedDelta, frozen=True, tag="gated_delta_prefill"):
+    """In chunks, as matrix products. The state is read at the start and saved at the end."""
+
+    @property
+    def cold_bytes(self) -> float:
+        return 2 * self.state_bytes
 
 
 class Moe(_Operation, frozen=True, tag="moe"):
@@ -147,8 +210,11 @@ class Moe(_Operation, frozen=True, tag="moe"):
 
     @property
     def traffic(self) -> float:
-        weights = self.experts_touched * self.params_per_expert * BYTES_PER_ELEMENT[self.dtype]
-        return weights + 2 * self.tokens * self.hidden * ACTIVATION_BYTES
+        return self.cold_bytes + 2 * self.tokens * self.hidden * ACTIVATION_BYTES
+
+    @property
+    def cold_bytes(self) -> float:
+        return self.experts_touched * self.params_per_expert * BYTES_PER_ELEMENT[self.dtype]
 
 
 @cache
@@ -190,6 +256,10 @@ class Triad(_Transfer, frozen=True, tag="triad"):
 
 class L2Read(_Transfer, frozen=True, tag="l2_read"):
     """Reading a buffer that stays in the cache: the one operation allowed to exceed pin bandwidth."""
+
+    @property
+    def cold_bytes(self) -> float:
+        return 0.0
 
 
 class HostToDevice(_Transfer, frozen=True, tag="host_to_device"):
@@ -241,6 +311,10 @@ class Elementwise(_Transfer, frozen=True, tag="elementwise"):
     kernel: SmallKernel | None = None
     tokens: int | None = None
 
+    @property
+    def cold_bytes(self) -> float:
+        return 0.0
+
 
 class Launch(_Operation, frozen=True, tag="launch"):
     """An empty kernel, replayed in a CUDA graph or launched eagerly from Python."""
@@ -255,6 +329,8 @@ Operation = (
     | DecodeAttention
     | MlaDecode
     | PrefillAttention
+    | GatedDeltaDecode
+    | GatedDeltaPrefill
     | Moe
     | Read
     | Write
@@ -292,5 +368,5 @@ def quantize_fp8(tokens: int, width: int) -> Elementwise:
 
 
 def is_cache_hit(op: Operation, seconds: float, pin_bandwidth: float) -> bool:
-    """Whether a timing that should have come from memory must have been served by the cache."""
-    return not isinstance(op, L2Read | Elementwise) and op.traffic / seconds > pin_bandwidth
+    """Whether bytes that should have come from memory must have been served by the cache."""
+    return op.cold_bytes / seconds > pin_bandwidth

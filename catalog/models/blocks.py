@@ -183,6 +183,7 @@ class Recurrent(_Block, frozen=True):
     conv_width: Count = 0
     conv_taps: Count = 0
     other_params: Count = 0
+    delta_dim: Count = 0  # the size of a head's keys, in a gated delta net. Its `heads` are the key heads
 
     @property
     def state_bytes(self) -> int:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError
 from ...catalog.gpus import Gpu
-from ..operations import Collective, Gemm, Moe, Operation, is_cache_hit
+from ..operations import Collective, Gemm, Moe, Operation
 from ..profiles.datasheet import datasheet_of, hardware_of, ideal_seconds, ideal_times
 from ..profiles.profile import Profile
 from ..profiles.store import shipped_ids
@@ -166,7 +166,7 @@ class Calibration:
         if op.flops and not self.has_datasheet:  # its peaks are the best that it ever did
             return max(seconds, ideal_seconds(op, self.gpu))
         most = self.gpu.bandwidth * (1 if basis.source == "probed" else _MOST_OF_PIN_RATE)
-        return op.traffic / most if is_cache_hit(op, seconds, most) else seconds
+        return max(seconds, max(op.cold_bytes, op.traffic - (self.gpu.l2_bytes or 0)) / most)
 
     def _basis(self, op: Operation) -> _Basis | None:
         key = type(op), op.dtype, isinstance(op, Collective) and self.gpu.joins_by_nvlink(op.gpus)

@@ -12,6 +12,8 @@ from ..operations import (
     Collective,
     DecodeAttention,
     Elementwise,
+    GatedDeltaDecode,
+    GatedDeltaPrefill,
     Gemm,
     Launch,
     MlaDecode,
@@ -50,6 +52,11 @@ def coordinates(op: Operation) -> tuple[Shape, float]:
             return layout, log2(op.batch * op.context * width / 2)
         case PrefillAttention():
             return (log2(op.batch * op.q_heads) / 4, log2(op.head_dim) / 2), log2(_keys_per_query(op))
+        case GatedDeltaDecode():
+            return (log2(op.head_dim) / 2,), log2(op.cold_bytes)
+        case GatedDeltaPrefill():  # a head's chunks follow one another, so few heads leave most of a card idle
+            streams = op.batch * op.value_heads
+            return (log2(streams) / 2, log2(op.head_dim) / 2), log2(streams * max(op.tokens, TILE_ROWS))
         case Moe():
             sparsity = op.experts / op.top_k
             return (log2(op.hidden) / 3, log2(op.expert_ffn) / 3, log2(sparsity) / 3), log2(op.tokens / sparsity)
@@ -70,6 +77,8 @@ def charged_times(op: Operation, gpu: Gpu) -> tuple[float, float]:
             return memory, compute * _charged_rows(op.m) / op.m
         case PrefillAttention():  # tiles on the diagonal are computed whole, then masked
             return memory, compute * (1 + TILE_ROWS / _keys_per_query(op))
+        case GatedDeltaPrefill():  # the last chunk is computed whole
+            return memory, compute * ceil(op.tokens / TILE_ROWS) * TILE_ROWS / op.tokens
         case Moe():  # each pick's rows are written out between the kernels, and each expert's last tile is half empty
             picks = op.tokens * op.top_k
             staged = picks * (3 * op.hidden + 6 * op.expert_ffn) * ACTIVATION_BYTES

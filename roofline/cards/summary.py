@@ -23,6 +23,8 @@ from ..operations import (
     Copy,
     DecodeAttention,
     DeviceToHost,
+    GatedDeltaDecode,
+    GatedDeltaPrefill,
     Gemm,
     HostToDevice,
     L2Read,
@@ -37,7 +39,7 @@ from ..operations import (
     Write,
 )
 from ..profiles.datasheet import datasheet_of, ideal_seconds, ideal_times
-from ..profiles.profile import Measurement, Profile
+from ..profiles.profile import FAILURES, Measurement, Profile
 
 Unit = Literal["B/s", "FLOP/s", "s"]
 
@@ -75,6 +77,11 @@ class _Headline:
     span: float = 8  # the rows that count are within this factor of the largest
     essential: bool = False  # borrowed, where it was not measured
 
+    def is_of(self, op: Operation) -> bool:
+        """Whether a timing of `op` could make up this figure."""
+        any_dtype = f".{self.typical.dtype}" not in self.key
+        return op.name == self.typical.name and (any_dtype or op.dtype == self.typical.dtype) and self.accepts(op)
+
     def work(self, op: Operation) -> float:
         """Bytes or FLOPs. For a collective it is the bytes on each link."""
         if isinstance(op, Collective):
@@ -95,6 +102,16 @@ def summarize(profile: Profile) -> list[Figure]:
     """The figures that a profile measured. Each is the median over the largest shapes, by their fastest kernels."""
     evidence = Evidence(profile)
     return [figure for headline in _headlines() if (figure := _measured(headline, evidence))]
+
+
+def why_probe_failed(profile: Profile) -> str | None:
+    """A probe has failed if it timed nothing that it tried, or if failures have cost it a headline figure."""
+    if not profile.measurements and any(skip.cause != "unsupported" for skip in profile.skips):
+        return "no case could be timed"
+    failed = [skip.op for skip in profile.skips if skip.cause in (*FAILURES, "wrong result")]
+    measured = {figure.key for figure in summarize(profile)}
+    lost = [each.label for each in _headlines() if each.key not in measured and any(map(each.is_of, failed))]
+    return f"failures left it with no figure for {'; '.join(lost)}" if lost else None
 
 
 def summarize_card(calibration: Calibration) -> list[Figure]:
@@ -150,6 +167,9 @@ def _headlines() -> Iterator[_Headline]:
         yield _Headline(f"mla_decode.{dtype}", f"MLA decode {dtype}", "B/s", MlaDecode(dtype, 64, 8192, 16, 512, 64))
     prefill = PrefillAttention("bf16", 1, 8192, 32, 8, 128)
     yield _Headline(prefill.name, "Prefill attention", "FLOP/s", prefill, span=16, essential=True)
+    state, scan = GatedDeltaDecode("bf16", 128, 1, 16, 32, 128), GatedDeltaPrefill("bf16", 1, 8192, 16, 32, 128)
+    yield _Headline(state.name, "Gated delta decode", "B/s", state, span=4)
+    yield _Headline(scan.name, "Gated delta prefill", "FLOP/s", scan, span=4)
     for dtype in get_args(Dtype):
         moe = Moe(dtype, 64, 4096, 1536, 128, 8)
         yield _Headline(f"moe.{dtype}", f"MoE {dtype}, M ≤ 64", "B/s", moe, _has_few_tokens, span=4)
@@ -223,8 +243,8 @@ def _from_slope(headline: _Headline, rows: Rows) -> Figure | None:
 
 def _largest(headline: _Headline, evidence: Evidence) -> Rows:
     typical = headline.typical
-    dtypes = [typical.dtype] if f".{typical.dtype}" in headline.key else get_args(Dtype)
-    rows = [row for dtype in dtypes for row in evidence.cold(typical.name, dtype) if headline.accepts(row.op)]
+    dtypes = [dtype for dtype in get_args(Dtype) if headline.is_of(msgspec.structs.replace(typical, dtype=dtype))]
+    rows = [row for dtype in dtypes for row in evidence.cold(typical.name, dtype) if headline.is_of(row.op)]
     rows = [row for row in rows if row.source == "probed"] or rows
     least = max((headline.work(row.op) for row in rows), default=0) / headline.span
     return [row for row in rows if headline.work(row.op) >= least]

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ..operations import Collective, Moe, PrefillAttention
+from ..operations import Collective, GatedDelta, Moe, PrefillAttention
 from .profile import Device, Measurement
 
 _LARGEST_DIMENSION = 2**44
@@ -28,6 +28,8 @@ def measurement_problem(measurement: Measurement) -> str | None:
             return f"{field} is {value:,}, but must be from {least} to 2^44."
     if isinstance(op, Moe) and not (op.top_k <= op.experts <= _MOST_EXPERTS and 0 <= op.skew <= _MOST_SKEW):
         return "top_k must not exceed experts, nor experts 65,536, and skew must be from 0 to 4."
+    if isinstance(op, GatedDelta) and op.key_heads > op.value_heads:
+        return "key_heads must not exceed value_heads."
     if isinstance(op, Collective) and op.gpus < 2:
         return f"an {op.name.replace('_', '-')} needs 2 or more gpus."
     if not _SECONDS[0] <= measurement.seconds <= _SECONDS[1]:

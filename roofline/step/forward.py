@@ -25,6 +25,8 @@ from ..operations import (
     Copy,
     DecodeAttention,
     Elementwise,
+    GatedDeltaDecode,
+    GatedDeltaPrefill,
     Gemm,
     MlaDecode,
     Moe,
@@ -129,6 +131,9 @@ def decode_work(layer: Layer, batch: int, context: int, kv_dtype: Dtype, queries
                 yield Work("MLA decode", MlaDecode(kv_dtype, batch * queries, picked, mixer.heads, mixer.head_dim, 0))
                 if mixer.index_heads and runs:
                     yield Work("indexer", DecodeAttention(kv_dtype, batch, runs, *_indexer_shape(mixer), None, queries))
+            case Recurrent() if mixer.delta_dim:
+                yield _convolution(mixer, batch, queries)
+                yield Work("recurrent state", GatedDeltaDecode("bf16", batch, queries, *_delta_shape(mixer)))
             case Recurrent():
                 yield Work("convolution", Elementwise("bf16", 2 * batch * queries * mixer.in_width * ACTIVATION_BYTES))
                 yield Work("recurrent state", Copy("fp32", max(1, (1 + queries) * batch * mixer.state_bytes)))
@@ -162,6 +167,9 @@ def chunk_work(layer: Layer, chunk: Chunk, kv_dtype: Dtype) -> Iterator[Work]:
                     yield Work("prefill attention", attention(*shape, mixer.index_top_k, mixer.pool))
                     if mixer.index_heads:
                         yield Work("indexer", attention(*_indexer_shape(mixer), pool=mixer.pool))
+            case Recurrent() if mixer.delta_dim:
+                yield _convolution(mixer, chunk.count, chunk.tokens)
+                yield Work("recurrent scan", GatedDeltaPrefill("bf16", chunk.count, chunk.tokens, *_delta_shape(mixer)))
             case Recurrent():
                 inputs = _SCAN_PASSES * chunk.tokens * mixer.in_width * ACTIVATION_BYTES
                 states = ceil(chunk.tokens / _SCAN_CHUNK) * mixer.state_bytes
@@ -190,6 +198,17 @@ def _rope_and_cache(tokens: int, heads: int, kv_heads: int, head_dim: int) -> It
 def _norm(tokens: int, width: int) -> Work:
     """With no residual to add, a norm moves half the bytes."""
     return Work("norm", add_rmsnorm(tokens, ceil(width / 2)))
+
+
+def _convolution(mixer: Recurrent, sequences: int, tokens: int) -> Work:
+    """A short causal convolution reads and writes the new tokens, and the few before them that it keeps."""
+    rows = sequences * (tokens + mixer.conv_taps - 1)
+    return Work("convolution", Elementwise("bf16", 2 * rows * mixer.conv_width * ACTIVATION_BYTES))
+
+
+def _delta_shape(mixer: Recurrent) -> tuple[int, int, int]:
+    """Values that are wider than keys count as more heads, which have the same state between them."""
+    return mixer.heads, ceil(mixer.out_width / mixer.delta_dim), mixer.delta_dim
 
 
 def _mean_head_dim(attention: Attention) -> int:

@@ -11,7 +11,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from roofcast.kernels import bandwidth, block_fp8, elementwise, matmul, mla_decode, moe, paged_decode, rope, w4a16
+from roofcast.kernels import (
+    bandwidth,
+    block_fp8,
+    elementwise,
+    gated_delta,
+    matmul,
+    mla_decode,
+    moe,
+    paged_decode,
+    rope,
+    w4a16,
+)
 from roofcast.kernels.formats import FP8, Scaled
 from roofcast.kernels.int4 import GROUP, Int4Weights
 from roofcast.kernels.launch import Chip, rehearse
@@ -85,6 +96,14 @@ def launch_attention(chip):
         mla_decode.mla_decode(empty(4, heads, 576), latents, 0.1)
 
 
+def launch_gated_delta():
+    for batch, tokens, heads in ((1, 1, 32), (1, 100, 8), (1, 100, 32), (8, 100, 32)):
+        keys, gates = empty(batch, tokens, 8, 128), empty(batch, tokens, heads, dtype=torch.float32)
+        inputs = gated_delta.DeltaInputs(keys, keys, empty(batch, tokens, heads, 128), gates, gates)
+        state = empty(batch, heads, 128, 128, dtype=torch.float32)
+        (gated_delta.delta_decode if tokens == 1 else gated_delta.delta_prefill)(inputs, state, state)
+
+
 def launch_small_kernels(narrow):
     x, flat, pool = empty(4, 4096), empty(2**20, dtype=torch.float32), empty(8, 8, 16, 128)
     bandwidth.read(flat), bandwidth.write(flat), bandwidth.copy(flat, flat), bandwidth.triad(flat, flat, flat)
@@ -102,6 +121,7 @@ def main(chip):
         per_sm = dict(launch_persistent(rehearsal, narrow))
         launch_matmuls(chip, narrow)
         launch_attention(chip)
+        launch_gated_delta()
         launch_small_kernels(narrow)
     for kernel in dict.fromkeys(rehearsal.kernels):
         ptx = kernel.asm["ptx"]

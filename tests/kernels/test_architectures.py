@@ -10,7 +10,7 @@ import pytest
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
 SHARED_LIMIT_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
-MATRIX_KERNELS = {"_w4a16", "_matmul", "_grouped", "_paged_decode", "_mla_decode"}
+MATRIX_KERNELS = {"_w4a16", "_matmul", "_grouped", "_paged_decode", "_mla_decode", "_across_chunks"}
 
 
 @pytest.mark.parametrize("arch", SHARED_LIMIT_KIB)
@@ -26,7 +26,7 @@ def test_every_config_compiles_and_fits(arch):
     # Of the kernels that begin an operation, only these have a peer that overlaps the launch before it.
     early = {kernel["name"] for kernel in kernels if kernel["starts_early"]}
     first = {90: {"_paged_decode"}, 100: {"_paged_decode", "_w4a16"}, 120: {"_paged_decode", "_w4a16"}}.get(arch)
-    assert early == (first | {"_merge", "_sum_splits", "_grouped"} if first else set())
+    assert early == (first | {"_merge", "_sum_splits", "_grouped", "_across_chunks"} if first else set())
     matrix = [kernel for kernel in kernels if kernel["name"] in MATRIX_KERNELS]
     assert {kernel["name"] for kernel in matrix} == MATRIX_KERNELS
     assert [kernel for kernel in matrix if not (kernel["tensor_cores"] and kernel["prefetches"])] == []

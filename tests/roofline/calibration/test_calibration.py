@@ -130,6 +130,11 @@ def test_a_cache_hit_is_rejected():
     assert efficiency([*gemms(0.5), timed(hit, 1.5)], hit) == pytest.approx(0.5, rel=0.1)
 
 
+def test_a_timing_that_only_its_warm_activations_put_over_the_pins_counts():
+    narrow = Gemm("fp8", 2048, 256, 256)  # 2.1 MB of activations, and 66 kB of weights
+    assert efficiency([*gemms(0.5, "fp8"), timed(narrow, 1.2)], narrow) == pytest.approx(1.2)
+
+
 def test_a_provider_with_cache_hits_loses_its_other_small_timings():
     small, hit = Gemm("bf16", 16, 1536, 1536), Gemm("bf16", 16, 3072, 3072)
     rows = [*gemms(0.5, timing=None), timed(hit, 1.5, timing=None), timed(small, 0.95, timing=None)]

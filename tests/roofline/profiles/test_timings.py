@@ -15,6 +15,8 @@ EVERY_OPERATION = [
     ops.DecodeAttention("fp8", 4, 8192, 32, 8, 128, window=1024),
     ops.MlaDecode("bf16", 4, 8192, 16, 512, 64),
     ops.PrefillAttention("bf16", 1, 512, 32, 8, 128, context=100),
+    ops.GatedDeltaDecode("bf16", 4, 1, 16, 32, 128),
+    ops.GatedDeltaPrefill("bf16", 1, 512, 16, 32, 128),
     ops.Moe("int4", 16, 2048, 768, 128, 8, gated=False, skew=0.25),
     *(kind("fp32", 2**33) for kind in (ops.Read, ops.Write, ops.Copy, ops.Triad, ops.L2Read, ops.HostToDevice)),
     ops.DeviceToHost("fp32", 2**20),
