@@ -22,6 +22,8 @@ class BestSoFar(msgspec.Struct, kw_only=True):
 class Cache(msgspec.Struct, kw_only=True):
     brief: bool = False  # only a probe has searched
     regimes: dict[str, BestSoFar] = msgspec.field(default_factory=dict)
+    # The kernels of a brief search that ran to its end. Any that it had no time for keep their tables.
+    briefly_searched: list[str] = msgspec.field(default_factory=list)
 
     @property
     def tuning(self) -> Tuning:

@@ -1,6 +1,6 @@
 """Tuning a card, and deciding which launch settings a probe of it uses."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 from filelock import FileLock
 from msgspec.structs import replace
@@ -46,11 +46,18 @@ def choose_tuning(worker: Worker, cases: Sequence[Case], may_tune: bool) -> Gene
         with FileLock(path.with_suffix(".lock")):  # one rank searches, so that like cards are probed alike
             cache = load_cache(worker.device) or Cache()
             if needs_tuning(cache, worker.bench.chip.arch, needed):
-                cache.brief = True
-                yield from tune(worker, Search(worker, cache, BRIEF_SECONDS), all_targets(worker))
+                yield from _tune_briefly(worker, cache)
     if cache is None:
         return Tuning(source="measured table" if worker.bench.chip.arch in MEASURED_ARCHS else "untuned table")
     return replace(cache.tuning, source="partly tuned") if _unsearched(cache, needed) else cache.tuning
+
+
+def _tune_briefly(worker: Worker, cache: Cache) -> Iterator[Progress]:
+    """This is done once, however far a slow host gets, so that every probe of the card uses the same settings."""
+    targets, cache.brief = all_targets(worker), True
+    yield from tune(worker, Search(worker, cache, BRIEF_SECONDS), targets)
+    cache.briefly_searched = sorted({kernel_of(target.regime.name) for target in targets})
+    save_cache(cache, worker.device)
 
 
 def needs_tuning(cache: Cache | None, arch: int, needed: Sequence[Target]) -> bool:
@@ -58,5 +65,5 @@ def needs_tuning(cache: Cache | None, arch: int, needed: Sequence[Target]) -> bo
 
 
 def _unsearched(cache: Cache, targets: Sequence[Target]) -> bool:
-    searched = {kernel_of(name) for name in cache.regimes}
+    searched = {kernel_of(name) for name in cache.regimes} | set(cache.briefly_searched)
     return any(kernel_of(target.regime.name) not in searched for target in targets)

@@ -101,9 +101,7 @@ class Search:
         while len(sizes) < len(settings) and (not sizes or self.share_spent < 1):
             batch = settings[len(sizes) :][: compile_threads()]
             try:
-                sizes += self._worker.ask(
-                    footprints, [(target.cases[-1], {target.regime.name: each}) for each in batch]
-                )
+                sizes += self._worker.ask(footprints, target.cases, [{target.regime.name: each} for each in batch])
             except WorkerLostError:
                 sizes += [None] * len(batch)
         return sizes

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from math import log2
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ from roofcast.probes.harness.measure import Rig
 from roofcast.probes.harness.precompile import footprints, precompile
 from roofcast.probes.harness.worker import WorkerLostError
 from roofcast.probes.run import new_profile, run_probes
-from roofcast.probes.suite import bandwidth, decode, matmul, mla, moe
+from roofcast.probes.suite import bandwidth, decode, gated_delta, matmul, mla, moe
 from roofcast.probes.tuning import run as tuning
 from roofcast.probes.tuning.cache import BestSoFar, Cache, cache_path, load_cache, save_cache
 from roofcast.probes.tuning.search import Search, measure_candidate
@@ -52,6 +53,7 @@ class MadeUpCard:
         self.device = Device(name=sheet.names[0], gpu_id=gpu, versions={"triton": triton})
         self.bench = Bench(torch.device("cuda"), Chip.of(sheet), sheet.l2_bytes, sheet.memory_bytes)
         self.seconds, self.size = seconds or (lambda setting, case: 1 / setting.get("block", 1)), size
+        self.log = SimpleNamespace(keep_in=lambda path: None)
         self.now, self.timed, self.probed_with = 0, [], []
 
     def __enter__(self):
@@ -65,7 +67,7 @@ class MadeUpCard:
         if function is precompile:
             return None
         if function is footprints:
-            return [self.size(*settings.values()) for _, settings in arguments[0]]
+            return [self.size(*settings.values()) for settings in arguments[1]]
         case, *_, settings = arguments
         if function is Rig.measure:
             self.probed_with.append(settings)
@@ -168,6 +170,15 @@ def test_a_search_of_other_kernels_does_not_pass_for_one_of_these(tmp_path, monk
     assert (used.source, len(used.settings)) == ("briefly tuned", 3)
 
 
+def test_a_brief_search_that_runs_out_of_time_is_not_started_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "all_targets", partial(tuning.all_targets, probes=["bandwidth", "mla"]))
+    slow, again = MadeUpCard(), MadeUpCard()
+    monkeypatch.setattr(tuning, "Search", partial(Search, clock=lambda: 40 * slow.now))
+    first = probe(slow, tmp_path / "card.json")
+    assert len(load_cache(slow.device).regimes) == 1  # so the other probe's kernels were never reached
+    assert (first.source, probe(again, tmp_path / "card.json"), again.timed) == ("briefly tuned", first, [])
+
+
 def test_ranks_with_like_cards_share_one_search(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "all_targets", partial(tuning.all_targets, probes=["mla"]))
     cards = [MadeUpCard(), MadeUpCard()]
@@ -213,6 +224,8 @@ TUNABLE = {
     "w4a16": gemm("int4", 20, 80, 384),
     "decode": partial(decode.prepare, ops.DecodeAttention("bf16", 2, 90, 3, 1, 64), TRITON, ragged=True),
     "mla": partial(mla.prepare, ops.MlaDecode("bf16", 1, 70, 20, 512, 64), TRITON),
+    "delta decode": partial(gated_delta.prepare, ops.GatedDeltaDecode("bf16", 2, 1, 1, 2, 64)),
+    "delta prefill": partial(gated_delta.prepare, ops.GatedDeltaPrefill("bf16", 1, 70, 1, 2, 64)),
     "moe": partial(moe.prepare, ops.Moe("bf16", 2, 128, 128, 3, 1), TRITON),
     "int4 moe": partial(moe.prepare, ops.Moe("int4", 2, 128, 128, 3, 1), TRITON),
 }
@@ -259,8 +272,9 @@ triton.runtime.driver.set_active(AbsentCard(89))
 bench, op = Bench(torch.device("cuda"), CHIPS[89], 0, 2**34), MlaDecode("bf16", 512, 64, 128, 512, 64)
 (target,) = find_targets([Case(op, "triton", functools.partial(mla.prepare, op, "triton"))], bench)
 changes = {}, {"block": 128}, {"heads": 64, "block": 16}
-jobs = [(target.cases[0], {target.regime.name: {**target.regime.default, **change}}) for change in changes]
-print([[size.shared_bytes, size.spilled_bytes] for size in footprints(types.SimpleNamespace(bench=bench), jobs)])
+candidates = [{target.regime.name: {**target.regime.default, **change}} for change in changes]
+sizes = footprints(types.SimpleNamespace(bench=bench), target.cases, candidates)
+print([[size.shared_bytes, size.spilled_bytes] for size in sizes])
 """
 
 
