@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from ..catalog.errors import InputError
 from .app import main
 from .device.extras import require_probe_extra
-from .terminal import say
+from .terminal import note, say
 
 MODEL = "Qwen/Qwen3-4B"  # fits a 16 GB card
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,13 +20,16 @@ def tour() -> int:
     except InputError as error:
         say(f"{error}\nUntil then, this plan comes from the shipped profile of {SHIPPED_GPU}.")
         return _plan_from_shipped()
-    from ..probes.harness.devices import find_device
+    from ..probes.harness.devices import NoCardError, find_device
 
     try:
         find_device(None)
-    except InputError:
+    except NoCardError:
         say(f"There is no GPU here to probe, so the CPU stands in. A plan from the shipped {SHIPPED_GPU} follows.")
         return _probe_and_plan_cpu() or _plan_from_shipped()
+    except InputError as error:  # there is a card, so a plan for some other device would only hide the fault
+        note(str(error), "red")
+        return error.exit_code
     return _run("probe", "--quick") or _run("plan", MODEL, "--concurrency", "16")
 
 

@@ -13,11 +13,12 @@ from ..catalog.errors import InputError
 from ..catalog.files import MIB
 from ..catalog.gpus import Gpu
 from ..kernels.launch import Chip, rehearse
-from ..kernels.providers import HUMMING, TRITON
-from ..roofline.operations import Gemm, Operation
+from ..kernels.providers import TRITON
+from ..roofline.operations import Operation
 from ..roofline.profiles.datasheet import ideal_seconds
 from ..roofline.profiles.profile import Skip, Timing
 from .harness.bench import Bench
+from .harness.builds import BuildNotices
 from .harness.case import Case
 from .harness.devices import require_tensor_cores
 from .run import BURST_CASE_SECONDS
@@ -30,9 +31,6 @@ _CALLS_A_CASE = 12  # the check, the warm-up and the rounds, and a reference tha
 # What is left of a quick probe's 66 s on an H100 with 16 host cores, once its cases are paid for.
 _START_SECONDS = 10
 _COMPILE_SECONDS_A_CASE = 0.12
-# First builds on that host: FlashInfer's FA2, which stands for each of its kernels, and Humming for each weight shape.
-_FLASHINFER_BUILD_SECONDS = 70
-_HUMMING_BUILD_SECONDS = 12
 
 
 class PlannedCase(msgspec.Struct, frozen=True, kw_only=True):
@@ -87,7 +85,7 @@ def dry_run(gpu: Gpu, probes: Sequence[str], quick: bool, may_tune: bool = True)
         peak_bytes=max((case.peak_bytes for case in planned), default=0),
         free_bytes=bench.free_bytes,
         expected_seconds=round(_START_SECONDS + BRIEF_SECONDS * tunes + compiling + sum(c.seconds for c in planned)),
-        first_build_seconds=_build_seconds(running),
+        first_build_seconds=BuildNotices(case.build for case in running).seconds,
     )
 
 
@@ -136,9 +134,3 @@ def _planned(case: Case, peak_bytes: int, lap_bytes: float | None, gpu: Gpu, ben
         cold=None if lap_bytes is None else lap_bytes >= bench.cold_bytes,
         seconds=round(BURST_CASE_SECONDS + held + _CALLS_A_CASE * ideal_seconds(case.op, gpu), 3),
     )
-
-
-def _build_seconds(cases: Sequence[Case]) -> float:
-    flashinfer = {case.impl for case in cases if case.impl.startswith("flashinfer")}
-    shapes = {(case.op.n, case.op.k) for case in cases if case.impl == HUMMING and isinstance(case.op, Gemm)}
-    return _FLASHINFER_BUILD_SECONDS * len(flashinfer) + _HUMMING_BUILD_SECONDS * len(shapes)

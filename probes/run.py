@@ -1,24 +1,22 @@
 """Probing one device into one profile, which is saved before each case so that nothing measured is ever lost."""
 
 import time
-from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..kernels.providers import TRITON
-from ..kernels.settings import Settings
 from ..roofline.operations import HostToDevice, Joint, Operation
-from ..roofline.profiles.profile import Attempt, Device, Measurement, Profile, Run, Skip, SkipCause
+from ..roofline.profiles.profile import FAILURES, Attempt, Device, Measurement, Profile, Run, Skip, SkipCause
 from ..roofline.profiles.store import save_profile
 from .harness import joint
 from .harness.bench import Scale
+from .harness.builds import BuildNotices
 from .harness.case import Case
 from .harness.measure import Rig
-from .harness.precompile import compile_threads, precompile
+from .harness.precompile import compile_ahead
 from .harness.progress import Progress
 from .harness.ranks import Meeting, Rank
 from .harness.worker import Worker, WorkerLostError
@@ -27,8 +25,7 @@ from .tuning.run import choose_tuning
 
 BURST_CASE_SECONDS = 0.05  # with its operands and its check
 
-_LOSSES_IN_A_ROW = 2  # after which a kernel's other shapes are not tried
-_CASES_A_THREAD = 8  # in one request to compile, which must end within the deadline
+_MOST_FAILURES_IN_A_ROW = 2
 _INTERRUPTED = "the last run ended during this case"
 
 
@@ -50,11 +47,11 @@ def run_probes(
     worker: Worker, profile: Profile, path: Path, rank: Rank | None = None, may_tune: bool = True
 ) -> Generator[Progress, None, None]:
     """Measure whatever `profile` still lacks. However this ends, `path` holds what was measured."""
-    log = _Log(profile, path)
-    run, fatal = log.run, log.run.attempt  # only a run that was killed outright leaves an attempt behind
+    draft = _Draft(profile, path)
+    run, fatal = draft.run, draft.run.attempt  # only a run that was killed outright leaves an attempt behind
     scale: Scale = "cpu" if profile.device.kind == "cpu" else "quick" if run.quick else "full"
     if fatal and not isinstance(fatal.op, Joint):
-        log.record(Skip(op=fatal.op, impl=fatal.impl, cause="interrupted", reason=_INTERRUPTED))
+        draft.record(Skip(op=fatal.op, impl=fatal.impl, cause="interrupted", reason=_INTERRUPTED))
     cases, together = (
         _missing(cases_of(run.probes, worker.bench, scale), profile),
         joint_cases_of(run.probes, rank, scale),
@@ -63,23 +60,23 @@ def run_probes(
         Meeting(rank, worker.deadline) if rank and together and not (fatal and isinstance(fatal.op, Joint)) else None
     )
     try:
-        log.save()
+        draft.save()
         if scale != "cpu":
             run.tuning = run.tuning or (yield from choose_tuning(worker, cases, may_tune))
-            yield from _compile(worker, cases, run.tuning.settings)
-        yield from _measure_alone(worker, log, cases)
+            yield from compile_ahead(worker, cases, run.tuning.settings)
+        yield from _measure_alone(worker, draft, cases)
         if rank and meeting:  # last, because a hung collective can take the cards down with it
-            yield from _measure_together(worker, log, together, rank, meeting)
+            yield from _measure_together(worker, draft, together, rank, meeting)
         else:
-            log.give_up(
+            draft.give_up(
                 together, joint.backend(worker.bench.device), "interrupted", "the last run ended in a collective"
             )
         run.finished = True
     finally:
-        log.save()
+        draft.save()
 
 
-class _Log:
+class _Draft:
     """A profile, and the file that keeps up with it."""
 
     def __init__(self, profile: Profile, path: Path) -> None:
@@ -107,45 +104,56 @@ class _Log:
         ]
 
 
-def _compile(worker: Worker, cases: Sequence[Case], settings: Settings) -> Iterator[Progress]:
-    ours = {case.op: case for case in cases if case.impl == TRITON and not case.foreseen_skip}
-    jobs, batch = [(case, settings) for case in ours.values()], _CASES_A_THREAD * compile_threads()
-    with suppress(WorkerLostError):  # the case at fault will show itself when it is measured
-        for start in range(0, len(jobs), batch):
-            yield Progress("compiling", 0)
-            worker.ask(precompile, jobs[start : start + batch])
-
-
-def _measure_alone(worker: Worker, log: _Log, cases: Sequence[Case]) -> Iterator[Progress]:
+def _measure_alone(worker: Worker, draft: _Draft, cases: Sequence[Case]) -> Iterator[Progress]:
     total, done = sum(map(_expected_seconds, cases)), 0.0
-    losses: Counter[tuple[str, ...]] = Counter()
-    skips: dict[tuple[Operation, str], Skip] = {}
-    last_loss: dict[tuple[str, ...], Skip] = {}
+    failures, notices = _FailuresInARow(), BuildNotices(case.build for case in cases if not case.foreseen_skip)
+    skipped: set[tuple[Operation, str]] = set()
+    yield Progress("measuring", 0, notices.overview())
     for case in cases:
-        yield Progress(f"{case.op.dtype} {case.op.name}, {case.timing}", done / total)
-        done += _expected_seconds(case)
-        if (case.op, case.impl) in skips:  # its burst was skipped
+        share, done = done / total, done + _expected_seconds(case)
+        if (case.op, case.impl) in skipped:  # its burst was
             continue
-        result: Measurement | Skip
-        if case.foreseen_skip:
-            result = case.foreseen_skip
-        elif losses[case.kernel] >= _LOSSES_IN_A_ROW:
-            cause = last_loss[case.kernel].cause
-            result = case.skip(cause, f"not tried after it {cause} at other shapes ({last_loss[case.kernel].reason})")
-        else:
+        result: Measurement | Skip | None = case.foreseen_skip or failures.reason_to_give_up(case)
+        if result is None:
+            yield Progress(f"{case.op.dtype} {case.op.name}, {case.timing}", share, notices.before(case.build))
             try:
-                result, losses[case.kernel] = _measure(worker, log, case), 0
+                result = _measure(worker, draft, case)
             except WorkerLostError as lost:
-                result = last_loss[case.kernel] = case.skip(lost.cause, lost.reason)
-                losses[case.kernel] += 1
-        log.record(result)
+                result = case.skip(lost.cause, lost.reason)
+                worker.log.write(f"{case.label} {lost.cause} at {case.op}: {lost.reason}")
+            failures.count(case, result)
+        draft.record(result)
         if isinstance(result, Skip):
-            skips[case.op, case.impl] = result
+            skipped.add((case.op, case.impl))
 
 
-def _measure(worker: Worker, log: _Log, case: Case) -> Measurement | Skip:
-    profile = log.profile
-    log.save(Attempt(case.op, case.impl))
+class _FailuresInARow:
+    """Gives up on a kernel that keeps losing its worker, and on a library's provider that keeps failing in any way.
+
+    One of our own kernels fails in a moment, and often only at some shapes. A library would repeat a long build.
+    """
+
+    def __init__(self) -> None:
+        self._skips: dict[Hashable, list[Skip]] = defaultdict(list)
+
+    def count(self, case: Case, result: Measurement | Skip) -> None:
+        if isinstance(result, Skip) and result.cause in (FAILURES if case.build else ("crashed", "hung")):
+            self._of(case).append(result)
+        else:
+            self._of(case).clear()
+
+    def reason_to_give_up(self, case: Case) -> Skip | None:
+        if len(skips := self._of(case)) < _MOST_FAILURES_IN_A_ROW:
+            return None
+        return case.skip(skips[-1].cause, f"not tried after it {skips[-1].cause} at other shapes ({skips[-1].reason})")
+
+    def _of(self, case: Case) -> list[Skip]:
+        return self._skips[case.impl if case.build else case.kernel]
+
+
+def _measure(worker: Worker, draft: _Draft, case: Case) -> Measurement | Skip:
+    profile = draft.profile
+    draft.save(Attempt(case.op, case.impl))
     result = worker.ask(Rig.measure, case, profile.device.pin_bandwidth, profile.tuned_settings)
     if isinstance(case.op, HostToDevice):  # an idle link reports a lower speed
         profile.device = replace(profile.device, **worker.ask(Rig.link_facts))
@@ -153,27 +161,27 @@ def _measure(worker: Worker, log: _Log, case: Case) -> Measurement | Skip:
 
 
 def _measure_together(
-    worker: Worker, log: _Log, cases: Sequence[joint.JointCase], rank: Rank, meeting: Meeting
+    worker: Worker, draft: _Draft, cases: Sequence[joint.JointCase], rank: Rank, meeting: Meeting
 ) -> Iterator[Progress]:
     """Always afresh, since resuming ranks may not agree on what is left. If one is lost, the rest are skips."""
-    profile, impl = log.profile, joint.backend(worker.bench.device)
+    profile, impl = draft.profile, joint.backend(worker.bench.device)
     profile.measurements = [row for row in profile.measurements if not isinstance(row.op, Joint)]
     profile.skips = [row for row in profile.skips if not isinstance(row.op, Joint)]
-    log.save()
+    draft.save()
     yield Progress("waiting for the other ranks", 0)
     if absence := meeting.wait():
-        log.give_up(cases, impl, "failed", f"lost touch with the other ranks ({absence})")
+        draft.give_up(cases, impl, "failed", f"lost touch with the other ranks ({absence})")
         return
     try:
-        log.save(Attempt(cases[0].op, impl))
+        draft.save(Attempt(cases[0].op, impl))
         worker.ask(joint.join, rank, worker.deadline)
         for index, case in enumerate(cases):
             yield Progress(case.op.name, index / len(cases))
-            log.record(worker.ask(joint.measure_jointly, case))
-            log.save(Attempt(case.op, impl))
+            draft.record(worker.ask(joint.measure_jointly, case))
+            draft.save(Attempt(case.op, impl))
         worker.ask(joint.leave)
     except WorkerLostError as lost:
-        log.give_up(cases, impl, lost.cause, f"lost touch with the other ranks ({lost.reason})")
+        draft.give_up(cases, impl, lost.cause, f"lost touch with the other ranks ({lost.reason})")
 
 
 def _missing(cases: Sequence[Case], profile: Profile) -> list[Case]:

@@ -17,8 +17,10 @@ from ..roofline.operations import Operation
 from ..roofline.profiles.profile import FAILURES, Device, Measurement, Skip, SkipCause
 from . import suite
 from .harness.bench import Bench
+from .harness.builds import BuildNotices
 from .harness.case import Case, Trial
 from .harness.measure import Rig, wrong_result
+from .harness.precompile import compile_ahead
 from .harness.progress import Progress
 from .harness.worker import Worker, WorkerLostError
 from .replay.run import tiny_replay
@@ -59,12 +61,16 @@ class SelftestReport(msgspec.Struct, frozen=True, kw_only=True):
 def selftest(worker: Worker) -> Generator[Progress, None, SelftestReport]:
     cache = load_cache(worker.device)
     settings = cache.tuning.settings if cache else {}
-    steps = [partial(_check_kernel, case) for case in suite.awkward_cases(worker.bench)]
-    steps += [partial(_check_probe, case) for case in _tiny_probe(worker.bench)]
-    steps += [partial(_check_replay, name) for name in _REPLAYED]
-    checks = []
-    for done, step in enumerate(steps):
-        yield Progress("checking", done / len(steps))
+    awkward, tiny = suite.awkward_cases(worker.bench), _tiny_probe(worker.bench)
+    if not worker.bench.is_cpu:
+        yield from compile_ahead(worker, [*awkward, *tiny], settings)
+    steps = [(partial(_check_kernel, case), None if case.foreseen_skip else case.build) for case in awkward]
+    steps += [(partial(_check_probe, case), None) for case in tiny]
+    steps += [(partial(_check_replay, name), None) for name in _REPLAYED]
+    checks, notices = [], BuildNotices(build for _, build in steps)
+    yield Progress("checking", 0, notices.overview())
+    for done, (step, build) in enumerate(steps):
+        yield Progress("checking", done / len(steps), notices.before(build))
         checks.append(step(worker, settings))
     installed = {package.name.casefold().replace("_", "-"): package.version for package in distributions()}
     return SelftestReport(

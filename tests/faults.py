@@ -59,3 +59,15 @@ def process_id(rig):
 
 def run_program(rig, *command):
     return subprocess.run(command).returncode
+
+
+def fails_to_build(bench):
+    """As FlashInfer reports it: the cause lies between a long command and ninja's last words."""
+    command = "nvcc " + "-I/some/folder " * 60
+    raise RuntimeError(
+        f"Ninja build failed. Ninja output:\n[1/3] {command}\nkernel.cu(7): error: no such type\nninja: build stopped."
+    )
+
+
+def search_path(rig):
+    return os.environ["PATH"]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from ...catalog.errors import InfeasibleError
-from ...catalog.files import check_writable, write_atomic
+from ...catalog.files import check_writable, log_beside, write_atomic
 from ...roofline.options import File
 from ..device.extras import require_probe_extra
 from ..options.command import command
@@ -37,14 +37,18 @@ def selftest(
     check_writable(output)
     environment = checks.CPU_ENVIRONMENT if target.type == "cpu" else None
     with stopping_on_sigterm(), Worker(target, deadline, environment) as worker:
+        worker.log.keep_in(log := log_beside(output))
         report = follow(checks.selftest(worker), f"Testing {worker.device.name}")
     write_atomic(output, to_json(report))
     if as_json:
         print_json(report)
     else:
         _show(report)
-    note(f"Saved {output}" + ("" if report.passed else ". Attach it to a bug report: it names no host."))
-    return 0 if report.passed else InfeasibleError.exit_code
+    if report.passed:
+        note(f"Saved {output}")
+        return 0
+    note(f"Saved {output}. Attach it to a bug report: it names no host. The errors are in full in {log}.")
+    return InfeasibleError.exit_code
 
 
 def _show(report: "SelftestReport") -> None:

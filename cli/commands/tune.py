@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 from ...catalog.errors import InputError
-from ...catalog.files import check_writable
+from ...catalog.files import check_writable, log_beside
 from ...roofline.options import Flag, Seconds, Text
 from ..device.extras import require_probe_extra
 from ..options.command import command
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from ...probes.tuning.search import Search
     from ...probes.tuning.targets import Target
 
+_TUNABLE = "bandwidth, matmul, decode, mla, moe and gated-delta"
+
 
 @command()
 def tune(
     budget: Annotated[float, Seconds("--budget", help="How long to search. By default, 3m.")] = 180,
-    only: Annotated[
-        str | None, Text("--only", metavar="NAME,...", help="Of bandwidth, matmul, decode, mla and moe.")
-    ] = None,
+    only: Annotated[str | None, Text("--only", metavar="NAME,...", help=f"Of {_TUNABLE}.")] = None,
     fresh: Annotated[bool, Flag("--fresh", help="Start from the tables, not from earlier winners.")] = False,
     device: DeviceName = None,
     deadline: Deadline = None,
@@ -42,7 +42,8 @@ def tune(
     with stopping_on_sigterm(), Worker(target, deadline) as worker:
         check_writable(path := cache_path(worker.device))
         if not (targets := run.all_targets(worker, probes)):
-            raise InputError(f"--only {only} has nothing to tune. Choose from bandwidth, matmul, decode, mla and moe.")
+            raise InputError(f"--only {only} has nothing to tune. Choose from {_TUNABLE}.")
+        worker.log.keep_in(log_beside(path))
         cache = (None if fresh else load_cache(worker.device)) or Cache()
         cache.brief = False
         search = Search(worker, cache, budget)
@@ -55,7 +56,7 @@ def tune(
         print_json({"device": worker.device, "cache": path, "regimes": cache.regimes, "candidates": search.outcomes})
     else:
         _show(search, targets)
-    note(f"Saved {path}")
+    note(f"Saved {path}, with the worker's log in {log_beside(path)}")
 
 
 def _show(search: "Search", targets: list["Target"]) -> None:

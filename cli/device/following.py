@@ -41,6 +41,8 @@ def follow(steps: Generator[progress.Progress, None, Result], heading: str, spea
             except StopIteration as end:
                 result: Result = end.value
                 return result
+            if speaks and step.notice:
+                note(step.notice)
             if step.share_done < bar.tasks[0].completed:  # a new stage
                 bar.reset(task)
             bar.update(task, description=step.doing, completed=step.share_done, refresh=True)

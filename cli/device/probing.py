@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 
-from ...catalog.errors import InputError
-from ...catalog.files import check_writable
+from ...catalog.errors import InfeasibleError, InputError
+from ...catalog.files import check_writable, log_beside
 from ...probes import run, suite
 from ...probes.harness.devices import all_cards, find_device
 from ...probes.harness.ranks import Rank
 from ...probes.harness.worker import NoWorkerError, Worker
 from ...roofline.calibration import can_plan
+from ...roofline.cards.summary import why_probe_failed
 from ...roofline.profiles.datasheet import hardware_of
 from ...roofline.profiles.profile import Device, Profile
 from ...roofline.profiles.store import load_profile, new_profile_path, stored_profiles
@@ -52,7 +53,9 @@ def probe_devices(request: ProbeRequest, device: str | None, every_card: bool) -
                 note(str(error), "red")  # one dead card must not cost the rest their probes
     if request.as_json:
         print_json(profiles if every_card else profiles[0])
-    return InputError.exit_code if len(profiles) < len(targets) else 0
+    if len(profiles) < len(targets):
+        return InputError.exit_code
+    return InfeasibleError.exit_code if any(map(why_probe_failed, profiles)) else 0
 
 
 def _targets(
@@ -79,6 +82,7 @@ def _probe(worker: Worker, output: Path | None, probes: list[str], request: Prob
     if request.resume and not begun:
         note(f"No unfinished profile of {device.name} to resume, so this is a new one.")
     profile, path = begun or (run.new_profile(device, probes, request.quick), output or new_profile_path(device))
+    worker.log.keep_in(log := log_beside(path))
     warn(*profile.warnings)
     speaks = rank is None or rank.index == 0
     try:
@@ -87,12 +91,15 @@ def _probe(worker: Worker, output: Path | None, probes: list[str], request: Prob
         note(f"Stopped. {_how_to_resume(profile, path)}", "yellow")
         raise
     except NoWorkerError as error:
-        raise NoWorkerError(f"{error} {_how_to_resume(profile, path)}") from error
+        raise NoWorkerError(f"{error} What it printed is in {log}. {_how_to_resume(profile, path)}") from error
+    failure = why_probe_failed(profile)
     if speaks and not request.as_json:
         print_profile(profile)
-        if can_plan(hardware_of(profile)):
+        if not failure and can_plan(hardware_of(profile)):
             say(f"Next: roofcast plan Qwen/Qwen3-4B --gpu {shlex.quote(str(output or path.stem))}")
-    note(f"Saved {path}")
+    note(f"Saved {path}, with the worker's log in {log}")
+    if failure:
+        note(f"The probe of {device.name} failed: {failure}. The errors are in full in {log}.", "red")
     return profile
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from ...kernels.attention_providers import AttentionProvider
-from ...kernels.providers import why_no_fp8
+from ...kernels.support import why_no_fp8
 from .bench import Bench
 
 Shape = TypeVar("Shape")
@@ -26,5 +26,5 @@ def why_no_rounding_to_fp8(bench: Bench) -> str | None:
 
 def why_no_attention(provider: AttentionProvider, bench: Bench) -> str | None:
     if bench.is_cpu:
-        return NO_GPU if provider.package else None
+        return NO_GPU if provider.library else None
     return provider.why_unsupported(bench.chip.arch)

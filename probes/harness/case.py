@@ -11,6 +11,7 @@ from ...roofline.operations import Operation
 from ...roofline.profiles.profile import Skip, SkipCause, Timing
 from .answers import erase, relative_error
 from .bench import Bench
+from .builds import Build
 
 Call = Callable[[], object]
 Pair = tuple[Tensor, Tensor]  # a kernel's answer, and the reference's
@@ -65,6 +66,7 @@ class Case:
     unsupported: str | None = None
     too_large: str | None = None
     method: int = 1  # see Measurement
+    build: Build | None = None  # what a library must compile before it can run
 
     @property
     def sustained_seconds(self) -> float:

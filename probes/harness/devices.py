@@ -3,9 +3,11 @@
 import os
 import platform
 import re
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 
+import pynvml
 import torch
 import triton
 
@@ -13,12 +15,19 @@ from ...catalog.errors import InputError
 from ...catalog.files import GIB, MIB
 from ...catalog.gpus import MIG, match_device
 from ...kernels.launch import chip_of
+from ...kernels.toolchain import torch_cuda, why_no_triton
 from ...roofline.profiles.profile import Device
+from ..torch_builds import BUILDS, Driver, find_driver
 from .bench import Bench
 from .nvml import Sensors
 
 _OLDEST_CAPABILITY = (8, 0)
+_BLACKWELL, _FIRST_CUDA_FOR_BLACKWELL = (10, 0), (12, 8)
 _CPU_CACHE_BYTES = 16 * MIB  # about one core's reach into the last level
+
+
+class NoCardError(InputError):
+    """The machine has no NVIDIA card at all, as against one that cannot be used yet."""
 
 
 def find_device(name: str | None) -> torch.device:
@@ -31,7 +40,13 @@ def find_device(name: str | None) -> torch.device:
     cards, index = all_cards(), int(wanted[2] or 0)
     if index >= len(cards):
         raise InputError(f"There is no cuda:{index}: torch sees {len(cards)} GPU(s), from cuda:0.")
-    require_tensor_cores(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
+    card, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
+    require_tensor_cores(card, capability)
+    # Such a torch starts, and then has no kernel for the card.
+    if capability >= _BLACKWELL and (torch_cuda() or (0, 0)) < _FIRST_CUDA_FOR_BLACKWELL and (driver := find_driver()):
+        raise _wrong_torch(Driver(driver.version, card))
+    if lacking := why_no_triton():
+        raise InputError(lacking)
     return cards[index]
 
 
@@ -43,10 +58,43 @@ def require_tensor_cores(name: str, capability: tuple[int, int]) -> None:
 def all_cards() -> list[torch.device]:
     if torch.version.hip:  # such a build passes AMD cards off as CUDA devices
         raise InputError("This is a ROCm build of torch, and roofcast probes NVIDIA cards only. Try --device cpu.")
-    if not torch.cuda.is_available():
-        cause = "torch sees no CUDA GPU" if torch.version.cuda else "this build of torch has no CUDA"
-        raise InputError(f"No GPU: {cause}. Try --device cpu, or plan from a shipped profile (roofcast list gpus).")
+    with warnings.catch_warnings(record=True) as complaints:  # which is how torch says why CUDA did not start
+        warnings.simplefilter("always")
+        if not torch.cuda.is_available():
+            raise _why_no_cuda(str(complaints[-1].message) if complaints else "it sees no device")
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def _why_no_cuda(complaint: str) -> InputError:
+    try:
+        driver = find_driver()
+    except pynvml.NVMLError as error:
+        return InputError(f"The NVIDIA driver does not answer ({error}). If it was just updated, reboot the machine.")
+    if driver is None:
+        return NoCardError(
+            "This machine has no NVIDIA GPU, or no driver for one. Try --device cpu, or plan from a shipped profile "
+            "(roofcast list gpus)."
+        )
+    if not (torch.version.cuda and driver.runs(torch.version.cuda)):
+        return _wrong_torch(driver)
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        complaint, fix = f"{complaint}, with CUDA_VISIBLE_DEVICES={visible!r}", "Run: unset CUDA_VISIBLE_DEVICES"
+    else:
+        fix = "Check the card with nvidia-smi. A board with NVSwitch also needs nvidia-fabricmanager to be running."
+    return InputError(
+        f"{driver.card} is here with driver {driver.version}, but torch cannot start ({complaint}). {fix}"
+    )
+
+
+def _wrong_torch(driver: Driver) -> InputError:
+    built = f"was built for CUDA {torch.version.cuda}" if torch.version.cuda else "was built without CUDA"
+    if build := driver.torch_build:
+        fix = f"Install the build for CUDA {build.cuda}: {build.install_command}"
+    else:
+        fix = f"No supported torch runs on that driver, so upgrade it to {BUILDS[-1].first_driver} or later."
+    return InputError(
+        f"{driver.card} is here with driver {driver.version}, but this torch {built} and cannot use it. {fix}"
+    )
 
 
 def open_bench(device: torch.device) -> Bench:

@@ -1,5 +1,8 @@
 """One case from start to finish: build its operands, check the answer, time it, check again. Or say why not."""
 
+import logging
+import re
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,12 +15,14 @@ from ...roofline.profiles.profile import Measurement, Skip
 from .bench import Bench
 from .case import Case, Trial
 from .devices import open_bench, open_sensors
+from .host import HOST
 from .nvml import Sensors
 from .timer import SETTLING_SHARE, Timer
 
 Result = TypeVar("Result")
 
-_LONGEST_REASON = 200
+_LONGEST_REASON = 500
+_COMPLAINT = re.compile(r"(?i)\b(error|fatal)\s*:|not found|cannot find|undefined reference")
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,10 @@ class Rig:
     def measure(
         self, case: Case, pin_bandwidth: float | None = None, settings: Settings | None = None
     ) -> Measurement | Skip:
-        with using(settings or {}):
+        with using(settings or {}), HOST.measuring():
             result = self.attempt(case, lambda trial: self.check_and_time(case, trial))
         if isinstance(result, Measurement) and pin_bandwidth and is_cache_hit(case.op, result.seconds, pin_bandwidth):
-            rate, pins = case.op.traffic / result.seconds / 1e9, pin_bandwidth / 1e9
+            rate, pins = case.op.cold_bytes / result.seconds / 1e9, pin_bandwidth / 1e9
             return case.skip("cache hit", f"{rate:,.0f} GB/s is more than the pin bandwidth, {pins:,.0f}")
         return result
 
@@ -52,6 +57,7 @@ class Rig:
             except torch.OutOfMemoryError:
                 pass
             except Exception as error:  # compilers, drivers and libraries each raise their own
+                logging.exception("%s failed at %s", case.label, case.op)
                 return case.skip("failed", describe_error(error))
             self.release()  # what earlier cases left behind may be all that is in the way
         return case.skip("out of memory", "its operands do not fit in free memory")
@@ -100,7 +106,13 @@ def wrong_result(case: Case, error: float, tolerance: float, when: str = "") -> 
 
 
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_REASON]
+    """One line that gives the cause. A compiler's is buried among its commands, and Triton's follows the source."""
+    text = " ".join(str(error).split())
+    if len(text) > _LONGEST_REASON:
+        lines = str(error).strip().splitlines()
+        cause = next(filter(_COMPLAINT.search, lines), lines[-1])
+        text = textwrap.shorten(cause if cause == lines[0] else f"{lines[0]} ... {cause}", _LONGEST_REASON)
+    return f"{type(error).__name__}: {text}"
 
 
 def significant(value: float) -> float:

@@ -1,6 +1,7 @@
 """The worker's own side: `python -m roofcast.probes.harness.serve DEVICE SOCKET`."""
 
 import ctypes
+import logging
 import pickle
 import resource
 import signal
@@ -29,8 +30,10 @@ def serve(device: torch.device, channel: socket.socket) -> None:
             result = function(rig, *arguments, **options)
             torch.randn(1, device=device).item()  # after a bad memory access, CUDA refuses all further work
     except Exception as error:
+        logging.exception("The worker cannot go on")
         channel.sendall(pickle.dumps((None, describe_error(error))))
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(message)s")
     serve(torch.device(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))

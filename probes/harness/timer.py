@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ from itertools import pairwise
 import torch
 
 from .case import Call
+from .host import HOST
 
 ROUND_SECONDS = 1e-3  # long beside the few microseconds between replays
 BURST_SECONDS = 0.01
@@ -98,7 +98,7 @@ class Timer:
     def rest(self, loop: Loop) -> None:
         """Idle for as long as a burst and its warm-up work, so that bursts do not add up to a sustained run."""
         if self._stream is not None:
-            time.sleep(min(max(loop.burst_seconds, 2 * _FEWEST_ROUNDS * loop.round_seconds), _LONGEST_REST))
+            HOST.sleep(min(max(loop.burst_seconds, 2 * _FEWEST_ROUNDS * loop.round_seconds), _LONGEST_REST))
 
     def release(self) -> None:
         """Give back the memory that graphs and torch's allocator hold."""
@@ -140,7 +140,7 @@ class Timer:
     def _now(self) -> float:
         if self._stream is not None:
             torch.cuda.synchronize(self.device)
-        return time.perf_counter()
+        return HOST.now()
 
 
 def _replay(graph: torch.cuda.CUDAGraph, rounds: int) -> list[float]:

@@ -10,18 +10,22 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
+import textwrap
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, get_args
 
 import psutil
 import torch
 
 from ...catalog.errors import InputError
+from ...catalog.files import home
+from ...kernels.toolchain import Library, search_path
 from ...roofline.profiles.profile import Device
 from .bench import Bench
+from .log import WorkerLog
 from .measure import Rig
 
 Arguments = ParamSpec("Arguments")
@@ -33,8 +37,8 @@ _LONGEST_BUILD_SECONDS = 1200
 _POLL_SECONDS = 0.5
 _DYING_SECONDS = 10
 _STARTS = 3
-_LAST_WORDS = 160
-_LIBRARIES = ("flashinfer", "humming")
+_LAST_WORDS = 400
+_LIBRARIES = get_args(Library)
 
 
 class WorkerLostError(Exception):
@@ -55,6 +59,7 @@ class Worker:
 
     device: Device
     bench: Bench
+    log: WorkerLog
 
     def __init__(
         self, target: torch.device, deadline: float | None = None, environment: Mapping[str, str] | None = None
@@ -64,11 +69,18 @@ class Worker:
         self._child: _Child | None = None
 
     def __enter__(self) -> Self:
-        self._child, (self.device, self.bench) = self._start()
+        self.log = WorkerLog()
+        try:
+            self._child, (self.device, self.bench) = self._start()
+        except NoWorkerError as error:  # so there will be no profile to keep the log beside
+            with closing(self.log):
+                self.log.keep_in(path := home() / "worker.log")
+            raise NoWorkerError(f"{error} What it printed is in {path}.") from None
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        self.log.close()
 
     def ask(
         self,
@@ -85,6 +97,8 @@ class Worker:
         except BaseException:
             self.stop()
             raise
+        finally:
+            self.log.flush()
         return result
 
     def stop(self) -> None:
@@ -94,7 +108,7 @@ class Worker:
 
     def _start(self) -> tuple["_Child", tuple[Device, Bench]]:
         for _ in range(_STARTS):
-            child = _Child(self._target, self._environment)
+            child = _Child(self._target, self._environment, self.log)
             try:
                 return child, child.exchange(b"", max(self.deadline, DEADLINE_SECONDS))
             except BaseException as error:
@@ -106,22 +120,23 @@ class Worker:
 
 
 class _Child:
-    def __init__(self, target: torch.device, environment: Mapping[str, str]) -> None:
+    def __init__(self, target: torch.device, environment: Mapping[str, str], log: WorkerLog) -> None:
         self._channel, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the child)
+        self._log = log
+        log.write(f"A worker started on {target} at {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC.")
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.serve", str(target), str(theirs.fileno())],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
+                env={**os.environ, "PATH": search_path(), "PYTHONPATH": os.pathsep.join(sys.path), **environment},
                 stdin=subprocess.DEVNULL,
-                stdout=self._log,  # libraries print, and standard output is for results
-                stderr=self._log,
+                stdout=log.spool,  # libraries print, and standard output is for results
+                stderr=log.spool,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # so that its compilers die with it, and Ctrl-C reaches only the parent
             )
 
     def exchange(self, request: bytes, deadline: float) -> Any:
-        logged = os.fstat(self._log.fileno()).st_size
+        logged = self._log.size
         self._channel.settimeout(deadline)
         try:
             self._channel.sendall(request)
@@ -142,7 +157,6 @@ class _Child:
         with suppress(subprocess.TimeoutExpired):  # a process that is stuck in the driver cannot die
             self._process.wait(_DYING_SECONDS)
         self._channel.close()
-        self._log.close()
 
     def _await_reply(self, deadline: float) -> None:
         """The clock starts again while a library builds its kernels, which takes minutes the first time."""
@@ -162,9 +176,8 @@ class _Child:
         except subprocess.TimeoutExpired:
             return "the worker stopped answering"
         how = f"exited with code {code}" if code >= 0 else f"got signal {-code} ({signal.strsignal(-code)})"
-        self._log.seek(logged)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return f"the worker {how}" + (f" after: {lines[-1].strip()[:_LAST_WORDS]}" if lines else "")
+        last_words = textwrap.shorten(self._log.last_line(logged), _LAST_WORDS)
+        return f"the worker {how} after: {last_words}" if last_words else f"the worker {how}"
 
 
 def _a_library_is_building() -> bool:

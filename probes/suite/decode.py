@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from ...catalog.dtypes import BYTES_PER_ELEMENT, Dtype
+from ...catalog.dtypes import Dtype
 from ...kernels.attention_providers import DECODERS, Attend
 from ...kernels.formats import FP8
 from ...kernels.paged_decode import PagedCache, paged_decode_reference
@@ -13,8 +13,9 @@ from ...kernels.providers import TRITON
 from ...roofline.operations import DecodeAttention
 from ..harness.awkward import suited, why_no_attention
 from ..harness.bench import Bench, Scale
+from ..harness.builds import Build
 from ..harness.case import TORCH, Case, Trial
-from ..harness.paging import scattered_pages
+from ..harness.paging import pages_held, scattered_pages
 
 PAGE = 16
 
@@ -41,7 +42,14 @@ _AWKWARD_FOR_ENGINES = (5, 4097, *MAIN_LAYOUTS[0], None)
 def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
     for op, impl in _grid(scale):
         unsupported = None if impl == TORCH else DECODERS[impl].why_unsupported(bench.chip.arch)
-        case = Case(op, impl, partial(prepare, op, impl), unsupported=unsupported, too_large=why_too_large(op, bench))
+        case = Case(
+            op,
+            impl,
+            partial(prepare, op, impl),
+            unsupported=unsupported,
+            too_large=why_too_large(op, bench),
+            build=_build(op, impl),
+        )
         yield case
         if (op, impl) == (_METERED, TRITON):
             yield replace(case, timing="sustained", metered=True)
@@ -49,9 +57,11 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
 
 def awkward_cases(bench: Bench) -> Iterator[Case]:
     for (impl, provider), dtype in product(DECODERS.items(), _DTYPES):
-        for shape in [_AWKWARD_FOR_ENGINES] if provider.package else suited(bench, *_AWKWARD):
+        for shape in [_AWKWARD_FOR_ENGINES] if provider.library else suited(bench, *_AWKWARD):
             op, unsupported = DecodeAttention(dtype, *shape), why_no_attention(provider, bench)
-            yield Case(op, impl, partial(prepare, op, impl, ragged=True), unsupported=unsupported)
+            yield Case(
+                op, impl, partial(prepare, op, impl, ragged=True), unsupported=unsupported, build=_build(op, impl)
+            )
     drafts, unsupported = (
         DecodeAttention("bf16", 3, 131, 6, 2, 64, queries=3),
         why_no_attention(DECODERS[TRITON], bench),
@@ -60,13 +70,17 @@ def awkward_cases(bench: Bench) -> Iterator[Case]:
 
 
 def why_too_large(op: DecodeAttention, bench: Bench) -> str | None:
-    """Every copy, with what lies outside the window, and at the 16 bits that FP8 values are first drawn in."""
-    return bench.why_too_large(bench.copies(_cached_bytes(op)) * 4 * op.batch * op.context * op.kv_heads * op.head_dim)
+    """Counts every copy, at the 16 bits that FP8 values are first drawn in."""
+    tokens = op.batch * PAGE * pages_held(op.context, PAGE, op.window)
+    return bench.why_too_large(bench.copies(op.cold_bytes) * 4 * tokens * op.kv_heads * op.head_dim)
 
 
-def _cached_bytes(op: DecodeAttention) -> float:
-    """What a call reads of its cache."""
-    return 2 * op.batch * op.attended * op.kv_heads * op.head_dim * BYTES_PER_ELEMENT[op.dtype]
+def _build(op: DecodeAttention, impl: str) -> Build | None:
+    provider = DECODERS.get(impl)
+    if not (provider and provider.library):
+        return None
+    group = op.q_heads // op.kv_heads if provider.builds_for_each_group else None
+    return Build(provider.library, impl, (op.dtype, op.head_dim, group))
 
 
 def _grid(scale: Scale) -> Iterator[tuple[DecodeAttention, str]]:
@@ -88,9 +102,9 @@ def _grid(scale: Scale) -> Iterator[tuple[DecodeAttention, str]]:
 
 
 def prepare(op: DecodeAttention, impl: str, bench: Bench, ragged: bool = False) -> Trial:
-    tables, lengths = scattered_pages(bench, op.batch, op.context, PAGE, ragged)
-    copies, is_fp8, provider = bench.copies(_cached_bytes(op)), op.dtype == "fp8", DECODERS.get(impl)
-    pool_shape = (tables.numel(), op.kv_heads, PAGE, op.head_dim)
+    tables, lengths = scattered_pages(bench, op.batch, op.context, PAGE, ragged, op.window)
+    copies, is_fp8, provider = bench.copies(op.cold_bytes), op.dtype == "fp8", DECODERS.get(impl)
+    pool_shape = (op.batch * pages_held(op.context, PAGE, op.window), op.kv_heads, PAGE, op.head_dim)
     keys, values = (bench.randn(copies, *pool_shape).to(FP8 if is_fp8 else bench.dtype) for _ in range(2))
     caches = [PagedCache(*pools, tables, lengths) for pools in zip(keys, values, strict=True)]
     q = bench.randn(op.batch, op.q_heads * op.queries, op.head_dim)
@@ -104,5 +118,5 @@ def prepare(op: DecodeAttention, impl: str, bench: Bench, ragged: bool = False) 
         partial(reference, q, caches[-1]),
         [partial(attend, q, cache) for cache in caches],
         tolerance=0.15 if is_fp8 and provider and provider.fp8_math else 0.02,
-        lap_bytes=copies * _cached_bytes(op),
+        lap_bytes=copies * op.cold_bytes,
     )

@@ -12,7 +12,8 @@ from torch import Tensor
 from ...kernels import elementwise as kernels
 from ...kernels import rope
 from ...kernels.formats import Scaled
-from ...kernels.providers import TRITON, why_no_fp8
+from ...kernels.providers import TRITON
+from ...kernels.support import why_no_fp8
 from ...roofline import operations
 from ..harness.awkward import suited, why_no_rounding_to_fp8
 from ..harness.bench import Bench, Scale

@@ -13,6 +13,7 @@ from ...kernels.providers import CUBLAS, FP8_TENSORWISE, HUMMING, PROVIDERS, TRI
 from ...roofline.operations import ACTIVATION_BYTES, Gemm
 from ..harness.awkward import NO_GPU, suited
 from ..harness.bench import Bench, Scale
+from ..harness.builds import Build
 from ..harness.case import Case, Trial, timings
 
 Shape = tuple[int, int]  # n, k
@@ -61,7 +62,7 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
                 yield from _sweep(
                     provider, _LEAD_GRIDS[scale], bench, None if provider.dtype == "bf16" else "needs a GPU"
                 )
-        elif not provider.package:
+        elif not provider.library:
             yield from _sweep(provider, (_LEAD_GRIDS if is_lead else _OTHER_GRIDS)[scale], bench, unsupported, is_lead)
         elif scale == "full":  # the engines' libraries compile for each shape
             yield from _sweep(
@@ -73,11 +74,17 @@ def awkward_cases(bench: Bench) -> Iterator[Case]:
     shapes = suited(bench, *_AWKWARD)
     for provider in PROVIDERS:
         unsupported = _why_not_on_a_cpu(provider) if bench.is_cpu else provider.why_unsupported(bench.chip.arch)
-        overhang = 0 if provider.package or provider.dtype == "fp8-block" else 16
-        for m, n, k in _AWKWARD_FOR_ENGINES if provider.package else shapes:
+        overhang = 0 if provider.library or provider.dtype == "fp8-block" else 16
+        for m, n, k in _AWKWARD_FOR_ENGINES if provider.library else shapes:
             if provider.takes(m):
                 op = Gemm(provider.dtype, m, n + overhang, k + -k % provider.k_step)
-                yield Case(op, provider.impl, partial(prepare, op, provider), unsupported=unsupported)
+                yield Case(
+                    op,
+                    provider.impl,
+                    partial(prepare, op, provider),
+                    unsupported=unsupported,
+                    build=_build(op, provider),
+                )
     with_zeros = replace(find_provider("int4", TRITON), encode_weights=partial(quantize_int4, zero_points=True))
     for op in (Gemm("int4", *shape) for shape in shapes):
         yield Case(op, "triton with zero points", partial(prepare, op, with_zeros))
@@ -96,9 +103,15 @@ def _sweep(
     for (n, k), m in product(grid.shapes, filter(provider.takes, grid.tokens)):
         op, is_metered = Gemm(provider.dtype, m, n, k), metered and (m, n, k) in _METERED
         too_large = bench.why_too_large(_CHECKING_BYTES * n * (m + k))
+        build = _build(op, provider)
         for timing in timings(sustained=is_metered or m in grid.sustained):
             prepared, counts_joules = partial(prepare, op, provider), is_metered and timing == "sustained"
-            yield Case(op, provider.impl, prepared, timing, counts_joules, unsupported, too_large, method)
+            yield Case(op, provider.impl, prepared, timing, counts_joules, unsupported, too_large, method, build)
+
+
+def _build(op: Gemm, provider: Provider) -> Build | None:
+    shape = (op.n, op.k) if provider.impl == HUMMING else None
+    return Build(provider.library, provider.impl, shape) if provider.library else None
 
 
 def prepare(op: Gemm, provider: Provider, bench: Bench) -> Trial:

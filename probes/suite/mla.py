@@ -10,6 +10,7 @@ from ...kernels.providers import TRITON
 from ...roofline.operations import MlaDecode
 from ..harness.awkward import suited, why_no_attention
 from ..harness.bench import Bench, Scale
+from ..harness.builds import Build
 from ..harness.case import TORCH, Case, Trial
 from ..harness.paging import scattered_pages
 
@@ -34,6 +35,7 @@ def cases(bench: Bench, scale: Scale) -> Iterator[Case]:
             unsupported=None if impl == TORCH else MLA_DECODERS[impl].why_unsupported(bench.chip.arch),
             too_large=bench.why_too_large(op.traffic),
             method=2 if impl == TRITON else 1,  # the first let each call start before the last had ended
+            build=_build(impl),
         )
 
 
@@ -41,7 +43,13 @@ def awkward_cases(bench: Bench) -> Iterator[Case]:
     loads = suited(bench, [(3, 70, 20)], [(5, 4097, 16), (33, 700, 128)])
     for (impl, provider), load in product(MLA_DECODERS.items(), loads):
         op = MlaDecode("bf16", *load, _LATENT_DIM, _ROPE_DIM)
-        yield Case(op, impl, partial(prepare, op, impl, ragged=True), unsupported=why_no_attention(provider, bench))
+        unsupported = why_no_attention(provider, bench)
+        yield Case(op, impl, partial(prepare, op, impl, ragged=True), unsupported=unsupported, build=_build(impl))
+
+
+def _build(impl: str) -> Build | None:
+    provider = MLA_DECODERS.get(impl)
+    return Build(provider.library, impl) if provider and provider.library else None
 
 
 def prepare(op: MlaDecode, impl: str, bench: Bench, ragged: bool = False) -> Trial:

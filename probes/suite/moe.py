@@ -12,7 +12,8 @@ from ...catalog.dtypes import BYTES_PER_ELEMENT, Dtype
 from ...kernels.formats import quantize_scaled
 from ...kernels.int4 import quantize_int4
 from ...kernels.moe import Weights, moe, moe_reference
-from ...kernels.providers import TRITON, why_no_fp8
+from ...kernels.providers import TRITON
+from ...kernels.support import why_no_fp8
 from ...roofline.operations import Moe
 from ..harness.awkward import suited, why_no_rounding_to_fp8
 from ..harness.bench import Bench, Scale

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,11 +17,15 @@ from roofcast.catalog.gpus import find_gpu
 from roofcast.cli import tour
 from roofcast.cli.app import main
 from roofcast.cli.device import extras, probing
+from roofcast.kernels import support
 from roofcast.kernels.attention_providers import DECODERS
 from roofcast.kernels.providers import PROVIDERS
 from roofcast.probes import suite
 from roofcast.probes.harness.bench import Bench
+from roofcast.probes.harness.builds import Build
+from roofcast.probes.harness.case import Case
 from roofcast.probes.harness.worker import Worker
+from roofcast.roofline.operations import Elementwise, Gemm
 from roofcast.roofline.profiles.store import load_profile, save_profile, stored_profiles
 
 CPU = ["probe", "--device", "cpu", "--quick"]
@@ -101,6 +106,46 @@ def test_one_probe_alone_can_be_shown_but_not_planned_from(capsys, name):
     assert "roofcast plan" not in capsys.readouterr().out
     assert main(["show", "cpu"]) == 0
     assert "without --only" in refusal(capsys, "plan", "HuggingFaceTB/SmolLM2-135M-Instruct", "--gpu", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("cases", "failure"),
+    [
+        ([Case(Elementwise("bf16", 8), "theirs", faults.fails_to_build)], "no case could be timed"),
+        ([faults.case(faults.sound, 1), Case(Gemm("fp8", 64, 8, 8), "theirs", faults.fails_to_build)], "Matmul fp8."),
+        ([faults.case(faults.sound, 1), faults.case(faults.fails_to_build, 2)], None),
+    ],
+)
+def test_a_probe_fails_if_failures_cost_it_a_figure_and_keeps_their_whole_text(
+    capsys, monkeypatch, home, cases, failure
+):
+    monkeypatch.setitem(suite.PROBES, "launch", lambda *_: iter(cases))
+    assert main([*CPU, "--only", "launch"]) == (1 if failure else 0)
+    printed, (log,) = capsys.readouterr(), home.glob("profiles/*.json.log")
+    assert all(words in printed.err.splitlines()[-1] for words in (failure or "Saved", str(log)))
+    assert "roofcast plan" not in printed.out
+    assert all(words in log.read_text() for words in ("Traceback", "-I/some/folder " * 60, "error: no such type"))
+
+
+def test_a_long_build_is_announced_before_it_starts(capsys, monkeypatch):
+    builds = [Build("flashinfer", "theirs", variant) for variant in ("bf16", "bf16", "fp8")]
+    cases = [faults.case(faults.sound, size, build=build) for size, build in enumerate(builds, start=1)]
+    monkeypatch.setitem(suite.PROBES, "launch", lambda *_: iter(cases))
+    assert main([*CPU, "--only", "launch"]) == 0
+    overview, *each = [line for line in capsys.readouterr().err.splitlines() if re.search("Building|to build", line)]
+    assert "2 kernel(s) to build, which takes about 2 minute(s)" in overview
+    assert [line.partition(" s,")[0] for line in each] == [
+        f"Building theirs ({n} of 2). It takes about 70" for n in "12"
+    ]
+
+
+# On an H100: FA2 and FA3 for two caches, XQA for two caches and two group sizes, MLA, and block FP8.
+@pytest.mark.parametrize(("gpu", "flashinfer_builds"), [("h100-sxm", 10), ("l40s", 3)])
+def test_a_dry_run_counts_each_build(capsys, monkeypatch, gpu, flashinfer_builds):
+    monkeypatch.setattr(support, "why_unusable", lambda library: None)
+    monkeypatch.setattr("roofcast.probes.dry_run._build", lambda *_: (0, None))
+    plan = answer(capsys, "probe", "--dry-run", "--gpu", gpu, "--no-tune")
+    assert plan["first_build_seconds"] == 70 * flashinfer_builds + 12 * 8
 
 
 def test_another_devices_profile_is_not_resumed(capsys, tmp_path):

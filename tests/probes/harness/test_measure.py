@@ -8,7 +8,7 @@ from roofcast.probes.harness import answers
 from roofcast.probes.harness.answers import relative_error
 from roofcast.probes.harness.case import Case, Trial, spread_over
 from roofcast.probes.harness.measure import Rig
-from roofcast.roofline.operations import L2Read, Read
+from roofcast.roofline.operations import Gemm, L2Read, Read
 
 OP = Read("fp32", 2**20)
 RIGHT = torch.ones(1000, 4)
@@ -113,6 +113,12 @@ def test_an_unsupported_case_builds_nothing(rig):
 def test_only_the_l2_probe_may_beat_the_pins(rig):
     assert rig.measure(case(), pin_bandwidth=1.0).cause == "cache hit"
     assert rig.measure(case(op=L2Read("fp32", 2**20)), pin_bandwidth=1.0).seconds > 0
+
+
+def test_activations_may_come_from_the_cache_but_weights_may_not(rig):
+    narrow = case(op=Gemm("fp8", 2**30, 1, 1))  # 4 GB of activations, and one byte of weights
+    assert rig.measure(narrow, pin_bandwidth=1e9).seconds > 0
+    assert rig.measure(case(op=Gemm("fp8", 1, 2**20, 2**20)), pin_bandwidth=1e9).cause == "cache hit"
 
 
 def test_operands_rotate_over_four_caches(rig):

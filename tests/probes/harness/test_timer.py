@@ -3,8 +3,8 @@ import itertools
 import pytest
 import torch
 
-from roofcast.probes.harness import timer
-from roofcast.probes.harness.timer import Timed, Timer
+from roofcast.probes.harness.host import HOST
+from roofcast.probes.harness.timer import ROUND_SECONDS, Timed, Timer
 
 
 class Work:
@@ -12,7 +12,7 @@ class Work:
 
     def __init__(self, monkeypatch, durations):
         self.now, self.durations, self.order = 0.0, iter(durations), []
-        monkeypatch.setattr(timer.time, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(HOST, "now", lambda: self.now)
 
     def call(self, name):
         def run():
@@ -38,7 +38,7 @@ def test_short_calls_are_repeated_in_turn_until_a_round_is_long(monkeypatch):
     loop = Timer(torch.device("cpu")).loop([work.call(name) for name in "abc"])
     work.order.clear()
     assert loop.run(1).seconds == pytest.approx(1e-5)
-    assert loop.round_seconds >= timer.ROUND_SECONDS / 2
+    assert loop.round_seconds >= ROUND_SECONDS / 2
     assert "".join(work.order) == "abc" * (loop.calls // 3)
 
 

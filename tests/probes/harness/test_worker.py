@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sysconfig
 
 import faults
 import psutil
@@ -10,6 +11,7 @@ import torch
 
 from roofcast.probes import suite
 from roofcast.probes.harness import worker as workers
+from roofcast.probes.harness.builds import Build
 from roofcast.probes.harness.worker import NoWorkerError, Worker, WorkerLostError
 from roofcast.probes.run import new_profile, run_probes
 from roofcast.roofline.profiles.store import load_profile
@@ -50,6 +52,25 @@ def test_a_kernel_that_keeps_crashing_is_given_up_and_a_wrong_one_keeps_no_timin
     assert [row.op.bytes for row in profile.measurements] == [4]
     assert [skip.cause for skip in profile.skips] == ["crashed"] * 3 + ["wrong result"]
     assert profile.skips[2].reason.startswith("not tried after it crashed")
+
+
+def test_a_library_that_fails_twice_is_given_up_but_our_own_kernel_is_not(monkeypatch, tmp_path):
+    prepares = list(enumerate([faults.fails_to_build, faults.fails_to_build, faults.sound], start=1))
+    cases = [faults.case(prepare, size, "theirs", build=Build("flashinfer", "theirs")) for size, prepare in prepares]
+    cases += [faults.case(prepare, size, "ours") for size, prepare in prepares]
+    profile = probe(monkeypatch, tmp_path / "cpu.json", cases)
+    assert [(row.impl, row.op.bytes) for row in profile.measurements] == [("ours", 3)]
+    cause = "RuntimeError: Ninja build failed. Ninja output: ... kernel.cu(7): error: no such type"
+    assert [skip.reason for skip in profile.skips[1:3]] == [
+        cause,
+        f"not tried after it failed at other shapes ({cause})",
+    ]
+
+
+def test_a_worker_finds_the_programs_of_its_own_environment(monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin")
+    with Worker(CPU) as worker:
+        assert worker.ask(faults.search_path).split(":")[:2] == [sysconfig.get_path("scripts"), "/usr/bin"]
 
 
 def test_a_worker_that_waits_for_another_ranks_build_has_not_hung(tmp_path, monkeypatch):

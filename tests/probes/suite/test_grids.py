@@ -16,7 +16,7 @@ from roofcast.kernels.providers import CUBLAS, TRITON, find_provider
 from roofcast.probes import suite
 from roofcast.probes.harness.bench import Bench
 from roofcast.probes.harness.case import TORCH
-from roofcast.probes.suite import bandwidth, decode, elementwise, launch, matmul, mla, moe, prefill
+from roofcast.probes.suite import bandwidth, decode, elementwise, gated_delta, launch, matmul, mla, moe, prefill
 from roofcast.roofline import operations as ops
 from roofcast.roofline.profiles.profile import Measurement
 from roofcast.roofline.profiles.validity import measurement_problem
@@ -109,6 +109,22 @@ def test_activations_count_once_towards_evicting_the_weights(m):
     assert sum(weights.values()) + 2 * m * (128 + 64) == trial.lap_bytes >= 4 * bench.cache_bytes
 
 
+@pytest.mark.parametrize("ragged", [False, True])
+def test_windowed_decode_holds_only_its_windows_and_no_page_twice_in_one(ragged):
+    op = ops.DecodeAttention("bf16", 5, 1000, 2, 1, 64, window=40)
+    _, cache = decode.prepare(op, TORCH, small_bench(), ragged).calls[0].args
+    assert len(cache.keys) == 5 * 4  # 40 tokens can straddle four pages of 16
+    windows = zip(cache.block_tables.tolist(), cache.lengths.tolist(), strict=True)
+    slots = [(pages[token // 16], token % 16) for pages, end in windows for token in range(max(end - 40, 0), end)]
+    assert len(set(slots)) == len(slots)
+
+
+def test_an_l40s_has_room_for_every_windowed_case():
+    bench = Bench(torch.device("cuda"), Chip(89, 142, 101_376), 96 * MIB, 44 * GIB)
+    windowed = [case for case in decode.cases(bench, "full") if case.op.window]
+    assert [case.too_large for case in windowed] == [None] * 12
+
+
 def test_only_takes_names_in_any_order_and_case():
     assert suite.select(" Matmul, bandwidth,") == ["bandwidth", "matmul"]
     with pytest.raises(InputError, match="Did you mean 'matmul'"):
@@ -130,6 +146,8 @@ TRIALS = {
     "mla": lambda bench: mla.prepare(ops.MlaDecode("bf16", 2, 70, 4, 512, 64), TRITON, bench),
     "prefill": lambda bench: prefill.prepare(ops.PrefillAttention("bf16", 2, 40, 4, 2, 64), "sdpa flash", bench),
     "moe": lambda bench: moe.prepare(ops.Moe("int4", 2, 128, 128, 8, 2), TRITON, bench),
+    "delta decode": lambda bench: gated_delta.prepare(ops.GatedDeltaDecode("bf16", 2, 1, 1, 2, 64), bench),
+    "delta prefill": lambda bench: gated_delta.prepare(ops.GatedDeltaPrefill("bf16", 1, 70, 1, 2, 64), bench),
     "norm": lambda bench: elementwise.prepare_norm(2, TRITON, bench),
     "rope": lambda bench: elementwise.prepare_rope(2, TRITON, bench),
     "silu": lambda bench: elementwise.prepare_silu(1, TRITON, bench),
