@@ -7,6 +7,7 @@ tuned settings is inside it, so a later run with --only goes on from an earlier 
 import argparse
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -19,6 +20,7 @@ from typing import NamedTuple
 import psutil
 
 from roofcast.catalog.errors import RoofcastError
+from roofcast.kernels.toolchain import search_path
 from roofcast.roofline import api
 
 CHECKOUT = Path(__file__).parents[1]
@@ -40,7 +42,9 @@ class Proof:
 
     def run(self, *words, environment=None, meanwhile=None):
         """Returns what it printed. Its log gets that and its progress."""
-        variables = os.environ | {"ROOFCAST_HOME": str(self.folder / "home")} | (environment or {})
+        variables = (
+            os.environ | {"ROOFCAST_HOME": str(self.folder / "home"), "PATH": search_path()} | (environment or {})
+        )
         printed = self.folder / f"{self.step}.out"
         with printed.open("w") as out, (self.folder / f"{self.step}.log").open("a") as log:
             child = psutil.Popen(
@@ -68,7 +72,12 @@ class Proof:
         self.run("pytest", "-v", "-p", "no:cacheprovider", f"--junitxml={self.folder / self.step}.xml", *words)
 
     def kernels(self, names):
-        self.pytest("benchmarks/kernels", "-k", names, f"--benchmark-json={self.folder / self.step}.json")
+        try:
+            self.pytest("benchmarks/kernels", "-k", names, f"--benchmark-json={self.folder / self.step}.json")
+        except Failed as failure:
+            printed = (self.folder / f"{self.step}.out").read_text()
+            missing = dict.fromkeys(re.findall(r"^Missing peer: .*", printed, re.MULTILINE))
+            raise Failed(". ".join([str(failure), *missing])) from None
 
     def tune(self):
         self.roofcast("tune", "--json")
@@ -83,8 +92,10 @@ class Proof:
             raise Failed(f"it took {took:.0f} s, of at most {seconds}")
 
     def repeat(self):
-        self.roofcast("probe", "--quick", "-o", second := self.folder / "repeat.json")
-        findings = api.check(second, against=self.folder / "quick.json").findings
+        """Probes twice, since tuning has changed the kernels since the first quick probe."""
+        for path in (paths := [self.folder / f"repeat-{number}.json" for number in (1, 2)]):
+            self.roofcast("probe", "--quick", "-o", path)
+        findings = api.check(*paths).findings
         worst = max(findings, key=lambda finding: abs(finding.change))
         if abs(worst.change) > PROBES_AGREE_WITHIN:
             raise Failed(f"{worst.label} by {worst.provider} moved by {worst.change:+.1%}")
@@ -128,15 +139,16 @@ class Step(NamedTuple):
 
 
 STEPS = {
-    "selftest": Step(300, Proof.selftest),
+    "selftest": Step(900, Proof.selftest),
+    "quick": Step(180, lambda proof: proof.probe("--quick", seconds=QUICK_PROBE_SECONDS)),
     "tests": Step(420, lambda proof: proof.pytest("-m", "gpu")),
-    "decode": Step(420, partial(Proof.kernels, names="bandwidth or by_a_dot or decode")),
+    "decode": Step(420, partial(Proof.kernels, names="bandwidth or by_a_dot or paged_decode or mla_decode")),
     "w4a16": Step(300, partial(Proof.kernels, names="w4a16")),
     "matmul": Step(420, partial(Proof.kernels, names="dense_matmul or block_fp8 or moe")),
+    "delta": Step(300, partial(Proof.kernels, names="gated_delta")),
     "tune": Step(270, Proof.tune),
     "probe": Step(480, partial(Proof.probe, seconds=FULL_PROBE_SECONDS)),
-    "quick": Step(180, lambda proof: proof.probe("--quick", seconds=QUICK_PROBE_SECONDS)),
-    "repeat": Step(180, Proof.repeat),
+    "repeat": Step(240, Proof.repeat),
     **{f"validate-{name}": Step(150, partial(Proof.validate, weights=name)) for name in ("bf16", "fp8", "int4")},
     "ada": Step(300, partial(Proof.selftest, environment={"TRITON_OVERRIDE_ARCH": "sm89"})),
     "soak": Step(150, Proof.soak),

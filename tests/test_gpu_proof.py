@@ -2,9 +2,11 @@
 
 import json
 import runpy
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from peers import grouped_moe
 
@@ -34,3 +36,14 @@ def test_the_grouped_peer_computes_the_same_layer():
     operands = x, torch.randn(5, 12), gate_up, down, 2
     got = grouped_moe(*operands)
     torch.testing.assert_close(got.float(), moe_reference(*operands), rtol=0.03, atol=1e-4)
+
+
+@pytest.mark.skipif(find_spec("humming"), reason="the peer is installed")
+def test_a_missing_peer_fails_its_step_by_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("rehearsal") / "site"))
+    monkeypatch.setenv("STAND_IN_CARD", "l40s")
+    script = runpy.run_path(str(BENCHMARKS / "gpu_proof.py"))
+    step = script["Step"](120, lambda proof: proof.kernels("w4a16 and humming and 1280"))
+    assert not script["prove"](tmp_path, "cuda:0", {"w4a16": step})
+    failure = json.loads((tmp_path / "summary.json").read_text())["w4a16"]["failure"]
+    assert failure == "exit code 1. Missing peer: humming (humming is not installed; it comes with roofcast[engines])"

@@ -1,6 +1,7 @@
 """Times probe cases with the probes' own timer, and ends with each kernel's speed against its peer's."""
 
 import math
+import os
 import statistics
 from collections import defaultdict
 
@@ -8,10 +9,12 @@ import pytest
 import torch
 
 from roofcast.kernels.providers import TRITON
+from roofcast.kernels.toolchain import search_path
 from roofcast.probes.harness.measure import Rig
 
 # For each contest, provider and operation, the seconds.
 RESULTS = defaultdict(lambda: defaultdict(dict))
+ABSENT = {}  # a line for each peer that did not race
 
 
 class DeviceClock:
@@ -37,7 +40,24 @@ def pytest_itemcollected(item):
 def rig():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
+    os.environ["PATH"] = search_path()
     return Rig.on(torch.device("cuda", 0))
+
+
+@pytest.fixture
+def require(rig):
+    """Skips a peer that this card cannot have. One that is only not installed fails, so that it is not overlooked."""
+
+    def check(impl, support=None, missing=None):
+        arch = rig.bench.chip.arch
+        if support and (reason := support.why_not_offered(arch)):
+            ABSENT[impl] = f"Not raced: {impl} ({reason})"
+            pytest.skip(reason)
+        if reason := support.why_unsupported(arch) if support else missing:
+            ABSENT[impl] = f"Missing peer: {impl} ({reason})"
+            pytest.fail(ABSENT[impl], pytrace=False)
+
+    return check
 
 
 @pytest.fixture
@@ -59,6 +79,9 @@ def race(benchmark, rig):
 
 
 def pytest_terminal_summary(terminalreporter):
+    if ABSENT:
+        terminalreporter.section("peers that did not race")
+        terminalreporter.line("\n".join(ABSENT.values()))
     if RESULTS:
         terminalreporter.section("our best rates; each peer's time over ours: geometric mean, worst and best shape")
     for contest, providers in RESULTS.items():
