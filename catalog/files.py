@@ -7,6 +7,7 @@ import os
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
@@ -16,6 +17,8 @@ from .errors import InputError
 MIB = 2**20
 GIB = 2**30
 DEFAULT_LIMIT = 64 * MIB
+
+_inputs: ContextVar[set[Path] | None] = ContextVar("inputs", default=None)
 
 
 def home() -> Path:
@@ -36,23 +39,48 @@ def is_file(path: Path) -> bool:
 
 
 @contextmanager
+def noting_inputs() -> Iterator[None]:
+    """Inside, every file that is read is noted, so that `refuse_an_input` can keep it from being written over."""
+    token = _inputs.set(set())
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def refuse_an_input(path: Path) -> None:
+    """Raises InputError if `path` is, under any name, a file that was read."""
+    if is_file(path) and any(is_file(read) and path.samefile(read) for read in _inputs.get() or ()):
+        raise InputError(f"{path} is one of this command's inputs, and would be lost. Name another file for -o.")
+
+
+@contextmanager
+def open_bytes(path: Path, limit: int = DEFAULT_LIMIT) -> Iterator[io.BufferedReader]:
+    """Opens a file of at most `limit` bytes."""
+    if (inputs := _inputs.get()) is not None:
+        inputs.add(path)
+    try:
+        with path.open("rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) > limit:
+                raise InputError(f"{path} is too large: {size / MIB:,.1f} MiB, and the limit is {limit / MIB:,g} MiB.")
+            yield file
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {_reason(error)}.") from error
+
+
+@contextmanager
 def open_text(path: Path, limit: int = DEFAULT_LIMIT) -> Iterator[TextIO]:
     """Stream a UTF-8 or UTF-16 file of at most `limit` bytes, with any line ending.
 
     Bytes of a legacy code page become U+FFFD: they occur in titles and comments, never in numbers or keys.
     """
-    try:
-        with path.open("rb") as raw:
-            if (size := os.fstat(raw.fileno()).st_size) > limit:
-                raise InputError(f"{path} is too large: {size / MIB:,.1f} MiB, and the limit is {limit / MIB:,g} MiB.")
-            head = raw.peek(2)
-            wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            if not wide and b"\0" in head[:512]:
-                raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
-            with io.TextIOWrapper(raw, encoding="utf-16" if wide else "utf-8-sig", errors="replace") as text:
-                yield text
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {_reason(error)}.") from error
+    with open_bytes(path, limit) as raw:
+        head = raw.peek(2)
+        wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if not wide and b"\0" in head[:512]:
+            raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
+        with io.TextIOWrapper(raw, encoding="utf-16" if wide else "utf-8-sig", errors="replace") as text:
+            yield text
 
 
 def read_text(path: Path, limit: int = DEFAULT_LIMIT) -> str:

@@ -9,6 +9,7 @@ from importlib import import_module
 import click
 
 from ..catalog.errors import InputError, RoofcastError, did_you_mean
+from ..catalog.files import noting_inputs
 from .terminal import INTERRUPTED, PIPE_CLOSED, note
 
 # In the order of --help. Each is a function in the module of its name, which is imported only when it is needed.
@@ -58,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
     words = [word for word in given if word != "--debug"]  # so that it may stand anywhere
     try:
-        with app.make_context("roofcast", words or ["--help"]) as ctx:
+        with noting_inputs(), app.make_context("roofcast", words or ["--help"]) as ctx:
             exit_code = int(app.invoke(ctx))
         sys.stdout.flush()
         return exit_code

@@ -7,9 +7,9 @@ from typing import Any
 from ..catalog.errors import InfeasibleError, InputError, RoofcastError
 from ..catalog.models import load_model
 from ..catalog.models.sizes import size_model
-from .calibration import Calibration, calibrate
-from .calibration.resolve import newest_profile_name, own_profile, reference_profile
+from .calibration import Calibration
 from .cards import health
+from .cards.lookup import calibrate, last_probed, own_profile, reference_profile
 from .cards.outliers import check_many
 from .cards.summary import matmul_efficiency, summarize_card
 from .engines.setup import Setup
@@ -146,7 +146,7 @@ def fits(
 ) -> Rows[Fitting]:
     """What the card gives each model, or each of the catalog's. `setup` holds fields of Setup."""
     setup = typed(setup, options_of(Setup))
-    card = gpu if isinstance(gpu, Calibration) else calibrate(gpu or newest_profile_name())
+    card = gpu if isinstance(gpu, Calibration) else calibrate(gpu or last_probed())
     request = Workload(input_len=input_len, output_len=output_len)
     return what_fits([models] if isinstance(models, str) else models, card, setup, request, together)
 

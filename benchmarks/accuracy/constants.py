@@ -21,7 +21,6 @@ PRIORS = {
     "vllm.prefill_factor": (1, 0.15),
     "vllm.attention_prefill_factor": (1, 0.3),
     "vllm.moe_prefill_factor": (1, 0.4),
-    "vllm.compile_s": (0, 8),
     "sglang.int4_experts_factor": (1, 2),
     "trtllm.fp8_factor": (1, 0.15),
     "trtllm.experts_factor": (1, 0.15),

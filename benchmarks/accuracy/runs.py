@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from roofcast.catalog.models import load_model
-from roofcast.roofline.calibration import calibrate
+from roofcast.roofline.cards.lookup import calibrate
 from roofcast.roofline.engines import find_engine
 from roofcast.roofline.planning.candidates import Candidates
 from roofcast.roofline.planning.job import OPTIONS, Job
@@ -40,9 +40,8 @@ class Run:
         common = {key: value for key, value in constants.items() if "." not in key}
         overheads = replace(find_engine(setup.engine).sheet.overheads, **common | own)
         job = replace(self.job, spec=spec, sizing=replace(self.job.sizing, replicas=self.replicas))
-        return (
-            Candidates(job, [load_model(job.model, setup.weights)], overheads).on([_card(self.row["gpu"])])[0].replica
-        )
+        replica = Candidates(job, [load_model(job.model, setup.weights)]).on([_card(self.row["gpu"])])[0].replica
+        return replica if spec else replica.with_overheads(overheads)
 
     @cached_property
     def doubts(self):

@@ -54,14 +54,19 @@ def precisions() -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=128)
-def with_weights(model: Model, name: str) -> Model:
-    """The model with its layers' linears at another precision. A checkpoint already in that one stays as it is."""
+def with_weights(model: Model, name: str, group: int | None = None) -> Model:
+    """The model with its layers' linears at another precision. A checkpoint already in that one stays as it is.
+
+    `group` replaces the usual count of weights that share a scale.
+    """
     if name in gguf_types():
         return model if name == model.gguf_type else as_gguf_type(model, name)
     if not (format := next((each for dtype, each in FORMATS.items() if dtype == name), None)):
         raise InputError(f"There is no weight precision {name!r}. Choose from {', '.join(precisions())}.")
     weights, quantized = format.dtype, format.bits < 16
-    if weights in (model.precision, model.precision.removesuffix("-block")) and quantized == bool(model.quantization):
+    if group:
+        format = replace(format, group=group)
+    elif weights in (model.precision, model.precision.removesuffix("-block")) and quantized == bool(model.quantization):
         return model
     dtype = model.dtype if quantized else weights
     layers = {

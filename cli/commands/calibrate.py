@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from ...catalog.errors import InputError
-from ...catalog.files import check_writable
+from ...catalog.files import check_writable, refuse_an_input
 from ...roofline.options import Amount, Text
-from ...roofline.profiles.building import build_profile, count_cache_hits, is_profile_file
+from ...roofline.profiles.building import build_profile, count_cache_hits
 from ...roofline.profiles.store import new_profile_path, save_profile
 from ..options.command import Positional, Repeated, command
 from ..options.common import Output
@@ -32,12 +31,11 @@ def calibrate(
     """Build a profile from timings made elsewhere, or merge profiles. It holds no host name or UUID."""
     if output:
         check_writable(output)
-        if any(output.resolve() == path.resolve() and not is_profile_file(path) for path in inputs):
-            raise InputError(f"{output} is one of the tables being read. Name another file.")
     profile = build_profile(inputs, gpu, memory_gib, credit)
     timings, path = len(profile.measurements), output or new_profile_path(profile.device)
     if hits := count_cache_hits(profile):
         warn(f"{hits:,} of {timings:,} timings exceed the pin bandwidth. They are rejected as cache hits.")
+    refuse_an_input(path)
     save_profile(profile, path)
     say(f"Wrote {timings:,} timings of {profile.device.name} to {path}")
     note(f"Use it with --gpu {path if output else profile.device.gpu_id or path.stem}")

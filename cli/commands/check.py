@@ -7,9 +7,9 @@ import msgspec
 
 from ...catalog.errors import InfeasibleError, InputError
 from ...roofline.calibration import Calibration
-from ...roofline.calibration.resolve import own_profile, reference_profile
 from ...roofline.cards import health
 from ...roofline.cards.health import Finding, Health
+from ...roofline.cards.lookup import own_profile, reference_profile
 from ...roofline.cards.outliers import Verdict, check_many
 from ...roofline.options import Amount, Seconds, Text
 from ...roofline.profiles.datasheet import datasheet_of

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ...catalog.errors import InfeasibleError, InputError
-from ...catalog.files import is_file
 from ...roofline import api
 from ...roofline.options import File, Flag, Text
-from ...roofline.planning.across_cards import count_and_name
 from ...roofline.planning.job import OPTIONS
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, Json
@@ -44,8 +42,6 @@ def compare(
     if len(printed) > 1:
         raise InputError("Choose one of --json, --csv and --markdown.")
     check_output(report, chart, also=_TEXT_FILES)
-    if report and any(_is_profile(report, name) for name in gpus):
-        raise InputError(f"{report} is one of the profiles being compared. Name another file.")
     charted = report is not None and report.suffix.casefold() not in _TEXT_FILES
     result = api.compare(gpus, model, baseline=baseline, **options, **({"sweep": True} if model and charted else {}))
     document = reports.comparison_report(result)
@@ -64,8 +60,3 @@ def compare(
         text.print_report(document)
     warn(*document.warnings)
     return InfeasibleError.exit_code if model and not result.ranked else 0
-
-
-def _is_profile(path: Path, gpu: str) -> bool:
-    profile = Path(count_and_name(gpu)[1])
-    return is_file(path) and is_file(profile) and path.samefile(profile)

@@ -24,7 +24,9 @@ def fits(
     models: Annotated[
         Sequence[str], Positional(metavar="MODEL...", help=f"{MODEL_HELP} By default, the whole catalog.")
     ] = (),
-    gpu: Annotated[str | None, Text("--gpu", metavar="GPU", help=f"{GPU_HELP} By default, your newest.")] = None,
+    gpu: Annotated[
+        str | None, Text("--gpu", metavar="GPU", help=f"{GPU_HELP} By default, the kind probed last.")
+    ] = None,
     together: Annotated[bool, Flag("--together", help="Do they share the card? Gives each its fraction.")] = False,
     as_json: Json = False,
     **options: Any,

@@ -1,4 +1,4 @@
-"""`roofcast list`: the cards, models and profiles that are known."""
+"""`roofcast list`: the cards, models, profiles and fits that are known."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -9,6 +9,7 @@ from ...catalog.files import GIB
 from ...catalog.gpus import load_gpus
 from ...catalog.models import catalog_models
 from ...roofline.calibration.evidence import source_of_rows
+from ...roofline.engines.fit_store import stored_fits
 from ...roofline.options import Choice
 from ...roofline.profiles.profile import Profile
 from ...roofline.profiles.store import shipped_ids, shipped_profile, store_folder, stored_profiles
@@ -18,15 +19,15 @@ from ..terminal import figure, print_json, print_table, say, warn
 
 Entry = dict[str, Any]
 
-_KINDS = Choice(among=("gpus", "models", "profiles"), help="")
+_KINDS = Choice(among=("gpus", "models", "profiles", "fits"), help="")
 
 
 @command()
 def listing(
-    what: Annotated[str, Positional(metavar="WHAT", parse=_KINDS.parse, help="gpus, models or profiles.")],
+    what: Annotated[str, Positional(metavar="WHAT", parse=_KINDS.parse, help="gpus, models, profiles or fits.")],
     as_json: Json = False,
 ) -> None:
-    """List the GPUs, models or profiles that are known."""
+    """List the GPUs, models, profiles or fits that are known."""
     collect, show = _LISTS[what]
     if as_json:
         print_json(collect())
@@ -117,8 +118,33 @@ def _show_profiles(profiles: list[Entry]) -> None:
             warn(f"Damaged: {entry['error']}")
 
 
+def _fits() -> list[Entry]:
+    return [
+        {"name": entry.name, "path": entry.path}
+        | (msgspec.to_builtins(entry.fit) if entry.fit else {"error": entry.problem})
+        for entry in stored_fits()
+    ]
+
+
+def _show_fits(fits: list[Entry]) -> None:
+    def cells(fit: Entry) -> list[str]:
+        subject, left_out = fit["subject"], (fit["error_left_out"] or {}).get("tpot_ms")
+        ran = "not recorded"
+        if subject:
+            ran = "{model}, {weights}, on {gpu}, TP {tp}, PP {pp}".format(**subject, **subject["layout"])
+        used = "by default" if subject and fit["generalises"] else "when named"
+        engine, error = f"{fit['engine']} {fit['engine_version']}", "" if left_out is None else f"{left_out:.1%}"
+        return [fit["name"], engine, ran, used, fit["created"][:10], f"{fit['run_count']:,}", error]
+
+    if rows := [cells(fit) for fit in fits if "error" not in fit]:
+        print_table("", ["Fit", "Engine", "Deployment", "Used", "Made", "Runs", "Left-out TPOT error"], rows, left=5)
+    say("Choose one with --use-fit NAME." if rows else "You have no fits. `roofcast validate FILE... --fit` makes one.")
+    warn(*(f"Damaged: {fit['error']}" for fit in fits if "error" in fit))
+
+
 _LISTS: dict[str, tuple[Callable[[], list[Entry]], Callable[[list[Entry]], None]]] = {
     "gpus": (_gpus, _show_gpus),
     "models": (_models, _show_models),
     "profiles": (_profiles, _show_profiles),
+    "fits": (_fits, _show_fits),
 }

@@ -25,7 +25,7 @@ Gpus = Annotated[
         "--gpu",
         metavar="GPU",
         parse=_cards,
-        help=f"{GPU_HELP} Several, with commas, are searched together. By default, your newest profile.",
+        help=f"{GPU_HELP} Several, with commas, are searched together. By default, the kind probed last.",
     ),
 ]
 
@@ -52,6 +52,7 @@ def plan(
         **({"Hours": figure(result.batch.hours)} if result.batch else {}),
         **({"Cost an hour": figure(result.cost.per_hour)} if result.cost else {}),
         "Source": result.calibration.source,
+        **({"Fails": "; ".join(result.problems)} if result.problems else {}),
     }
     exit_code = InfeasibleError.exit_code if result.problems else 0
     return Answer(result, lambda: _show(result), headline, result.warnings, exit_code)

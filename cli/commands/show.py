@@ -10,9 +10,9 @@ import msgspec
 
 from ...catalog.errors import InputError
 from ...catalog.gpus import Gpu
-from ...roofline.calibration import Calibration, calibrate, can_plan, find_profile
+from ...roofline.calibration import Calibration, can_plan
 from ...roofline.calibration.evidence import source_of_rows
-from ...roofline.cards.card import Card
+from ...roofline.cards.lookup import calibrate, card_named, find_profile
 from ...roofline.cards.peers import links
 from ...roofline.cards.summary import (
     CURVE_ROWS,
@@ -47,7 +47,7 @@ def show(
     if report:
         from ..report.reports import card_report
 
-        write_report(report, chart, *card_report(Card.named(gpu), list(_remarks(profile)) if profile else []))
+        write_report(report, chart, *card_report(card_named(gpu), list(_remarks(profile)) if profile else []))
     if as_csv:
         if as_json:
             raise InputError("Choose one of --csv and --json.")

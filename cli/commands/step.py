@@ -3,7 +3,8 @@
 from collections import defaultdict
 from typing import Annotated, Any, get_args
 
-from ...roofline.calibration import Calibration, calibrate
+from ...roofline.calibration import Calibration
+from ...roofline.cards.lookup import calibrate
 from ...roofline.engines.setup import Setup
 from ...roofline.options import Choice, Count, Text
 from ...roofline.planning.job import OPTIONS

@@ -14,7 +14,7 @@ from ...catalog.files import is_file
 from ...roofline.engines.setup import Setup
 from ...roofline.options import Flag, Text, options_of
 from ...roofline.validation.benchmark import Validation, benchmark_of
-from ...roofline.validation.fit import Fit, fit_and_store
+from ...roofline.validation.fit import Fit, by_deployment, fit_and_store
 from ...roofline.validation.results import MeasuredRun, read_runs
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, DeviceName, Json
@@ -34,7 +34,9 @@ _ABOUT_THE_SERVER = {
 @command(_ABOUT_THE_SERVER)
 def validate(
     subjects: Annotated[Sequence[str], Positional(metavar="MODEL|FILE...", help=_SUBJECTS)],
-    fit: Annotated[bool, Flag("--fit", help="Fit and store the engine's constants, for later plans to use.")] = False,
+    fit: Annotated[
+        bool, Flag("--fit", help="Fit the engine's overheads to these runs, for plans of this deployment.")
+    ] = False,
     device: DeviceName = None,
     as_json: Json = False,
     **server: Any,
@@ -63,17 +65,33 @@ def _validate_files(paths: list[Path], given: dict[str, Any], fit: bool, as_json
     answers = _ask(runs, given) if _can_ask() else {}
     benchmarks = [benchmark_of(run, answers | run.server | given) for run in runs]
     validations = [benchmark.validate() for benchmark in benchmarks]
+    deployments = by_deployment(benchmarks) if fit else []
+    for lone, *others in deployments:
+        if not others:
+            raise InputError(
+                f"--fit needs at least two runs of each card, model and layout, so that one can be left out to test it,"
+                f" and {lone.run.workload.name} is the only one of its kind. Add another with a different load."
+            )
     with console(stderr=True).status("Fitting") if fit else nullcontext():
-        fitted, stored = fit_and_store(benchmarks) if fit else (None, None)
-    if fitted and not fitted.generalises:
-        warn("The fit forecasts the runs that were left out of it poorly. Check the set-up, or add runs.")
+        fits = [fit_and_store(runs) for runs in deployments]
+    for fitted, path in fits:
+        if not fitted.generalises:
+            warn(
+                f"Plans will not use the fit {path.stem}: it forecasts the runs that were left out of it worse than the"
+                " shipped constants do. Check the set-up, or add runs."
+            )
     if as_json:
-        print_json({"runs": validations, "fit": fitted, "stored": stored})
+        each = [
+            {"name": path.stem, "fit": fitted, "stored": path, "is_used": fitted.generalises} for fitted, path in fits
+        ]
+        print_json({"runs": validations, **(each[0] if each else {"fit": None, "stored": None}), "fits": each})
         return
     _show_validations(validations)
-    if fitted:
+    for fitted, path in fits:
         _show_fit(fitted)
-        say(f"Stored in {stored}. Later plans for this engine use these; delete the file to go back.")
+        say(f"Stored as {path.stem}, in {path.parent}.")
+        if fitted.generalises:
+            say("Plans for this card, engine version, model and layout now use it. --use-fit none goes back.")
 
 
 def _can_ask() -> bool:
@@ -111,7 +129,8 @@ def _show_validations(validations: Sequence[Validation]) -> None:
 def _show_fit(fit: Fit) -> None:
     shipped, fitted = msgspec.structs.asdict(fit.shipped), msgspec.structs.asdict(fit.overheads)
     say()
-    print_table("", ["Constant", "Shipped", "Fitted"], [[n, figure(shipped[n]), figure(fitted[n])] for n in fitted])
+    changed = [[name, figure(shipped[name]), figure(value)] for name, value in fitted.items() if value != shipped[name]]
+    print_table("", ["Constant", "Shipped", "Fitted"], changed)
     errors = fit.error_shipped, fit.error_fitted, fit.error_left_out
     rows = [
         [title, *(f"{getattr(error, name):.1%}" for error in errors)]

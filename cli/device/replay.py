@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ...catalog.dtypes import Dtype
 from ...catalog.models import Model, load_model
-from ...roofline.calibration import calibrate
+from ...roofline.cards.lookup import calibrate, name_of
 from ..terminal import figure, note, print_json, print_table, say
 from .extras import require_probe_extra
 
@@ -22,7 +22,7 @@ def replay(model: str, *, weights: Dtype | None, device: str | None, gpu: str | 
 
     rig = Rig.on(find_device(device))
     local = describe(rig.bench.device, rig.sensors)
-    calibration = calibrate(gpu or local.gpu_id or ("cpu" if local.kind == "cpu" else local.name))
+    calibration = calibrate(gpu or name_of(local))
     note(f"Building {asked.name} with random weights on {local.name}")
     with using(calibration.profile.tuned_settings if calibration.profile else {}):  # as the probe launched them
         run = Replay(asked, rig, calibration)

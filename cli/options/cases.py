@@ -80,6 +80,8 @@ class Question(Command):
         print_all(list(columns), rows, outcomes)
         if failed := sum(isinstance(outcome, str) for outcome in outcomes):
             note(f"{failed} of {len(rows)} cases have no answer.")
+        if missed := sum(isinstance(outcome, Answer) and bool(outcome.exit_code) for outcome in outcomes):
+            note(f"{missed} of {len(rows)} cases are overloaded or miss a target.")
 
     def _read_cases(self, path: Path) -> tuple[dict[str, click.Parameter], list["CsvRow"]]:
         from ...catalog.tables import column_key, open_table

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from ...catalog.errors import InputError
-from ...catalog.files import check_writable, write_atomic
+from ...catalog.files import check_writable, refuse_an_input, write_atomic
 from ...roofline.options import Choice, File
 from ..terminal import note
 
@@ -60,5 +60,6 @@ def write_report(path: Path, chart: str | None, report: "Report", charts: "Seque
 
 
 def save(path: Path, content: str | bytes) -> None:
+    refuse_an_input(path)
     write_atomic(path, content)
     note(f"Wrote {path}")

@@ -38,7 +38,7 @@ def comparison_report(result: SideBySide) -> Report:
             card_tables.basis(comparison),
         ],
         appendix=[card_tables.other_figures(comparison), Section("Credits", notes=comparison.credits)],
-        warnings=_warnings(comparison, outcomes),
+        warnings=[*result.warnings, *_warnings(comparison, outcomes)],
     )
     if job is None:
         return report

@@ -7,9 +7,8 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ...catalog.gpus import Gpu
-from ..calibration import Calibration, Provenance, calibrate, can_plan, find_profile
+from ..calibration import Calibration, Provenance
 from ..calibration.evidence import Evidence, source_of_rows
-from ..profiles.datasheet import hardware_of
 from ..profiles.profile import Device, Profile
 from .summary import Figure, as_planned, summarize, summarize_card
 
@@ -23,13 +22,6 @@ class Card:
     profile: Profile | None  # None where everything is borrowed
     calibration: Calibration | None  # None for a profile too thin to plan from
     reader: str | None = None  # the figure that stands for its bandwidth, if not a plain read
-
-    @classmethod
-    def named(cls, gpu: str) -> "Card":
-        profile = find_profile(gpu)
-        if profile and not can_plan(hardware := hardware_of(profile)):
-            return cls(hardware.name, hardware, profile, None)
-        return cls.calibrated(calibrate(gpu))
 
     @classmethod
     def calibrated(cls, calibration: Calibration) -> "Card":

@@ -2,22 +2,30 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from math import ceil, inf
+from math import ceil, floor, inf
 
 import msgspec
 
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InfeasibleError, InputError
 from ...catalog.files import GIB
-from ..memory.claims import claims_on
+from ..memory.claims import Claims, claims_on
 from ..memory.paging import Paging
-from ..parallel.sharding import Stage, cut_group, shard
+from ..parallel.sharding import Stage, shard
 from .pools import lay_out
 from .setup import LENGTH_STEP, Deployment
 from .support import check_support
 
+YARN_ADVICE = (
+    "If its model card allows a longer context through YaRN, add that rope_scaling to a copy of the checkpoint's"
+    " config.json, and plan and serve the copy."
+)
+
 _COMFORTABLE_CARD_OVER_WEIGHTS = 1.3
 _UNSTATED_CONTEXT = 2**17
+_NO_REAL_COST = 0.98  # of the requests that can run at once
+_MOST_OF_THE_POOL = 0.9  # for one request, since the engine will not start if the real pool turns out any smaller
+_ROUND_CONTEXT = 1024
 
 
 class Memory(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,6 +37,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     runtime_bytes: int  # CUDA context, graphs, library and NCCL buffers
     kv_pool_bytes: int
     state_pool_bytes: int = 0  # where the engine sets a part aside for recurrent state
+    request_state_bytes: int = 0  # one copy of one request's, in that part
     unused_bytes: int
     kv_pool_tokens: int  # in requests of the longest length, which matters where there are windows or state
     longest_bytes: int = 0  # what one request of the longest length needs, for the engine to start
@@ -73,7 +82,10 @@ def budget(deployment: Deployment) -> Memory:
     budgets = [_stage_budget(deployment, stage) for stage in dict.fromkeys(stages)]
     caching = [memory for memory in budgets if memory.sequence_bytes(1) or not memory.fits]
     tightest = min(caching, key=lambda memory: (-memory.shortfall_bytes, memory.kv_pool_tokens))
-    tightest = msgspec.structs.replace(tightest, max_num_seqs=min(memory.max_num_seqs for memory in budgets))
+    sequences = min(memory.max_num_seqs for memory in budgets)
+    if tightest.fits and deployment.engine.sheet.state_in_blocks and sequences < _step_limits(deployment)[1]:
+        return budget(deployment.set(max_num_seqs=sequences))  # as its command will say, which frees some memory
+    tightest = msgspec.structs.replace(tightest, max_num_seqs=sequences)
     return msgspec.structs.replace(tightest, warnings=tuple(_warnings(deployment, tightest)))
 
 
@@ -93,12 +105,37 @@ def longest_context(deployment: Deployment) -> int:
     return lengths[fitting - 1] if fitting else 0
 
 
+def free_context(deployment: Deployment, request_tokens: int) -> int:
+    """The longest context that costs a deployment no real capacity for requests of that mean length.
+
+    That is the trained length, unless one such request would not fit, would enlarge a step, or would take up slots.
+    """
+    before, least = budget(deployment), deployment.max_model_len
+
+    def is_costly(length: int) -> bool:
+        try:
+            after = budget(msgspec.structs.replace(deployment, max_model_len=length))
+        except InfeasibleError:
+            return True
+        return (
+            not after.fits
+            or (not after.has_slots and after.longest_bytes > _MOST_OF_THE_POOL * after.kv_pool_bytes)
+            or after.max_num_batched_tokens > before.max_num_batched_tokens
+            or after.requests_that_fit(request_tokens) < _NO_REAL_COST * before.requests_that_fit(request_tokens)
+        )
+
+    if (trained := deployment.model.max_context or least) <= least or not is_costly(trained):
+        return max(trained, least)
+    lengths = range(least - least % _ROUND_CONTEXT + _ROUND_CONTEXT, trained, _ROUND_CONTEXT)
+    return [least, *lengths][bisect_left(lengths, True, key=is_costly)]
+
+
 def _check(deployment: Deployment) -> None:
     model, length = deployment.model, deployment.max_model_len
     if model.max_context and length > model.max_context:
         raise InputError(
             f"{length:,} tokens is beyond the {model.max_context:,} that {model.name} was trained for. "
-            "Shorten the requests or --max-model-len, or give a config that extends the length."
+            f"Shorten the requests or --max-model-len. {YARN_ADVICE}"
         )
 
 
@@ -130,14 +167,30 @@ def _step_limits(deployment: Deployment) -> tuple[int, int]:
     return (tokens if deployment.setup.max_num_batched_tokens else max(tokens, each * sequences)), sequences
 
 
+def _memory_fraction(deployment: Deployment, claims: Claims, step_tokens: int) -> float:
+    """As given, or else the engine's default, lowered if its pool would leave the activations too little room."""
+    engine, card, given = deployment.engine, deployment.gpu.memory_bytes, deployment.setup.memory_fraction
+    fraction = given or min(engine.default_fraction(deployment, step_tokens), deployment.gpu.memory_fraction or 1)
+    pool = engine.pool_bytes(fraction, card, claims)
+    if pool <= 0 or (excess := round(pool) + claims.total - card) <= 0:
+        return fraction
+    safe = max(floor(100 * (fraction - excess / card) - 0.5) / 100, 0.01)
+    if given and claims.total < card:
+        raise InfeasibleError(
+            f"A memory fraction of {given:g} leaves {excess / GIB:.1f} GiB too little for activations and the runtime,"
+            f" so {engine.title} would run out of memory. Give --memory-fraction {safe:g}, or leave it out."
+        )
+    return safe
+
+
 def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     model, gpu, engine, length = deployment.model, deployment.gpu, deployment.engine, deployment.max_model_len
     (tokens, sequences), ranks = _step_limits(deployment), deployment.parallelism.dp_attention
-    fraction = deployment.setup.memory_fraction or min(
-        engine.default_fraction(deployment, tokens), gpu.memory_fraction or 1
+    kv_dtype, way = deployment.kv_dtype, deployment.parallelism
+    claims = claims_on(
+        gpu, model, stage, way, engine.sheet, tokens=tokens, sequences=sequences, reads_media=deployment.reads_media
     )
-    kv_dtype = deployment.kv_dtype
-    claims = claims_on(gpu, model, stage, deployment.parallelism, engine.sheet, tokens=tokens, sequences=sequences)
+    fraction = _memory_fraction(deployment, claims, tokens)
     room = round(engine.pool_bytes(fraction, gpu.memory_bytes, claims))
     pool = lay_out(deployment, stage, kv_dtype, max(0, room), tokens, sequences)
     pages, shortfall = pool.paging, max(0, pool.longest - pool.bytes - min(0, room))
@@ -158,6 +211,7 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         runtime_bytes=claims.runtime,
         kv_pool_bytes=pool.bytes,
         state_pool_bytes=pool.state_bytes,
+        request_state_bytes=pool.request_state_bytes,
         unused_bytes=max(0, gpu.memory_bytes - claims.total - pool.bytes - pool.state_bytes),
         kv_pool_tokens=ranks * blocks * pages.block_size,
         shortfall_bytes=shortfall,
@@ -175,23 +229,10 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
 def _warnings(deployment: Deployment, memory: Memory) -> Iterator[str]:
     if not memory.fits:
         return
-    claimed = memory.weight_bytes + memory.activation_bytes + memory.runtime_bytes
-    claimed += memory.kv_pool_bytes + memory.state_pool_bytes
-    if (excess := claimed - memory.total_bytes) > 0:
-        yield (
-            f"A memory fraction of {memory.memory_fraction:g} leaves {excess / GIB:.1f} GiB too little for activations "
-            f"and the runtime, so {deployment.engine.title} may run out of memory. Lower --memory-fraction."
-        )
     if memory.max_num_batched_tokens > (deployment.setup.max_num_batched_tokens or inf):
         yield (
             f"{deployment.engine.title} runs each prompt whole, so its token budget is raised to --max-model-len,"
             f" {memory.max_num_batched_tokens:,}."
-        )
-    if group := cut_group(deployment.model, deployment.parallelism):
-        instead = "--expert-parallel" if deployment.model.is_moe else "--pp"
-        yield (
-            f"TP {deployment.parallelism.tp} cuts through the checkpoint's quantisation groups of {group}, "
-            f"which {deployment.engine.title} may refuse to load. Lower --tp, or use {instead}."
         )
     if memory.weight_bytes * _COMFORTABLE_CARD_OVER_WEIGHTS > memory.total_bytes:
         yield (

@@ -1,11 +1,15 @@
 """What an engine's module must say, and the answers that most engines share."""
 
+import re
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...catalog.dtypes import Dtype
 from ...catalog.engines import EngineSheet
+from ...catalog.models import Model
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
 from ..memory.claims import Claims
@@ -14,7 +18,7 @@ from .shell import Flags, as_argument, beyond_one, command_line
 
 if TYPE_CHECKING:
     from .budget import Memory
-    from .setup import Deployment
+    from .setup import Deployment, Setup
 
 PLAIN_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -27,7 +31,6 @@ class Engine(ABC):
     split_router = "vllm-router --vllm-pd-disaggregation --prefill URL --decode URL"  # for prefill and decode workers
     counts_only_free_memory = True  # its fraction is not of the whole card
     converts_at_load = True  # it casts an unquantised checkpoint, or quantises it to FP8
-    unset_kv_dtypes: tuple[str, ...] = ("int8",)  # which its command has no flag for
 
     def __init__(self, sheet: EngineSheet) -> None:
         self.sheet = sheet
@@ -45,6 +48,18 @@ class Engine(ABC):
     @abstractmethod
     def command(self, deployment: "Deployment", memory: "Memory", nodes: int) -> str:
         """Starts one replica."""
+
+    def as_loaded(self, model: Model, setup: "Setup") -> Model:
+        """The model as this engine would hold it."""
+        return model
+
+    def usual_kv_dtype(self, model: Model) -> Dtype | None:
+        """The precision of the cache when none is asked for, if that is not left to the checkpoint."""
+        return "fp8" if model.family in self.sheet.forces_fp8_cache else None
+
+    def sized_for(self, deployment: "Deployment", request_tokens: int) -> "Deployment":
+        """With any settings that it needs in order to run requests of that mean length in numbers."""
+        return deployment
 
     def default_fraction(self, deployment: "Deployment", step_tokens: int) -> float:
         assert self.sheet.memory_fraction
@@ -68,10 +83,13 @@ class Engine(ABC):
     def benchmark_tool(self, deployment: "Deployment", memory: "Memory") -> str:
         return self.vllm_benchmark(deployment, memory)
 
-    def vllm_benchmark(self, deployment: "Deployment", memory: "Memory", dataset: str = "random") -> str:
-        """It suits any OpenAI-style server. Its result file records the set-up for `roofcast validate`."""
+    def vllm_benchmark(
+        self, deployment: "Deployment", memory: "Memory", dataset: str = "random", load: Flags | None = None
+    ) -> str:
+        """It suits any OpenAI-style server. Its result file records the set-up and `load` for `roofcast validate`."""
         model, setup, parallelism = deployment.model, deployment.setup, deployment.parallelism
         facts = {
+            "model": model.name if self.needs_another_checkpoint(deployment) else None,
             "gpu": deployment.gpu.id,
             "engine": self.name,
             "engine_version": self.version,
@@ -79,8 +97,10 @@ class Engine(ABC):
             "pp": beyond_one(parallelism.pp),
             "expert_parallel": parallelism.expert_parallel and "true",
             "dp_attention": beyond_one(parallelism.dp_attention),
-            **{name: getattr(setup, name) for name in ("speculative", "draft_model", "draft_tokens")},
+            **{name: getattr(setup, name) for name in ("speculative", "draft_model", "draft_tokens", "state_ratio")},
+            "language_model_only": setup.language_model_only and "true",
             "weights": model.converted_from and model.precision,
+            "max_model_len": deployment.max_model_len,
             "kv_dtype": memory.kv_dtype,
             "memory_fraction": setup.memory_fraction,
             "max_num_seqs": setup.max_num_seqs,
@@ -88,9 +108,10 @@ class Engine(ABC):
             "link": setup.link,
             "ecc": setup.ecc,
             "kv_offload": round(setup.kv_offload, 2),
+            **(load or {}),
         }
         flags = {
-            "--model": as_argument(model.name),
+            "--model": self.checkpoint(deployment),
             "--trust-remote-code": model.remote_code,
             "--port": self.port if self.port != Engine.port else None,
             "--dataset-name": dataset,
@@ -99,6 +120,17 @@ class Engine(ABC):
         }
         metadata = shlex.join(f"{key}={value}" for key, value in facts.items() if value)
         return f"{command_line(['vllm', 'bench', 'serve'], flags)} --metadata {metadata}"
+
+    def checkpoint(self, deployment: "Deployment") -> str:
+        """What its commands call the model. Weights that it cannot make get a name that the user must replace."""
+        model = deployment.model
+        if not self.needs_another_checkpoint(deployment):
+            return as_argument(model.name)
+        name = Path(model.name.removesuffix("config.json")).name
+        return re.sub(r"[^\w.]+", "_", f"{model.precision} checkpoint of {name}").upper()
+
+    def needs_another_checkpoint(self, deployment: "Deployment") -> bool:
+        return bool(deployment.model.converted_from) and not self.makes_weights(deployment)
 
     def draft_name(self, deployment: "Deployment") -> str | None:
         is_head = deployment.setup.speculative == "eagle3"
@@ -136,6 +168,6 @@ class Engine(ABC):
             "--dtype": dtype,
             "--quantization": "fp8" if converts and model.weights == "fp8" else None,
             "--kv-cache-dtype": kv_spellings.get(memory.kv_dtype)
-            if memory.kv_dtype == "fp8" or model.kv_dtype
+            if memory.kv_dtype in ("fp8", "int8") or model.kv_dtype
             else None,
         }

@@ -1,10 +1,13 @@
 """llama.cpp."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...catalog.dtypes import Dtype
 from ...catalog.files import GIB
 from ...catalog.models import Model
+from ...catalog.models.gguf_types import as_converted
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
 from ..memory.claims import Claims
@@ -13,13 +16,14 @@ from ..step.forward import Work
 from .budget import Memory
 from .engine import Engine
 from .kernels import KernelFactors
-from .setup import Deployment
+from .setup import Deployment, Setup
 from .shell import Flags, as_argument, command_line
 
 _MARGIN_BYTES = GIB  # which its --fit leaves too
 _MOST_IN_A_PASS = 512
 _CACHE_TYPES = {"int8": "q8_0", "bf16": "bf16", "fp32": "f32"}
 _SPEC_TYPES = {"ngram": "ngram-simple", "draft": "draft-simple", "eagle3": "draft-eagle3", "mtp": "draft-mtp"}
+_NGRAM_SIZES = "--spec-ngram-simple-size-m", "--spec-ngram-simple-size-n"
 _LARGE_READ = Gemm("bf16", 1, 16_384, 16_384)
 # Dense 16-bit FLOPs that one SM does in a clock, by major compute capability. Some cards run theirs at half rate.
 _FLOPS_A_CLOCK = {9: 4096, 10: 8192}
@@ -30,7 +34,16 @@ class LlamaCpp(Engine):
     across_nodes = "llama.cpp does that only through its rpc-server, which this plan does not cover"
     port = 8080
     converts_at_load = False
-    unset_kv_dtypes = ()
+
+    def as_loaded(self, model: Model, setup: Setup) -> Model:
+        return as_converted(model)
+
+    def usual_kv_dtype(self, model: Model) -> Dtype | None:
+        return "fp16"
+
+    def needs_another_checkpoint(self, deployment: Deployment) -> bool:
+        """Its command names a GGUF file, and its benchmarks the checkpoint whose tokenizer they need."""
+        return False
 
     def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
         """It has no fraction of its own, and takes only what its context needs of this."""
@@ -65,19 +78,24 @@ class LlamaCpp(Engine):
             yield f"Put a {deployment.model.precision} GGUF file of this model in place of the one after -m."
         else:
             yield "The benchmarks need the model's Hub id as --tokenizer."
+        if deployment.setup.speculative == "eagle3":
+            yield "Put a GGUF file of the EAGLE-3 head in place of the one after -md."
+        yield "It serves text alone, unless --mmproj adds a vision encoder, whose memory is not counted here."
         yield "It spreads over every GPU that it sees: choose them with CUDA_VISIBLE_DEVICES."
         yield f"-c is shared out among the slots: {memory.max_num_seqs:,} of {deployment.max_model_len:,} tokens."
 
     def _speculative_flags(self, deployment: Deployment) -> Flags:
         if not (speculation := deployment.speculation):
             return {}
-        files = {"draft": speculation.drafter and _file_of(speculation.drafter), "eagle3": self.draft_name(deployment)}
-        length = "--spec-ngram-simple-size-m" if speculation.method == "ngram" else "--spec-draft-n-max"
-        return {
-            "--spec-type": _SPEC_TYPES[speculation.method],
-            "-md": files.get(speculation.method),
-            length: speculation.tokens,
+        kind: Flags = {"--spec-type": _SPEC_TYPES[speculation.method]}
+        if speculation.method == "ngram":  # a draft that is shorter than the lookup is dropped
+            return {**kind, **dict.fromkeys(_NGRAM_SIZES, speculation.tokens)}
+        head = deployment.setup.draft_model or "EAGLE3_HEAD"
+        files = {
+            "draft": speculation.drafter and _file_of(speculation.drafter),
+            "eagle3": as_argument(head if head.endswith(".gguf") else f"{Path(head).name}.gguf"),
         }
+        return {**kind, "-md": files.get(speculation.method), "--spec-draft-n-max": speculation.tokens}
 
 
 def _file_of(model: Model) -> str:
@@ -86,14 +104,24 @@ def _file_of(model: Model) -> str:
     return as_argument(f"{Path(model.name).name.removesuffix('.gguf')}-{model.precision.upper()}.gguf")
 
 
+def _bytes_a_weight(model: Model) -> dict[Dtype, float]:
+    """The mean for each dtype of its matrices."""
+    sizes: Counter[Dtype] = Counter()
+    weights: Counter[Dtype] = Counter()
+    for linear in (each for layer, _ in model.kinds for each in (*layer.linears, *layer.expert_linears)):
+        sizes[linear.dtype] += linear.format.bytes_of(linear.n, linear.k)
+        weights[linear.dtype] += linear.params
+    head = {model.head.dtype: model.head.bytes / model.head.params}
+    return head | {dtype: sizes[dtype] / weights[dtype] for dtype in sizes}
+
+
 class _Kernels(KernelFactors):
     """No probe times them. A packed matmul reads its weights at the card's measured rate, and its SMs unpack them."""
 
     def __init__(self, deployment: Deployment, calibration: Calibration, overheads: Overheads) -> None:
         super().__init__(deployment, calibration, overheads)
         model, gpu, self._calibration = deployment.model, deployment.gpu, calibration
-        formats = (each.format for layer, _ in model.kinds for each in (*layer.linears, *layer.expert_linears))
-        self._bytes = {each.dtype: each.bytes_of(256, 256) / 256**2 for each in (model.head.format, *formats)}
+        self._bytes = _bytes_a_weight(model)
         self._head_bytes = model.head.bytes / model.head.params
         self._bandwidth = _LARGE_READ.traffic / calibration.seconds(_LARGE_READ)
         capability = gpu.compute_capability or (0, 0)

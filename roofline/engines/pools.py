@@ -13,6 +13,7 @@ from .setup import Deployment
 
 _BLOCK_MULTIPLE = 16  # of attention kernels
 _Q8_0_BYTES, _PASS = 34 / 32, 512  # llama.cpp's: for each cached element, and the tokens of its pass
+_SLOT_STEP = 256  # to which it rounds up the context of a slot
 
 
 class Pool(NamedTuple):
@@ -22,6 +23,7 @@ class Pool(NamedTuple):
     state_bytes: int = 0  # set apart for recurrent state
     most_running: int | None = None
     startable: int | None = None  # the highest --max-num-seqs that it starts with
+    request_state_bytes: int = 0  # of one copy of a request's state, where that is set apart
 
 
 def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, step_tokens: int, sequences: int) -> Pool:
@@ -34,11 +36,12 @@ def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, st
         return _with_state_in_blocks(deployment, stage, kv_dtype, room)
     if sheet.window_share:
         pages = _with_fixed_windows(pages, sheet.window_shares.get(deployment.model.family, sheet.window_share))
-    if sheet.state_share and is_hybrid:
-        state = round(room * sheet.state_share)
+    if sheet.state_ratio and is_hybrid:
+        ratio = deployment.setup.state_ratio or sheet.state_ratio
+        state = round(room * ratio / (1 + ratio))
         running = state // pages.state_bytes // sheet.state_slots
-        pages = replace(pages, state_bytes=0)
-        return Pool(pages, room - state, pages.sequence_bytes(length), state, running)
+        each, pages = pages.state_bytes, replace(pages, state_bytes=0)
+        return Pool(pages, room - state, pages.sequence_bytes(length), state, running, request_state_bytes=each)
     # A window's old blocks are let go only after the steps in flight have ended.
     in_flight = step_tokens * (deployment.parallelism.pp + 1 if sheet.counts_steps_in_flight else 1)
     held = 0 if sheet.window_share else ceil(in_flight / pages.block_size)
@@ -54,7 +57,7 @@ def _with_whole_slots(deployment: Deployment, pages: Paging, room: int, sequence
         for each in pages.groups
     )
     pages = replace(pages, groups=tuple(groups))
-    slot = max(1, pages.sequence_bytes(deployment.max_model_len))
+    slot = max(1, pages.sequence_bytes(_SLOT_STEP * ceil(deployment.max_model_len / _SLOT_STEP)))
     slots = sequences if deployment.setup.max_num_seqs else max(1, min(sequences, room // slot))
     return Pool(pages, min(room, slots * slot), slots * slot, most_running=slots)
 
@@ -63,7 +66,7 @@ def _with_drafts(deployment: Deployment, pages: Paging) -> Paging:
     """Each drafted token has a slot of its own, and a recurrent state to go back to."""
     drafts = deployment.speculation.tokens if deployment.speculation else 0
     token_bytes = sum(group.block_bytes for group in pages.groups) // pages.block_size
-    states = 1 if deployment.engine.sheet.state_share else 1 + drafts  # a pool that is set apart has its own slots
+    states = 1 if deployment.engine.sheet.state_ratio else 1 + drafts  # a pool that is set apart has its own slots
     return replace(pages, state_bytes=states * pages.state_bytes + drafts * token_bytes)
 
 

@@ -1,5 +1,6 @@
 """How the user asks for an engine to be run, and one replica as it would then be launched."""
 
+from itertools import chain
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -10,9 +11,10 @@ from ...catalog.errors import InputError, UnsupportedError
 from ...catalog.gpus import Gpu, Link
 from ...catalog.models import KvDtype, Model
 from ...catalog.models.gguf_types import gguf_types
-from ...catalog.models.quantization import precisions
+from ...catalog.models.quantization import precisions, with_weights
 from ..options import Amount, Choice, Count, Flag, Gibibytes, Options, Text
 from ..parallel.parallelism import ONE_GPU, Parallelism, parallelisms
+from ..parallel.sharding import cut_group, with_groups_whole
 from ..step.network import USUAL_NETWORK, Network
 from ..step.speculation import USUAL_DRAFT_TOKENS, Method, Speculation, speculation
 from ..workload.limits import MAX_CLIENTS, MAX_TOKENS
@@ -24,6 +26,7 @@ LENGTH_STEP = 256
 MAX_GPUS = 256  # along one axis of parallelism, and in one machine
 
 _MOST_DRAFT_TOKENS = 32
+_NARROWER_GROUPS = 64, 32
 
 
 def _dtype(*flags: str, among: tuple[str, ...], help: str) -> Choice:
@@ -55,10 +58,12 @@ class Setup(Options, frozen=True, kw_only=True):
     """Whatever is left as None is the engine's default, or is chosen by the planner."""
 
     tp: Annotated[
-        int | None, Count("--tp", "--tensor-parallel-size", "--tp-size", help="Tensor-parallel GPUs.", most=MAX_GPUS)
+        int | None,
+        Count("--tp", "--tensor-parallel-size", "--tp-size", "--tp_size", help="Tensor-parallel GPUs.", most=MAX_GPUS),
     ] = None
     pp: Annotated[
-        int | None, Count("--pp", "--pipeline-parallel-size", "--pp-size", help="Pipeline stages.", most=MAX_GPUS)
+        int | None,
+        Count("--pp", "--pipeline-parallel-size", "--pp-size", "--pp_size", help="Pipeline stages.", most=MAX_GPUS),
     ] = None
     expert_parallel: Annotated[
         bool, Flag("--expert-parallel", "--enable-expert-parallel", help="Give each GPU whole experts.")
@@ -100,6 +105,7 @@ class Setup(Options, frozen=True, kw_only=True):
         float | None,
         Amount(
             "--memory-fraction", "--gpu-memory-utilization", "--mem-fraction-static",
+            "--kv_cache_free_gpu_memory_fraction",
             help="The engine's memory fraction, in its own meaning.", least=0.01, most=1,
         ),
     ] = None  # fmt: skip
@@ -108,19 +114,44 @@ class Setup(Options, frozen=True, kw_only=True):
         _Context(
             "--max-model-len",
             "--context-length",
-            help="Longest request: by default, enough for the traffic; auto is the longest that fits.",
+            "--max_seq_len",
+            help="Longest request. By default, the longest that costs no capacity; auto is the longest that fits.",
             least=2,
             most=MAX_TOKENS,
         ),
     ] = None
     max_num_seqs: Annotated[
         int | None,
-        Count("--max-num-seqs", "--max-running-requests", help="Most requests in a batch.", most=MAX_CLIENTS),
+        Count(
+            "--max-num-seqs",
+            "--max-running-requests",
+            "--max_batch_size",
+            help="Most requests in a batch.",
+            most=MAX_CLIENTS,
+        ),
     ] = None
     max_num_batched_tokens: Annotated[
-        int | None, _tokens("--max-num-batched-tokens", "--chunked-prefill-size", help="Most tokens in a step.")
+        int | None,
+        _tokens(
+            "--max-num-batched-tokens", "--chunked-prefill-size", "--max_num_tokens", help="Most tokens in a step."
+        ),
     ] = None
-
+    state_ratio: Annotated[
+        float | None,
+        Amount(
+            "--mamba-full-memory-ratio",
+            help="SGLang's pool of recurrent state over its KV pool. By default, what the load needs.",
+            least=0.001,
+            most=1000,
+        ),
+    ] = None
+    language_model_only: Annotated[
+        bool, Flag("--language-model-only", help="Serve a vision or audio model for text alone.")
+    ] = False
+    use_fit: Annotated[
+        str | None,
+        Text("--use-fit", metavar="NAME|none", help="A stored fit. By default, the newest one of this deployment."),
+    ] = None
     link: Annotated[
         Link | None,
         Choice(
@@ -198,8 +229,11 @@ class Setup(Options, frozen=True, kw_only=True):
         return Parallelism(self.tp or 1, self.pp or 1, self.expert_parallel, self.dp_attention or 1)
 
     def parallelisms(self, model: Model, widest_tp: int) -> list[Parallelism]:
+        """The ways that the model allows and that load. A given `tp` is kept even so, for `budget` to refuse."""
         widest_tp = widest_tp if find_sheet(self.engine, self.engine_version).has("tensor_parallel") else 1
-        return parallelisms(model, widest_tp, self.tp, self.pp, self.expert_parallel, self.dp_attention or 1)
+        allowed = parallelisms(model, widest_tp, self.tp, self.pp, self.expert_parallel, self.dp_attention or 1)
+        ways = [with_groups_whole(model, way) for way in allowed]
+        return [way for way in ways if not cut_group(model, way)] or ways
 
     def install(self, gpu: Gpu) -> Gpu:
         if gpu.is_slice and self.parallelism.gpus > 1:
@@ -209,8 +243,21 @@ class Setup(Options, frozen=True, kw_only=True):
         return gpu.installed(self.link, None if self.ecc is None else self.ecc == "on")
 
     def deploy(self, model: Model, gpu: Gpu, longest_request: int) -> "Deployment":
+        """With a context that is just long enough, unless one was stated."""
         length = self.stated_length or round_length(min(longest_request, model.max_context or longest_request), model)
-        return Deployment(model, self.install(gpu), self, length, self.parallelism)
+        model, way = find_engine(self.engine, self.engine_version).as_loaded(model, self), self.parallelism
+        if not way.obstacle(model):
+            model = _in_groups_that_divide(model, way)
+            way = with_groups_whole(model, way)
+        return Deployment(model, self.install(gpu), self, length, way)
+
+
+def _in_groups_that_divide(model: Model, way: Parallelism) -> Model:
+    """INT4 weights that are yet to be chosen may come in narrower groups, if the usual ones do not suit a given TP."""
+    if not (model.converted_from and model.precision == "int4"):
+        return model
+    choices = chain([model], (with_weights(model, "int4", group) for group in _NARROWER_GROUPS))
+    return next((each for each in choices if not cut_group(each, with_groups_whole(each, way))), model)
 
 
 class Deployment(msgspec.Struct, frozen=True):
@@ -230,7 +277,12 @@ class Deployment(msgspec.Struct, frozen=True):
 
     @property
     def kv_dtype(self) -> Dtype:
-        return self.model.cache_dtype(self.setup.kv_dtype or ("fp16" if self.engine.sheet.runs_gguf else None))
+        return self.model.cache_dtype(self.setup.kv_dtype or self.engine.usual_kv_dtype(self.model))
+
+    @property
+    def reads_media(self) -> bool:
+        """Whether it runs a vision or audio encoder."""
+        return bool(self.model.towers) and not self.setup.language_model_only
 
     @property
     def microbatches(self) -> int:
@@ -273,6 +325,6 @@ def usual_engine(model: str, weights: str | None) -> str:
 
 
 def round_length(tokens: int, model: Model) -> int:
-    """The default `--max-model-len`: the next power of two, unless the trained length comes first and holds them."""
+    """A context for such requests: the next power of two, unless the trained length comes first and holds them."""
     rounded = max(LENGTH_STEP, 1 << (tokens - 1).bit_length())
     return max(tokens, min(rounded, model.max_context or rounded))

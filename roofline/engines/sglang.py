@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from ...catalog.files import GIB, MIB
 from ..memory.claims import Claims
-from .budget import Memory
+from .budget import Memory, budget
 from .engine import Engine
 from .setup import Deployment
-from .shell import Flags, as_argument, beyond_one, command_line
+from .shell import Flags, beyond_one, command_line
 
 _REFUSE_FLASHINFER = ("gpt_oss", "llama4", "gemma4", "olmo", "exaone")  # families, by how their names begin
 _USUAL_TOWER_PARAMS = 12 * 24 * 1024**2  # in the layers of the encoder that it measures others by
@@ -17,6 +17,8 @@ _ALGORITHMS = {"ngram": "NGRAM", "draft": "STANDALONE", "eagle3": "EAGLE3", "mtp
 _SPECULATING_REQUESTS = 48
 _LARGER_GRAPHS_FROM_TP = 4
 _LEAST_FRACTION = 0.001
+_LEFT_FREE = 2 * GIB  # when the default reserve is cut into, beyond the activations and the runtime
+_SPARE_ROOM = 1.05
 # The reserve that it leaves by default, in MiB: a base, and so much for each of these.
 _BASE, _A_STEP_TOKEN, _A_GPU, _A_GRAPH_SEQUENCE, _A_PREFILL_GRAPH = 512, 1.5, 128, 2, 8
 _LATENT_PREFILL_GRAPHS = 1536
@@ -54,6 +56,31 @@ class Sglang(Engine):
             fraction *= 0.95 * min(max(1.1 - 0.1 * towers[0].split_params / _USUAL_TOWER_PARAMS, 0.8), 1.05)
         return max(_LEAST_FRACTION, round(fraction, 3))
 
+    def sized_for(self, deployment: Deployment, request_tokens: int) -> Deployment:
+        """Splits a hybrid model's two pools so that they fill up together, if its usual split would hold the load back.
+
+        Where that is still too little, the pools also get what the default fraction would leave unused.
+        """
+        memory = budget(deployment)
+        wanted = deployment.clients or memory.ranks * self.default_limits(deployment)[1]
+        wanted = min(wanted, memory.ranks * (deployment.setup.max_num_seqs or wanted))
+        if not (memory.fits and memory.state_pool_bytes) or memory.requests_that_fit(request_tokens) >= wanted:
+            return deployment
+        state = self.sheet.state_slots * memory.request_state_bytes
+        cache, room = memory.sequence_bytes(request_tokens), memory.kv_pool_bytes + memory.state_pool_bytes
+        if not deployment.setup.memory_fraction:
+            lacking = _SPARE_ROOM * (state + cache) * math.ceil(wanted / memory.ranks) - room
+            added = max(0, min(lacking, memory.unused_bytes - _LEFT_FREE))
+            fraction = math.floor(1000 * (memory.memory_fraction + added / memory.total_bytes)) / 1000
+            deployment, room = deployment.set(memory_fraction=max(fraction, memory.memory_fraction)), room + int(added)
+        if deployment.setup.state_ratio:
+            return deployment
+        kv_pool = max(room * cache / (state + cache), _SPARE_ROOM * memory.longest_bytes)
+        tuned = deployment.set(state_ratio=min(max(float(f"{room / kv_pool - 1:.3g}"), 0.001), 1000))
+        return max(
+            deployment, tuned, key=lambda each: (after := budget(each)).fits and after.requests_that_fit(request_tokens)
+        )
+
     def graph_tokens(self, deployment: Deployment, memory: Memory) -> int:
         if deployment.speculation and deployment.model.is_moe:  # as in every run that has been published
             return 0
@@ -67,7 +94,7 @@ class Sglang(Engine):
         parallelism, ranks = deployment.parallelism, deployment.parallelism.dp_attention
         host_gb = math.ceil(deployment.setup.kv_offload * GIB / 1e9 / parallelism.gpus)  # each GPU has its own
         flags = {
-            "--model-path": as_argument(deployment.model.name),
+            "--model-path": self.checkpoint(deployment),
             "--tp-size": parallelism.width,
             **(self._rank_flags(ranks) if ranks > 1 else {}),
             "--pp-size": beyond_one(parallelism.pp),
@@ -75,6 +102,7 @@ class Sglang(Engine):
             "--enable-ep-moe": parallelism.expert_parallel and not self.has("ep_size_alone"),
             **self._precision_flags(deployment, memory, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
             "--mem-fraction-static": memory.memory_fraction,
+            "--mamba-full-memory-ratio": deployment.setup.state_ratio,
             "--context-length": deployment.max_model_len,
             "--max-running-requests": deployment.setup.max_num_seqs and ranks * deployment.setup.max_num_seqs,
             "--chunked-prefill-size": ranks * memory.max_num_batched_tokens,
@@ -90,14 +118,13 @@ class Sglang(Engine):
         yield "SGLang's memory fraction covers weights and KV pool only. Do not copy vLLM's into it."
         if self._needs_flashinfer(deployment):
             yield "Keep FlashInfer: in this version, on this card, Triton attention is reported to garble MoE models."
-        if memory.state_pool_bytes:
-            yield f"Recurrent state holds the batch to {memory.max_num_seqs:,}: see --mamba-full-memory-ratio."
+        yield "Its benchmark's random dataset downloads ShareGPT, so that machine needs to reach the Hugging Face Hub."
         if deployment.speculation and not deployment.setup.max_num_seqs:
             yield f"When it speculates, SGLang runs {_SPECULATING_REQUESTS} requests at most unless told otherwise."
 
     def benchmark_tool(self, deployment: Deployment, memory: Memory) -> str:
         flags = {
-            "--model": as_argument(deployment.model.name),
+            "--model": self.checkpoint(deployment),
             "--dataset-name": "random",
             "--random-range-ratio": 1,
             "--output-file": "results.jsonl",

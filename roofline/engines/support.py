@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from ...catalog.errors import InfeasibleError
 from ...catalog.models import LatentAttention, Model
+from ..parallel.sharding import cut_group
 from .setup import Deployment
-
-_ALSO_IN_GGUF = "fp32", "fp16", "bf16", "mxfp4"
 
 
 def check_support(deployment: Deployment) -> None:
     """Raises InfeasibleError, with the way out."""
-    obstacle = _format(deployment) or (
-        deployment.gpu.compute_capability and (_precision(deployment) or _attention(deployment))
+    obstacle = (
+        _format(deployment)
+        or _layout(deployment)
+        or (deployment.gpu.compute_capability and (_precision(deployment) or _attention(deployment)))
     )
     if obstacle:
         engine = deployment.engine
@@ -38,12 +39,16 @@ def _features(deployment: Deployment) -> Iterator[tuple[str, str]]:
         yield "tensor_parallel", "--tp; it spreads layers, as --pp does"
     if deployment.kv_dtype == "fp8":
         yield "fp8_cache", "FP8 cache; its 8-bit one is --kv-dtype q8_0"
+    if deployment.kv_dtype == "int8":
+        yield "int8_cache", "flag for an INT8 cache; --kv-dtype fp8 is the same size"
     if deployment.setup.kv_offload:
         yield "kv_offload", "--kv-offload"
     if is_ranked:
         yield "dp_attention", "--dp-attention"
     if is_ranked and deployment.parallelism.tp > 1:
         yield "tp_within_ranks", "--tp above 1 with --dp-attention"
+    if deployment.setup.language_model_only:
+        yield "text_only", "--language-model-only"
     if deployment.role:
         yield "disaggregation", "separate prefill workers"
     if method:
@@ -67,8 +72,23 @@ def _format(deployment: Deployment) -> str | None:
     model, runs_gguf = deployment.model, deployment.engine.sheet.runs_gguf
     if model.gguf_type and not runs_gguf:
         return f"{model.gguf_type} is a GGUF type. Give --engine llama.cpp"
-    if runs_gguf and not model.gguf_type and model.weights not in _ALSO_IN_GGUF:
+    if runs_gguf and not model.gguf_type:
         return f"it has no {model.weights} weights. Give a GGUF type, such as --weights q4_k_m or q8_0"
+    return None
+
+
+def _layout(deployment: Deployment) -> str | None:
+    model, sheet, way = deployment.model, deployment.engine.sheet, deployment.parallelism
+    way.check(model)
+    if group := cut_group(model, way):
+        return (
+            f"TP {way.tp} cuts through its quantisation groups of {group}, so the weights would not load. Lower --tp"
+            " and add --pp, or leave both out"
+        )
+    if (deployment.setup.max_num_seqs or 0) > sheet.most_sequences:
+        return f"it starts with at most {sheet.most_sequences:,} slots. Lower --max-num-seqs"
+    if model.family in sheet.forces_fp8_cache and deployment.kv_dtype != "fp8":
+        return "it keeps this family's cache in FP8. Leave out --kv-dtype"
     return None
 
 
@@ -81,6 +101,12 @@ def _precision(deployment: Deployment) -> str | None:
         return (
             f"{model.weights} weights need compute capability {least[0]}.{least[1]}, and the card has"
             f" {capability[0]}.{capability[1]}. Choose a newer card, or other --weights"
+        )
+    majors = sheet.block_fp8_experts_on if model.is_moe else sheet.block_fp8_on
+    if model.weights == "fp8-block" and majors and capability[0] not in majors:
+        return (
+            f"it has no block-FP8 kernel for {'experts' if model.is_moe else 'matmuls'} on compute capability"
+            f" {capability[0]}.{capability[1]}. Choose another --engine, or other --weights"
         )
     if deployment.runs_in_fp16 and model.family in sheet.refuses_fp16:
         cure = "Leave out --weights fp16" if deployment.gpu.has_bf16 else "Choose a card that has bf16"

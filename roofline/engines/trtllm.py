@@ -5,9 +5,11 @@ from ..memory.claims import Claims
 from .budget import Memory
 from .engine import Engine
 from .setup import Deployment
-from .shell import as_argument, as_json, beyond_one, command_line
+from .shell import as_json, beyond_one, command_line
 
 _DECODING_TYPES = {"ngram": "NGram", "draft": "DraftTarget", "eagle3": "Eagle", "mtp": "MTP"}
+_SHORT_REQUEST = 256  # tokens
+_LONGEST_NGRAM = 2
 
 
 class Trtllm(Engine):
@@ -32,7 +34,7 @@ class Trtllm(Engine):
             "--kv_cache_free_gpu_memory_fraction": memory.memory_fraction,
             "--extra_llm_api_options": next(iter(self.files(deployment, memory)), None),
         }
-        return command_line(["trtllm-serve", as_argument(deployment.model.name)], flags)
+        return command_line(["trtllm-serve", self.checkpoint(deployment)], flags)
 
     def files(self, deployment: Deployment, memory: Memory) -> dict[str, str]:
         """What has no flag goes in a file, as JSON, which is also YAML."""
@@ -49,6 +51,7 @@ class Trtllm(Engine):
             kv_cache_config=cache_config | {"free_gpu_memory_fraction": memory.memory_fraction}
             if cache_config
             else None,
+            cuda_graph_config=self._graphs(deployment, memory),
             enable_attention_dp=deployment.parallelism.dp_attention > 1 or None,
             attention_dp_config=balance if deployment.parallelism.dp_attention > 1 and not deployment.role else None,
             speculative_config=self._speculative_config(deployment),
@@ -56,12 +59,20 @@ class Trtllm(Engine):
             disable_overlap_scheduler=is_unoverlapped or None,
         )
 
+    def _graphs(self, deployment: Deployment, memory: Memory) -> dict[str, object] | None:
+        """By default only a few batch sizes, up to 128, run from a CUDA graph."""
+        if not self.has("cuda_graph_config") or deployment.role == "prefill":
+            return None
+        fitting = memory.requests_that_fit(_SHORT_REQUEST) // memory.ranks
+        return {"enable_padding": True, "max_batch_size": max(1, min(memory.max_num_seqs, fitting))}
+
     def _speculative_config(self, deployment: Deployment) -> dict[str, object] | None:
         if not (speculation := deployment.speculation):
             return None
         length = "num_nextn_predict_layers" if speculation.method == "mtp" else "max_draft_len"
         drafter = {"speculative_model_dir": name} if (name := self.draft_name(deployment)) else {}
-        return {"decoding_type": _DECODING_TYPES[speculation.method], length: speculation.tokens, **drafter}
+        lookup = {"max_matching_ngram_size": _LONGEST_NGRAM} if speculation.method == "ngram" else {}
+        return {"decoding_type": _DECODING_TYPES[speculation.method], length: speculation.tokens, **drafter, **lookup}
 
 
 ENGINE = Trtllm

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from ...catalog.files import GIB
+from ...catalog.models import Model
 from ..memory.claims import Claims
 from .budget import Memory
 from .engine import PLAIN_DTYPES, Engine
-from .setup import Deployment
-from .shell import Flags, as_argument, as_json, beyond_one, command_line
+from .setup import Deployment, Setup
+from .shell import Flags, as_json, beyond_one, command_line
 
 _NO_MEDIA = '{"image":0,"video":0,"audio":0}'
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -26,6 +29,13 @@ class Vllm(Engine):
                 "run this on each, with its own --node-rank, the first's address for HEAD, and --headless on the rest"
             )
         return "join them in a Ray cluster, then run this on one"
+
+    def as_loaded(self, model: Model, setup: Setup) -> Model:
+        if not (model.towers and setup.language_model_only and self.has("language_model_only")):
+            return model
+        text = replace(model, towers=())
+        on_disk = model.checkpoint_bytes and model.checkpoint_bytes - (model.computed_bytes - text.computed_bytes)
+        return replace(text, checkpoint_bytes=on_disk)
 
     def graph_tokens(self, deployment: Deployment, memory: Memory) -> int:
         return min(self.sheet.graph_tokens, 2 * memory.max_num_seqs)
@@ -47,7 +57,7 @@ class Vllm(Engine):
             "--pipeline-parallel-size": beyond_one(parallelism.pp),
             "--data-parallel-size": beyond_one(parallelism.dp_attention),
             "--enable-expert-parallel": parallelism.expert_parallel,
-            **self._precision_flags(deployment, memory, {"fp8": "fp8", **PLAIN_DTYPES}),
+            **self._precision_flags(deployment, memory, {"fp8": "fp8", "int8": "int8_per_token_head", **PLAIN_DTYPES}),
             "--gpu-memory-utilization": None if takes_all and memory.memory_fraction == 1 else memory.memory_fraction,
             "--max-model-len": deployment.max_model_len,
             "--max-num-seqs": memory.max_num_seqs,
@@ -56,20 +66,20 @@ class Vllm(Engine):
             "--speculative-config": self._speculative_config(deployment),
             "--kv-transfer-config": deployment.role
             and as_json(kv_connector="NixlConnector", kv_role=_ROLES[deployment.role]),
-            **(self._text_only_flags if deployment.model.towers else {}),
+            **(self._text_only_flags if deployment.setup.language_model_only else {}),
             **(self._node_flags(deployment, nodes) if nodes > 1 else {}),
         }
-        return command_line(["vllm", "serve", as_argument(deployment.model.name)], flags)
+        return command_line(["vllm", "serve", self.checkpoint(deployment)], flags)
 
     def advice(self, deployment: Deployment, memory: Memory) -> Iterator[str]:
         if self.has("takes_all_memory") and memory.memory_fraction < (deployment.gpu.memory_fraction or 1):
             yield "This vLLM sizes its pool safely by itself: a memory fraction below 1 only wastes KV space."
         if deployment.role:
             yield "Install nixl. Workers on one machine each need their own VLLM_NIXL_SIDE_CHANNEL_PORT."
-        if deployment.model.towers:
+        if deployment.reads_media:
             yield (
-                f"The plan is for text. Without {next(iter(self._text_only_flags))}, the vision or audio encoder's"
-                " activations take memory from the pool: about 10 GiB for video on Qwen3-VL."
+                "The vision or audio encoder is on, and its memory is counted. The speeds are for text alone. To serve"
+                " only text, with a larger KV pool, plan with --language-model-only."
             )
 
     @property

@@ -1,12 +1,12 @@
 """Everything on a GPU but the KV pool."""
 
-from math import ceil, prod
+from math import ceil, prod, sqrt
 
 import msgspec
 
 from ...catalog.dtypes import BYTES_PER_ELEMENT
 from ...catalog.engines import EngineSheet
-from ...catalog.files import GIB
+from ...catalog.files import GIB, read_data
 from ...catalog.gpus import Gpu
 from ...catalog.models import Attention, DenseMlp, LatentAttention, Layer, Model
 from ..parallel.parallelism import Parallelism
@@ -20,6 +20,8 @@ _LARGEST_GRAPH = 512  # as in those logs
 _GGUF_PASS = 512  # tokens
 _LIVE_HIDDEN_STATES = 4  # the input, the residual, the normed input and the output
 _STAGE_HIDDEN_STATES = 2  # the hidden state and the residual that pass between pipeline stages
+# Encoders are much alike: about 27 blocks, each with 12 x width^2 weights, and 12 x width values live for a patch.
+_ENCODER_BLOCKS, _ENCODER_WIDTHS = 27, 12
 
 
 class Claims(msgspec.Struct, frozen=True):
@@ -39,7 +41,15 @@ class Claims(msgspec.Struct, frozen=True):
 
 
 def claims_on(
-    gpu: Gpu, model: Model, stage: Stage, parallelism: Parallelism, engine: EngineSheet, *, tokens: int, sequences: int
+    gpu: Gpu,
+    model: Model,
+    stage: Stage,
+    parallelism: Parallelism,
+    engine: EngineSheet,
+    *,
+    tokens: int,
+    sequences: int,
+    reads_media: bool,
 ) -> Claims:
     """`tokens` and `sequences` are the most in one step."""
     if engine.runs_gguf:
@@ -47,6 +57,8 @@ def claims_on(
     weights = stage.weight_bytes + _rotary_bytes(model) + _copied_expert_bytes(model, stage, engine, parallelism.tp)
     weights += _padded_expert_bytes(stage, engine)
     activations = _activation_bytes(model, stage, engine, tokens=tokens, sequences=sequences, pp=parallelism.pp)
+    if reads_media:  # the encoder runs before the text model, so the two peaks do not add up
+        activations = max(activations, _encoder_bytes(model, engine, tokens))
     others_tokens = (parallelism.dp_attention - 1) * tokens  # on their way to the experts and back
     activations += round(2 * others_tokens * model.hidden * BYTES_PER_ELEMENT[model.dtype])
     if gpu.compute_capability is None:
@@ -113,6 +125,16 @@ def _activation_bytes(model: Model, stage: Stage, engine: EngineSheet, *, tokens
     sampling = per_element * model.hidden + logits if stage.head else 0
     held = per_element * (max(map(_expert_width, layers)) + (pp > 1) * _STAGE_HIDDEN_STATES * model.hidden)
     return round(max(forward, sampling) + held)
+
+
+def _encoder_bytes(model: Model, engine: EngineSheet, step_tokens: int) -> int:
+    """The peak of encoding a step's worth of images or the largest one, with their embeddings."""
+    by_family = read_data("models/data/media.toml")
+    media = next((facts for name, facts in by_family.items() if model.family.startswith(name)), by_family["usual"])
+    tokens: int = max(step_tokens, media["most_tokens"], engine.video_tokens.get(model.family.removesuffix("_moe"), 0))
+    width = sqrt(max(tower.split_params for tower in model.towers) / _ENCODER_BLOCKS / _ENCODER_WIDTHS)
+    values: float = media["patches"] * _ENCODER_WIDTHS * width + model.hidden
+    return round(tokens * values * BYTES_PER_ELEMENT[model.dtype])
 
 
 def _mlp_width(layer: Layer) -> int:

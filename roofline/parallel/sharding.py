@@ -55,15 +55,24 @@ def shard(model: Model, parallelism: Parallelism = ONE_GPU) -> tuple[Stage, ...]
     return tuple(stages)
 
 
+@lru_cache(maxsize=1024)
 def cut_group(model: Model, parallelism: Parallelism) -> int | None:
-    """The size of a checkpoint's quantisation group that this split cuts through. Engines pad FP4, but not these."""
-    for layer, _ in () if model.converted_from else model.kinds:
+    """The size of a quantisation group that this split cuts through, if any. Engines pad FP4, but refuse these."""
+    for layer, _ in model.kinds if parallelism.width > 1 else ():
         part = _split_layer(layer, parallelism)
         for whole, piece in zip(layer.linears + layer.expert_linears, part.linears + part.expert_linears, strict=True):
             group = whole.format.group
             if group and whole.dtype in ("int4", "int8", "fp8-block") and piece.k % group and not whole.k % group:
                 return group
     return None
+
+
+def with_groups_whole(model: Model, parallelism: Parallelism) -> Parallelism:
+    """Switches to expert parallelism where slicing the experts is all that would cut a quantisation group."""
+    if not (model.is_moe and cut_group(model, parallelism)):
+        return parallelism
+    whole_experts = replace(parallelism, expert_parallel=True)
+    return parallelism if whole_experts.obstacle(model) or cut_group(model, whole_experts) else whole_experts
 
 
 def _stage_depths(layers: int, pp: int) -> list[int]:

@@ -19,15 +19,18 @@ from ...catalog.models import load_model
 from ..calibration import Calibration, Provenance
 from ..cards.card import Card, common_reader
 from ..cards.compare import Comparison, compare
+from ..cards.lookup import card_named
+from ..engines.fits import uneven_fits
 from ..engines.setup import Deployment
 from ..frames import Rows, frame
 from .answer import Plan
 from .job import Job
 from .layouts import layouts_to_search, ways_to_use_all
 from .margins import Score, Span, by_load, measure_of, score, spans
-from .planner import Solution, solve
+from .planner import Solution, solve_part
 from .prices import Prices
 from .ranking import Standing, best_first
+from .unused_options import refuse_unused_options
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,6 +85,11 @@ class SideBySide:
     def __repr__(self) -> str:
         return f"SideBySide({[each.name for each in self.outcomes] or [card.name for card in self.cards]})"
 
+    @property
+    def warnings(self) -> list[str]:
+        """What makes the comparison itself unfair."""
+        return uneven_fits({each.offer.card.name: each.plan.calibration.fit for each in self.outcomes if each.plan})
+
     def score(self, outcome: Outcome) -> Score:
         assert self.job
         assert outcome.plan
@@ -132,7 +140,7 @@ def compare_cards(
     if not 0 < len(gpus) <= MOST_CARDS:
         raise InputError(f"That is {len(gpus):,} cards, and a comparison holds from 1 to at most {MOST_CARDS}.")
     counts, names = zip(*map(count_and_name, gpus), strict=True)
-    by_name = _told_apart({name: Card.named(name) for name in names})
+    by_name = _told_apart({name: card_named(name) for name in names})
     reader = common_reader(list(by_name.values()))
     by_name = {name: changed(card, reader=reader) for name, card in by_name.items()}
     prices = prices or (job.prices if job else Prices())
@@ -145,6 +153,8 @@ def compare_cards(
     if job is None:
         return SideBySide(cards, figures)
     job = replace(job, prices=prices, ranges=True)
+    most = max(count or 0 for count in counts) if all(counts) else None
+    refuse_unused_options(replace(job, sizing=replace(job.sizing, replicas=most or job.sizing.replicas)))
     outcomes = [outcome_of(job, offer) for offer in offers]
     return SideBySide(cards, figures, job, outcomes, ranked(job, outcomes))
 
@@ -159,7 +169,7 @@ def outcome_of(job: Job, offer: Offer) -> Outcome:
             job.setup.deploy(load_model(job.model, each), calibration.gpu, longest) for each in job.precisions
         ]
         fits_on = _fewest_gpus(deployments, job.sizing.in_a_node(calibration.gpu))
-        solution = solve(_on_exactly(job, offer, deployments[0], calibration) if offer.count else job, calibration)
+        solution = solve_part(_on_exactly(job, offer, deployments[0], calibration) if offer.count else job, calibration)
     except (InfeasibleError, UnsupportedError) as refusal:
         return Outcome(offer, None, [str(refusal)], fits_on)
     return Outcome(offer, solution, solution.plan.problems, fits_on)
@@ -214,7 +224,7 @@ def _on_exactly(job: Job, offer: Offer, deployment: Deployment, card: Calibratio
         if (replicas := count // way.gpus - job.sizing.spare) > 0:
             split = replace(job, setup=replace(job.setup, **asdict(way)), sizing=replace(job.sizing, replicas=replicas))
             try:
-                plan = solve(replace(split, sweep=False), card).plan
+                plan = solve_part(replace(split, sweep=False), card).plan
                 tried.append((Standing(len(plan.problems), 0, count, (), _wait(plan)), split))
             except InfeasibleError as error:
                 refusal = error

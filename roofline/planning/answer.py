@@ -58,6 +58,7 @@ class Basis(msgspec.Struct, frozen=True, kw_only=True):
     source: str  # probed, published, borrowed or spec
     description: str
     engine_overheads: str
+    fit: str | None = None  # the name of the stored fit that those come from
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True):

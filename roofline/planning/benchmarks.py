@@ -9,7 +9,7 @@ from ..engines.budget import Memory
 from ..engines.setup import Deployment
 from ..engines.shell import command_line
 from ..options import options_of
-from ..workload.export import BLOCK_SIZE, benchmark_size
+from ..workload.export import BLOCK_SIZE, benchmark_size, load_facts
 from ..workload.workload import Workload
 
 _RISING_CONCURRENCY = "2 4 8 16 32 64 128"
@@ -66,8 +66,10 @@ def _planned_load(deployment: Deployment, memory: Memory, workload: Workload, re
         "--num-prompts": benchmark_size(workload, replicas),
         "--seed": 1,
     }
-    tool = engine.vllm_benchmark if any(shape.values()) else engine.benchmark_tool
-    return f"{tool(deployment, memory)} {command_line([], flags)}"
+    if not any(shape.values()):
+        return f"{engine.benchmark_tool(deployment, memory)} {command_line([], flags)}"
+    unreported = {"traffic_shared_prefix": prefix, "traffic_length_spread": shape["--random-range-ratio"]}
+    return f"{engine.vllm_benchmark(deployment, memory, load=unreported)} {command_line([], flags)}"
 
 
 def _range_ratio(workload: Workload, max_length: int) -> float:
@@ -99,5 +101,5 @@ def _replay(deployment: Deployment, memory: Memory, workload: Workload, replicas
         "--max-concurrency": clients,
         "--num-prompts": benchmark_size(workload, replicas) + round(workload.burst / replicas),
     }
-    tool = deployment.engine.vllm_benchmark(deployment, memory, dataset="timed_trace")
+    tool = deployment.engine.vllm_benchmark(deployment, memory, "timed_trace", load_facts(workload, replicas))
     return f"{shlex.join(words)} && {tool} {command_line([], flags)}"

@@ -60,5 +60,5 @@ def _fed(sized: Sized, count: int) -> Candidate:
     if not pool:
         return candidate
     workers = math.ceil(pool.workers * count / sized.serving)
-    replica = SplitModel(own.deployment, own.calibration, own.overheads, pool.replica, workers)
+    replica = SplitModel(own.deployment, own.calibration, pool.replica, workers)
     return changed(candidate, replica=replica, prefill=changed(pool, workers=workers))

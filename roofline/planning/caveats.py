@@ -66,14 +66,17 @@ def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> 
         yield "Each rank has its own prefix cache. The hits here need a router that sends a chat back to its rank."
     if workload.requests and replica.compile_seconds:
         yield (
-            f"This benchmark includes {replica.compile_seconds:.0f} s in which a new server compiles its recurrent"
-            " kernels. One that has served such prompts before will have a lower TTFT."
+            f"By your fit, this benchmark includes {replica.compile_seconds:.0f} s in which a new server compiles its"
+            " recurrent kernels. One that has served such prompts before will have a lower TTFT."
         )
-    if workload.longest > (limit := replica.deployment.max_model_len):
-        yield f"Requests reach {workload.longest:,} tokens. Those above {limit:,} are cut to that length here."
+    if rejected := workload.share_longer_than(limit := replica.deployment.max_model_len):
+        yield (
+            f"The engine will reject the {100 * rejected:.2g}% of requests that are longer than {limit:,} tokens. They"
+            " count here as requests of that length."
+        )
     running = replicas * replica.most_running(workload)
     if not (workload.design_rate or workload.think_time) and workload.clients > running:
-        by_pool = running < replicas * replica.trials.server.max_sequences
+        by_pool = running < replicas * replica.trials.server.max_sequences or replica.memory_limits_sequences
         cure = "A larger --tp or --kv-dtype fp8 would hold more" if by_pool else "--max-num-seqs is the limit"
         yield f"Only about {running:,} of {workload.clients:,} requests run at once; the rest queue. {cure}."
 

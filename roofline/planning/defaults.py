@@ -44,5 +44,10 @@ def server_notes(replica: ReplicaModel) -> Iterator[str]:
 
 def _assumed_lengths(workload: Workload, context: int | None) -> dict[str, int]:
     usual = {} if workload.trace else {"input_len": DEFAULT_INPUT_LEN, "output_len": DEFAULT_OUTPUT_LEN}
-    scale = min(1, (context or math.inf) / workload.turns / (DEFAULT_INPUT_LEN + DEFAULT_OUTPUT_LEN))
+    scale = min(
+        1,
+        ((context or math.inf) - (workload.shared_prefix if workload.turns > 1 else 0))
+        / workload.turns
+        / (DEFAULT_INPUT_LEN + DEFAULT_OUTPUT_LEN),
+    )
     return {name: max(1, int(scale * tokens)) for name, tokens in usual.items() if not getattr(workload, name)}

@@ -14,7 +14,6 @@ from ...catalog.models.builtin import catalog_names
 from ...catalog.models.quantization import with_weights
 from ..calibration import Calibration
 from ..engines.budget import Memory, budget, fits, longest_context
-from ..engines.fitted import engine_constants
 from ..engines.setup import Deployment, Setup, usual_engine
 from ..frames import Rows
 from ..workload.workload import Workload
@@ -108,7 +107,7 @@ def _no_room(deployment: Deployment) -> Room:
 
 
 def _room(deployment: Deployment, card: Calibration, request: Workload) -> Room:
-    replica = ReplicaModel(deployment, card, engine_constants(deployment.engine).overheads)
+    replica = ReplicaModel(deployment, card)
     length = min(request.mean_length, deployment.max_model_len)
     return Room(
         weights=deployment.model.precision,

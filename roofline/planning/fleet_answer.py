@@ -30,7 +30,7 @@ def describe_fleet(job: Job, search: FleetSearch, ranked: Sequence[Sized]) -> Fl
     return Fleet(
         **asdict(option),
         spare=sizing.spare,
-        router=sizing.router,
+        router=job.router,
         minimum_gpus=None if sizing.replicas else search.minimum_gpus(best, others),
         gpus_low=low if job.has_ranges else None,
         gpus_high=high,

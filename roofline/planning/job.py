@@ -43,14 +43,14 @@ class Sizing(Options, frozen=True, kw_only=True):
         int | None, Count("--replicas", help="Judge a fleet of this size instead.", most=MAX_REPLICAS)
     ] = None
     router: Annotated[
-        RouterName,
+        RouterName | None,
         Choice(
             "--router",
             among=get_args(RouterName),
             spellings={name.replace("-", "_"): name for name in get_args(RouterName)} | {"cache_aware": "prefix"},
-            help="How requests are dealt to replicas; least-busy by default.",
+            help="How requests are dealt to replicas. By default, prefix for chats and otherwise least-busy.",
         ),
-    ] = "least-busy"
+    ] = None
     gpus_per_node: Annotated[
         int, Count("--gpus-per-node", help="GPUs in one machine; 8 by default.", most=MAX_GPUS)
     ] = GPUS_PER_HOST
@@ -67,6 +67,9 @@ class Sizing(Options, frozen=True, kw_only=True):
         Objective | None,
         Choice("--objective", among=get_args(Objective), help="What to minimise; cost if there are prices."),
     ] = None
+    max_rejected: Annotated[
+        float, Amount("--max-rejected", help="Share of requests that may be too long for the context.", most=0.5)
+    ] = 0.0
 
     def in_a_node(self, gpu: Gpu) -> int:
         return min(self.gpus_per_node, gpu.per_host or MAX_GPUS)
@@ -149,6 +152,11 @@ class Job(Options, frozen=True):
     @property
     def has_ranges(self) -> bool:
         return self.ranges or self.sweep or self.prices.has_gpus
+
+    @property
+    def router(self) -> RouterName:
+        """As given, or else the one that suits the traffic. Only `prefix` sends a chat back to its history."""
+        return self.sizing.router or ("prefix" if any(each.has_chats for each in self.scenarios) else "least-busy")
 
     @property
     def precisions(self) -> tuple[str | None, ...]:

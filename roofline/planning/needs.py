@@ -90,6 +90,11 @@ class Need:
         elif self.targets.limits:
             served = trials.settle(self.targets, workload, replicas) if settled else trials.serve(workload, replicas)
             yield from map(str, self.targets.misses(served))
+        if replicas < self._for_clients:
+            yield (
+                f"only {replicas * replica.most_running(workload):,} requests run at once, which leaves some of the"
+                f" {workload.clients:,} clients always waiting"
+            )
         if replicas < self._for_conversations:
             yield f"the pools hold only {replicas * replica.conversations_kept(workload):,} conversations"
 
@@ -116,11 +121,22 @@ class Need:
         return (workload.conversations or 0) * (1 + workload.growth) / self.replica.conversations_kept(workload)
 
     @property
+    def _for_clients(self) -> float:
+        """The replicas that give every client of a closed loop a place in a batch whenever it sends.
+
+        TPOT leaves out the wait, so without this one replica would meet it with all the other clients in its queue. It
+        holds under any target, so that adding one never lowers the count.
+        """
+        replica, workload = self.replica, self.workload
+        if workload.design_rate or not self.targets.limits:
+            return 0
+        running = replica.most_running(workload)
+        reply_seconds = workload.mean_output * replica.token_seconds(workload, running) if workload.think_time else 1
+        return workload.clients / running / (1 + workload.think_time / reply_seconds)
+
+    @property
     def _for_room(self) -> float:
-        # TPOT leaves out the wait, so one replica would meet it with every other client in the queue.
-        if self.targets.limits.keys() == {"tpot_ms"} and not (self.workload.design_rate or self.workload.think_time):
-            return max(self._for_conversations, self.workload.clients / self.replica.most_running(self.workload))
-        return self._for_conversations
+        return max(self._for_conversations, self._for_clients)
 
     def _is_overloaded(self, replicas: int) -> bool:
         return self.replica.trials.is_saturated(self.workload, replicas, self.headroom)

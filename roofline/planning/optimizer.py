@@ -40,9 +40,7 @@ def candidates(usual: Candidates, cards: Sequence[Calibration]) -> list[Candidat
         return usual.on(cards)
     with suppress(InfeasibleError):
         found = usual.on(cards)
-    narrow = Candidates(
-        structs.replace(job, setup=structs.replace(job.setup, kv_dtype="fp8")), usual.models, usual.overheads
-    )
+    narrow = Candidates(structs.replace(job, setup=structs.replace(job.setup, kv_dtype="fp8")), usual.models)
     return found + [replace(each, changes=(("kv_dtype", "fp8"),)) for each in narrow.on(cards)]
 
 

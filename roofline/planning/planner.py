@@ -11,10 +11,9 @@ from msgspec.structs import asdict, replace
 
 from ...catalog.errors import InfeasibleError, InputError
 from ...catalog.models import load_model
-from ..calibration import Calibration, calibrate
-from ..calibration.resolve import newest_profile_name
-from ..engines import find_engine
-from ..engines.fitted import engine_constants
+from ..calibration import Calibration
+from ..cards.lookup import calibrate, last_probed
+from ..engines.fits import uneven_fits
 from ..frames import Rows
 from ..step.stepper import Batch, Chunk, OperationTime, StepTimer
 from ..workload.workload import Workload
@@ -30,6 +29,7 @@ from .launch import instructions
 from .ranges import gpu_range
 from .replica_model import ReplicaModel
 from .techniques import prefill_workers, speculating
+from .unused_options import refuse_unused_options
 
 Cards = str | Calibration | Sequence[str | Calibration]
 
@@ -59,14 +59,25 @@ class _Ranking(NamedTuple):
     ordinary: Plan | None  # to set a disaggregated fleet against
     left_out: list[str]  # cards and precisions, each with the reason
 
+    @property
+    def uneven_fits(self) -> list[str]:
+        replicas = (sized.candidate.replica for sized in self.fleets)
+        return uneven_fits({replica.deployment.gpu.name: replica.constants.fit for replica in replicas})
+
 
 def solve(job: Job, gpu: Cards | None = None) -> Solution:
-    """On the best of the cards in `gpu`, or else on that of the newest stored profile."""
-    named = [newest_profile_name()] if gpu is None else [gpu] if isinstance(gpu, str | Calibration) else gpu
+    """On the best of the cards in `gpu`, or else on the kind of card that was probed last."""
+    refuse_unused_options(job)
+    return solve_part(job, gpu)
+
+
+def solve_part(job: Job, gpu: Cards | None) -> Solution:
+    """The same for a job that the planner derived from the user's, where some options may have no more to do."""
+    named = [last_probed()] if gpu is None else [gpu] if isinstance(gpu, str | Calibration) else gpu
     if not named:
         raise InputError("Name at least one GPU.")
     cards = [calibrate(card) if isinstance(card, str) else card for card in named]
-    notes = ["No --gpu was given, so this uses your newest profile."] if gpu is None else []
+    notes = ["No --gpu was given, so this is for the kind of card that you probed last."] if gpu is None else []
     if job.batch.batch_requests:
         return _solve_batch(job, cards, notes)
     return _solve_routes(job, cards, notes) if job.routes else _Planner(job, notes).solve(cards)
@@ -106,7 +117,7 @@ def _solve_routes(job: Job, cards: Sequence[Calibration], notes: list[str]) -> S
         solution = _Planner(rest, [*notes, said]).solve(cards)
     card = solution.chosen.card
     on_card = replace(job, prices=job.prices.of_each(len(cards))[cards.index(card)])
-    mixed = mixing.mix(on_card, single, lambda part: solve(part, card).plan)
+    mixed = mixing.mix(on_card, single, lambda part: solve_part(part, card).plan)
     return Solution(replace(solution.plan, mixed=mixed), solution.chosen)
 
 
@@ -132,7 +143,6 @@ class _Planner:
             )
         self.sized_job = replace(job, scenarios=self.scenarios)
         self.search = FleetSearch(self.sized_job)
-        self.constants = engine_constants(find_engine(setup.engine, setup.engine_version))
 
     def solve(self, cards: Sequence[Calibration]) -> Solution:
         return self.describe(self.rank(cards))
@@ -141,14 +151,13 @@ class _Planner:
         ranked, optimized = ranking.fleets, ranking.optimized
         best, job = ranked[0], self.sized_job
         replica, workload = best.candidate.replica, best.binding
-        deployment, calibration, memory = replica.deployment, replica.calibration, replica.memory
+        deployment, constants, memory = replica.deployment, replica.constants, replica.memory
         scenarios = Rows(
             self._scenario(best.candidate, each, best.serving, given.seed)
             for each, given in zip(self.scenarios, self.job.scenarios, strict=True)
         )
         binding = scenarios[self.scenarios.index(workload)]
         fleet = describe_fleet(job, self.search, ranked)
-        overheads = "none" if calibration.source == "spec" else self.constants.origin
         warnings = caveats(replica, self.scenarios, workload, self.job.targets, fleet, binding.forecast)
         plan = Plan(
             **asdict(binding.forecast),
@@ -157,7 +166,12 @@ class _Planner:
             engine=deployment.engine.name,
             engine_version=str(deployment.engine.version),
             layout=fleet.layout,
-            calibration=Basis(source=replica.source, description=replica.description, engine_overheads=overheads),
+            calibration=Basis(
+                source=replica.source,
+                description=replica.description,
+                engine_overheads=constants.origin,
+                fit=constants.fit,
+            ),
             load=binding.load,
             targets=self.job.targets,
             max_model_len=deployment.max_model_len,
@@ -180,9 +194,9 @@ class _Planner:
                 binding.forecast.cache_hit_share,
             ),
             problems=[f"{s.load.name}: {p}" if scenarios[1:] else p for s in scenarios for p in s.problems],
-            notes=list(dict.fromkeys([*self.notes, *ranking.left_out, *server_notes(replica)])),
+            notes=list(dict.fromkeys([*self.notes, *ranking.left_out, *server_notes(replica), *constants.notes])),
             warnings=list(
-                dict.fromkeys([*self.constants.warnings, *warnings, *(optimized.affects_quality if optimized else ())])
+                dict.fromkeys([*warnings, *ranking.uneven_fits, *(optimized.affects_quality if optimized else ())])
             ),
             speculation=speculating(replica, workload, binding.forecast),
             prefill=prefill_workers(best, binding.forecast, self.sizing.spare),
@@ -194,7 +208,7 @@ class _Planner:
         began, job, ordinary = time.monotonic(), self.sized_job, self._ordinary(cards)
         if ordinary:  # prefill workers are sized by a rate, and clients are taken to send as fast as they do there
             job = _at_their_rates(job, ordinary.scenarios)
-        usual = Candidates(job, self.models, self.constants.overheads)
+        usual = Candidates(job, self.models)
         if not job.optimize:
             ranked = self.search.rank(candidates := usual.on(cards))
             return _Ranking(ranked, None, ordinary, [*map(str, usual.refusals), *self._left_out(candidates, ranked)])
@@ -215,7 +229,7 @@ class _Planner:
         sizing = replace(self.sizing, replicas=None)
         job = replace(self.job, split=Split(), sizing=sizing, sweep=False, batch=BatchJob(), routes=())
         with suppress(InfeasibleError):
-            return solve(job, cards).plan
+            return solve_part(job, cards).plan
         return None
 
     def _versus(self, plan: Plan, ordinary: Plan | None) -> Versus | None:
@@ -252,7 +266,7 @@ class _Planner:
         shown = seeded if missed[0] == missed[1] else workload
         forecast = replica.forecast(shown, replicas)
         if self.job.spec and not candidate.prefill:
-            real = ReplicaModel(replica.deployment, candidate.card, self.constants.overheads, self.sizing.router)
+            real = ReplicaModel(replica.deployment, candidate.card, router=self.job.router)
             forecast = forecast.as_ceiling_of(real.forecast(shown, replicas))
         return Scenario(
             load=load,

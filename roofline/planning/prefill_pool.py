@@ -7,7 +7,6 @@ from dataclasses import replace as changed
 from msgspec.structs import replace
 
 from ...catalog.errors import InfeasibleError
-from ...catalog.overheads import Overheads
 from ..calibration import Calibration
 from ..engines.setup import Deployment
 from ..parallel.parallelism import Parallelism
@@ -24,16 +23,15 @@ _SHARE_OF_TARGET = 0.9  # of what the transfer leaves; the rest is for joining a
 _GROWTH = 1.1
 
 
-def prefill_pool(job: Job, decode: Deployment, card: Calibration, overheads: Overheads, tariff: Tariff) -> PrefillPool:
+def prefill_pool(job: Job, deployment: Deployment, card: Calibration, tariff: Tariff) -> PrefillPool:
     """As the job gives it, or else the fewest GPUs that keep up with its rates and meet its first-token targets."""
     split, timings = job.split, card.datasheet() if job.spec else card
-    deployment = _deployment(job, decode, card)
     scenarios = [each for each in job.scenarios if each.design_rate]
     if split.prefill_replicas or not scenarios:
         layouts = [smallest_layout_for_nodes(deployment, job.sizing.in_a_node(card.gpu))]
     else:
         layouts = layouts_to_search(deployment, job.sizing.in_a_node(card.gpu))
-    replicas = [ReplicaModel(layout, timings, overheads, job.sizing.router) for layout in layouts]
+    replicas = [ReplicaModel(layout, timings, router=job.router) for layout in layouts]
 
     def pool(replica: ReplicaModel, workers: int, least: int) -> PrefillPool:
         return PrefillPool(replica, workers, least, replica.priced(tariff, job.scenarios[0]))
@@ -74,7 +72,7 @@ def enough_for_chats(job: Job, pool: PrefillPool, behind: Callable[[int], Replic
     return changed(pool, workers=workers, least=math.ceil(pool.least * workers / pool.workers))
 
 
-def _deployment(job: Job, decode: Deployment, card: Calibration) -> Deployment:
+def prefill_deployment(job: Job, decode: Deployment, card: Calibration) -> Deployment:
     """Ranks hold whole experts where they can. The sequence limit is the decode workers' alone."""
     split, tp, ranks = job.split, job.split.prefill_tp, job.split.prefill_dp_attention
     whole_experts = (ranks or 1) > 1 and not Parallelism(tp or 1, 1, True, ranks or 1).obstacle(decode.model)

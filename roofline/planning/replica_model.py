@@ -10,6 +10,7 @@ from ...catalog.models import Recurrent
 from ...catalog.overheads import Doubt, ErrorRange, Overheads, datasheet_error_range, error_range
 from ..calibration import Calibration, Provenance
 from ..engines.budget import budget
+from ..engines.fits import Constants, engine_constants
 from ..engines.setup import Deployment
 from ..engines.steptimes import StepTimes
 from ..operations import HostToDevice
@@ -36,11 +37,17 @@ _SURELY = 0.8  # for a bound by arithmetic, since measured times do not rise eve
 
 class ReplicaModel:
     def __init__(
-        self, deployment: Deployment, calibration: Calibration, overheads: Overheads, router: RouterName = "least-busy"
+        self,
+        deployment: Deployment,
+        calibration: Calibration,
+        overheads: Overheads | None = None,
+        router: RouterName = "least-busy",
     ) -> None:
+        """Without `overheads`, it takes the engine's constants for this deployment."""
         self.deployment = deployment
         self.calibration = calibration = calibration.of(deployment.gpu)
-        self.overheads = Overheads() if calibration.spec else overheads
+        self.constants = Constants(Overheads(), "none") if calibration.spec else engine_constants(deployment)
+        self.overheads = overheads or self.constants.overheads
         self.memory = budget(deployment)
         self.gpus = deployment.parallelism.gpus
         self.parallelism = deployment.parallelism
@@ -57,7 +64,10 @@ class ReplicaModel:
 
     def of(self, deployment: Deployment) -> "ReplicaModel":
         """The same card and engine, set up otherwise."""
-        return ReplicaModel(deployment, self.calibration, self.overheads, self.trials.router)
+        return ReplicaModel(deployment, self.calibration, router=self.trials.router)
+
+    def with_overheads(self, overheads: Overheads) -> "ReplicaModel":
+        return ReplicaModel(self.deployment, self.calibration, overheads, self.trials.router)
 
     def at_each_end(self) -> tuple["ReplicaModel", "ReplicaModel"]:
         """With the most and the least acceptance, where that was only assumed."""
@@ -80,7 +90,7 @@ class ReplicaModel:
     def at_datasheet_peaks(self) -> "ReplicaModel":
         if self.calibration.spec:
             return self
-        return ReplicaModel(self.deployment, self.calibration.datasheet(), Overheads(), self.trials.router)
+        return ReplicaModel(self.deployment, self.calibration.datasheet(), router=self.trials.router)
 
     @property
     def source(self) -> Provenance:
@@ -140,7 +150,7 @@ class ReplicaModel:
         return PricedGpus(self.gpus, tariff, self.deployment.gpu.tdp_w or 0, "datasheet")
 
     def warnings(self) -> Iterator[str]:
-        yield from (*self.calibration.warnings, *self.caveats, *self.memory.warnings)
+        yield from (*self.constants.warnings, *self.calibration.warnings, *self.caveats, *self.memory.warnings)
 
     def requests_that_fit(self, workload: Workload) -> int:
         return max(1, self.memory.requests_that_fit(workload.mean_length, workload.shared_prefix))
@@ -151,6 +161,13 @@ class ReplicaModel:
 
     def most_running(self, workload: Workload) -> int:
         return min(self.requests_that_fit(workload), self.trials.server.max_sequences)
+
+    @property
+    def memory_limits_sequences(self) -> bool:
+        """Whether the most sequences in a step were lowered to what the recurrent states or the slots allow."""
+        deployment = self.deployment
+        asked = deployment.setup.max_num_seqs or deployment.engine.default_limits(deployment)[1]
+        return self.memory.max_num_seqs < min(asked, self.memory.max_num_batched_tokens)
 
     def utilisation(self, workload: Workload, replicas: int) -> float | None:
         """The design rate over the rate that saturates so many replicas. A closed loop has none."""
@@ -178,7 +195,7 @@ class ReplicaModel:
             -(-(served.clients or 0) // served.replicas) if always_busy else steps.batch, self.most_running(workload)
         )
         decode_seconds = self.times.seconds(decodes, steps.context, ())
-        pool = self.trials.server.pool.capacity
+        pool, limit = self.trials.server.pool.capacity, limiting_resource(totals, steps, self.times)
         return Forecast(
             ttft_ms=served.latency("ttft_ms", error.ttft),
             tpot_ms=served.latency("tpot_ms", error.tpot),
@@ -195,7 +212,7 @@ class ReplicaModel:
             preemptions_per_request=totals.preemptions * served.mean_reply / totals.output_tokens,
             cache_hit_share=served.cache_hit_share,
             overloaded=load >= 1,
-            limit=limiting_resource(totals, steps, self.times),
+            limit="KV pool" if limit == "sequence limit" and self.memory_limits_sequences else limit,
             joules_per_token=joules_per_token(totals, steps, self.times),
         )
 

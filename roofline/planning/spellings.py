@@ -21,9 +21,18 @@ class EngineSpellings(Options, frozen=True, kw_only=True):
         int | None,
         Count("--attn-dp-size", help="As in SGLang: ranks that divide --tp-size and the step's limits.", most=MAX_GPUS),
     ] = None
+    ep_size: Annotated[
+        int | None, Count("--ep-size", "--ep_size", help="As in SGLang: above 1, --expert-parallel.", most=MAX_GPUS)
+    ] = None
 
     def applied(self, model: str, options: dict[str, Any]) -> dict[str, Any]:
         """`options`, with what these mean in their own terms."""
+        if (self.ep_size or 1) > 1:
+            if self.ep_size != options.get("tp"):
+                raise InputError(
+                    "Experts are spread over all of a replica's GPUs or none: give --tp-size the same count."
+                )
+            options = options | {"expert_parallel": True}
         if self.data_parallel_size:
             options = self._as_vllm(model, options)
         return self._as_sglang(self.attn_dp_size, options) if self.attn_dp_size else options

@@ -24,9 +24,9 @@ class SplitModel(ReplicaModel):
         self,
         deployment: Deployment,
         calibration: Calibration,
-        overheads: Overheads,
         prefill: ReplicaModel,
         workers: int,
+        overheads: Overheads | None = None,
     ) -> None:
         super().__init__(deployment, calibration, overheads, prefill.trials.router)
         self.prefill, self.workers = prefill, workers
@@ -37,13 +37,17 @@ class SplitModel(ReplicaModel):
         return self.deployment.network.seconds(max(each.memory.sequence_bytes(tokens) for each in (self, self.prefill)))
 
     def of(self, deployment: Deployment) -> ReplicaModel:
-        return SplitModel(deployment, self.calibration, self.overheads, self.prefill, self.workers)
+        return SplitModel(deployment, self.calibration, self.prefill, self.workers)
+
+    def with_overheads(self, overheads: Overheads) -> ReplicaModel:
+        prefill = self.prefill.with_overheads(overheads)
+        return SplitModel(self.deployment, self.calibration, prefill, self.workers, overheads)
 
     def at_datasheet_peaks(self) -> ReplicaModel:
         if self.calibration.spec:
             return self
         prefill = self.prefill.at_datasheet_peaks()
-        return SplitModel(self.deployment, self.calibration.datasheet(), Overheads(), prefill, self.workers)
+        return SplitModel(self.deployment, self.calibration.datasheet(), prefill, self.workers)
 
     @property
     def source(self) -> Provenance:

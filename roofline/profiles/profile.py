@@ -110,5 +110,9 @@ class Profile(msgspec.Struct, kw_only=True):
     credits: list[str] = msgspec.field(default_factory=list)
 
     @property
+    def is_complete(self) -> bool:
+        return bool(self.measurements) and (self.run is None or self.run.finished)
+
+    @property
     def tuned_settings(self) -> dict[str, dict[str, int]]:
         return self.run.tuning.settings if self.run and self.run.tuning else {}

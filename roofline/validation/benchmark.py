@@ -9,13 +9,14 @@ import msgspec
 from ...catalog.errors import InputError, RoofcastError
 from ...catalog.models import load_model
 from ...catalog.overheads import Overheads
-from ..calibration import Calibration, calibrate
-from ..engines.fitted import engine_constants
+from ..calibration import Calibration
+from ..cards.lookup import calibrate
+from ..engines.fit_store import Means
 from ..engines.setup import Deployment, Setup
 from ..planning.layouts import smallest_layout
 from ..planning.replica_model import ReplicaModel
 from ..workload.metrics import Latency, Throughput
-from .results import Means, MeasuredRun
+from .results import MeasuredRun
 
 _WILDLY_OFF = 2.0
 
@@ -55,12 +56,17 @@ class Benchmark:
 
     def validate(self) -> Validation:
         deployment, workload = self.deployment, self.run.workload
-        constants = engine_constants(deployment.engine)
-        replica = ReplicaModel(deployment, self.calibration, constants.overheads)
+        replica = ReplicaModel(deployment, self.calibration)
         forecast = replica.forecast(workload, 1)
         measured = msgspec.structs.asdict(self.run.measured)
         metrics = {name: _compare(value, getattr(forecast, name)) for name, value in measured.items() if value}
-        warnings = [*self.assumed, *constants.warnings, *self.calibration.warnings, *replica.caveats]
+        warnings = [
+            *self.assumed,
+            *self.run.assumed,
+            *replica.constants.warnings,
+            *self.calibration.warnings,
+            *replica.caveats,
+        ]
         warnings += [f"{workload.name} ran with {feature}, which is not modelled." for feature in self.run.unmodelled]
         if failed := self.run.failed:
             warnings.append(
@@ -77,7 +83,7 @@ class Benchmark:
             concurrency=workload.concurrency,
             rate=workload.rate,
             calibration=replica.description,
-            engine_overheads=constants.origin,
+            engine_overheads=replica.constants.origin,
             metrics=metrics,
             warnings=warnings,
         )

@@ -1,6 +1,7 @@
 """Fits an engine's overheads to the user's benchmarks, and tests the fit on runs that it did not see."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
@@ -10,9 +11,9 @@ from numpy.typing import NDArray
 from ...catalog.errors import InputError
 from ...catalog.files import check_writable
 from ...catalog.overheads import Overheads
-from ..engines.fitted import fitted_path, save_fitted
+from ..engines.fit_store import FittedRun, Means, StoredFit, new_fit_path, save_fit
+from ..engines.fits import subject_of
 from .benchmark import Benchmark
-from .results import Means
 
 Array = NDArray[np.float64]
 
@@ -31,7 +32,6 @@ _NOISE = np.array([0.1, 0.03, 0.05])  # between repeats of one benchmark, in eac
 _ROUNDS = 4
 _SETTLED = 0.05  # a step this small, in each constant's usual movement, ends the fit
 _FOLDS = 5
-_POOR_ERROR = 0.25
 
 
 class Fit(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,25 +45,63 @@ class Fit(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def generalises(self) -> bool:
-        """Whether TPOT on runs left out is fair, and no worse than with the shipped constants, noise allowed for."""
-        allowed = min(_POOR_ERROR, (self.error_shipped.tpot_ms or 0) + _NOISE[1])
-        return bool((self.error_left_out.tpot_ms or 0) <= allowed)
+        """Whether it forecasts the runs left out better than the shipped constants, without giving up TPOT for it."""
+        shipped, left_out = (
+            np.array(msgspec.structs.astuple(each), float) for each in (self.error_shipped, self.error_left_out)
+        )
+        keeps_tpot = (self.error_left_out.tpot_ms or 0) <= (self.error_shipped.tpot_ms or 0) + _NOISE[1]
+        return bool(keeps_tpot and np.nanmean(left_out) <= np.nanmean(shipped))
+
+
+def by_deployment(benchmarks: Sequence[Benchmark]) -> list[list[Benchmark]]:
+    """The runs in groups that one fit can cover."""
+    groups: dict[object, list[Benchmark]] = {}
+    for benchmark in benchmarks:
+        deployment, engine = benchmark.deployment, benchmark.deployment.engine
+        subject = msgspec.structs.replace(subject_of(deployment), model="")
+        groups.setdefault((engine.name, engine.version, subject), []).append(benchmark)
+    return list(groups.values())
 
 
 def fit_and_store(benchmarks: Sequence[Benchmark]) -> tuple[Fit, Path]:
-    """Later plans for that engine use the stored constants."""
-    engine = benchmarks[0].deployment.engine
-    check_writable(fitted_path(engine))
+    """Stores a new fit of one deployment's runs. The file's stem is its name."""
+    deployment = benchmarks[0].deployment
+    check_writable(path := new_fit_path(deployment.engine.name, subject := subject_of(deployment)))
     fit = fit_overheads(benchmarks)
-    save_fitted(engine, fit.overheads, len(benchmarks), fit.generalises)
-    return fit, fitted_path(engine)
+    stored = StoredFit(
+        engine=deployment.engine.name,
+        engine_version=str(deployment.engine.version),
+        created=datetime.now(UTC),
+        subject=subject,
+        run_count=len(benchmarks),
+        runs=tuple(map(_as_stored, benchmarks)),
+        constants={name: getattr(fit.overheads, name) for name in _FREE},
+        generalises=fit.generalises,
+        error_shipped=fit.error_shipped,
+        error_left_out=fit.error_left_out,
+    )
+    save_fit(stored, path)
+    return fit, path
+
+
+def _as_stored(benchmark: Benchmark) -> FittedRun:
+    workload = benchmark.run.workload
+    return FittedRun(
+        name=workload.name,
+        input_len=round(workload.mean_input),
+        output_len=round(workload.mean_output),
+        concurrency=workload.concurrency,
+        rate=workload.rate,
+        requests=workload.requests,
+        measured=benchmark.run.measured,
+    )
 
 
 def fit_overheads(benchmarks: Sequence[Benchmark]) -> Fit:
     if len(benchmarks) < 2:
         raise InputError("--fit needs at least two runs, so that one can be left out to test it. Vary the concurrency.")
-    if len({benchmark.deployment.engine.name for benchmark in benchmarks}) > 1:
-        raise InputError("--fit takes the runs of one engine at a time.")
+    if len(by_deployment(benchmarks)) > 1:
+        raise InputError("A fit is of one engine, card, model, precision and layout. Give the runs of one at a time.")
     problem = _Problem(benchmarks)
     everything = np.arange(len(benchmarks))
     folds = [everything[fold::_FOLDS] for fold in range(min(_FOLDS, len(benchmarks)))]

@@ -20,10 +20,15 @@ _FIELDS = {
     "Output token throughput (tok/s)": "output_throughput",
     "Mean TTFT (ms)": "mean_ttft_ms",
     "Mean TPOT (ms)": "mean_tpot_ms",
+    "Mean ITL (ms)": "mean_itl_ms",
+    "Peak concurrent requests": "max_concurrent_requests",
 }
 # vLLM says these before a run, and its older versions do not repeat them in the table.
 _LOAD = ("max_concurrency", "request_rate", "burstiness")
 _LINE = re.compile(rf"({'|'.join(map(re.escape, _FIELDS))}):[ \t]*([\w.+-]+)")
+# vLLM begins by printing its arguments, among them the --metadata that its table leaves out.
+_METADATA = re.compile(r"metadata=\[([^]]*)]")
+_PAIR = re.compile(r"'(\w+)=([^']*)'")
 _END = re.compile(r"={20,}\s*$", re.MULTILINE)
 
 
@@ -33,7 +38,8 @@ def printed_results(text: str) -> list[dict[str, Any]]:
     results = []
     for table in tables:
         body, *rest = _END.split(table, maxsplit=1)
-        result = {name: value for name, value in _fields(before).items() if name in _LOAD} | _fields(body)
+        load = {name: value for name, value in _fields(before).items() if name in _LOAD}
+        result = dict(_PAIR.findall("".join(_METADATA.findall(before)[-1:]))) | load | _fields(body)
         results.append(result | {"load_is_stated": "max_concurrency" in result or "request_rate" in result})
         before = "".join(rest)
     return results

@@ -1,6 +1,7 @@
 """Reads what the benchmark tools write: `vllm bench serve`, SGLang's bench_serving, guidellm and aiperf."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 
 from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_json, read_text
+from ..engines.fit_store import Means
+from ..options import Count, options_of
+from ..workload.export import LOAD_PREFIX
 from ..workload.limits import MAX_TOKENS
 from ..workload.log_formats import json_lines
 from ..workload.trace import Trace
-from ..workload.workload import Workload
+from ..workload.workload import LENGTH_FIELDS, Workload
 from .printed import HEADING, printed_results
 
 MAX_BYTES = 256 * MIB
@@ -20,6 +24,7 @@ MAX_RUNS = 500
 GUIDELLM_FORMAT = 2
 _EVENLY_SPACED = 1000.0  # as a burstiness
 _KEPT_UP = 0.9  # of the rate that was asked for
+_ALL_AT_ONCE = 0.9  # of the requests, in flight together
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _SERVER_INFO = ("server_info.server_args", "server_info")
 
@@ -41,18 +46,14 @@ _SERVER_FACTS = {
     "ecc": ("ecc",),
     "kv_offload": ("kv_offload",),
     "weights": ("weights",),
+    "state_ratio": ("state_ratio", "mamba_full_memory_ratio"),
+    "language_model_only": ("language_model_only",),
     "kv_dtype": ("kv_dtype", "kv_cache_dtype"),
     "memory_fraction": ("memory_fraction", "mem_fraction_static", "gpu_memory_utilization"),
     "max_model_len": ("max_model_len", "context_length"),
     "max_num_seqs": ("max_num_seqs", "max_running_requests"),
     "max_num_batched_tokens": ("max_num_batched_tokens", "chunked_prefill_size"),
 }
-
-
-class Means(msgspec.Struct, frozen=True):
-    ttft_ms: float | None
-    tpot_ms: float | None
-    output_tok_s: float | None
 
 
 class MeasuredRun(msgspec.Struct, frozen=True):
@@ -63,6 +64,7 @@ class MeasuredRun(msgspec.Struct, frozen=True):
     server: dict[str, Any]
     unmodelled: tuple[str, ...] = ()  # what the server did that no forecast allows for
     failed: int = 0  # requests
+    assumed: tuple[str, ...] = ()  # sentences on what the file left to be inferred
 
 
 def read_runs(path: Path) -> list[MeasuredRun]:
@@ -118,6 +120,15 @@ def _bench_serve(result: dict[str, Any]) -> MeasuredRun:
     rate, clients = _number(result, "request_rate"), _number(result, "max_concurrency")
     if rate and clients and (_number(result, "request_throughput") or 0) >= _KEPT_UP * rate:
         clients = None  # the cap was not what held the load back
+    assumed = []
+    if not (rate or clients):
+        rate, peak = _number(result, f"{LOAD_PREFIX}rate"), _number(result, "max_concurrent_requests") or completed
+        if not rate and peak < _ALL_AT_ONCE * completed:
+            rate = _required(result, "request_throughput")
+            assumed.append(
+                f"A run had at most {peak:,.0f} of its {completed:,.0f} requests in flight, so a trace paced it. It is"
+                f" taken as {rate:.3g} requests/s with nothing shared. The benchmarks that `plan` prints record more."
+            )
     workload = _workload(
         _required(result, "total_input_tokens") / completed,
         _required(result, "total_output_tokens") / completed,
@@ -127,11 +138,35 @@ def _bench_serve(result: dict[str, Any]) -> MeasuredRun:
         burstiness=min(_number(result, "burstiness") or 1.0, _EVENLY_SPACED),
         spread=_length_spread(result),
     )
-    if lengths := _lengths_of_each(result, workload.requests):
+    recorded = _recorded_load(result)
+    if not recorded.keys() & {"turns", "burst", "cancellations"} and (
+        lengths := _lengths_of_each(result, workload.requests)
+    ):
+        recorded = {name: value for name, value in recorded.items() if name not in LENGTH_FIELDS}
         workload = msgspec.structs.replace(workload, trace=lengths, input_len=None, output_len=None, length_spread=0.0)
-    measured = Means(*(_number(result, key) for key in ("mean_ttft_ms", "mean_tpot_ms", "output_throughput")))
+    workload = _with_recorded_load(workload, recorded)
+    # Older versions of SGLang give only the gap between tokens, whose mean is TPOT weighted by the replies' lengths.
+    tpot = _number(result, "mean_tpot_ms", "mean_itl_ms")
+    measured = Means(_number(result, "mean_ttft_ms"), tpot, _number(result, "output_throughput"))
     failed = _number(result, "failed") or max(0, (_number(result, "num_prompts") or 0) - completed)
-    return MeasuredRun(workload, measured, _server(result), _unmodelled(result), round(failed))
+    return MeasuredRun(workload, measured, _server(result), _unmodelled(result), round(failed), tuple(assumed))
+
+
+def _recorded_load(result: dict[str, Any]) -> dict[str, Any]:
+    """The fields of Workload that a benchmark printed by `plan` has put in its result."""
+    values = {
+        name: _number(result, LOAD_PREFIX + name) for name in options_of(Workload) if name not in ("trace", "rate")
+    }
+    is_whole = {name for name, option in options_of(Workload).items() if isinstance(option, Count)}
+    return {name: round(value) if name in is_whole else value for name, value in values.items() if value}
+
+
+def _with_recorded_load(workload: Workload, recorded: dict[str, Any]) -> Workload:
+    """A burst's requests are among those counted. A sample's mean may not suit the tails that were planned."""
+    recorded = recorded | {"requests": max(1, (workload.requests or 1) - recorded.get("burst", 0))}
+    with suppress(InputError):
+        return msgspec.structs.replace(workload, **recorded)
+    return msgspec.structs.replace(workload, **{name: value for name, value in recorded.items() if "_p9" not in name})
 
 
 def _lengths_of_each(result: dict[str, Any], completed: int | None) -> Trace | None:
@@ -192,6 +227,8 @@ def _server(result: dict[str, Any]) -> dict[str, Any]:
         facts["engine"] = "sglang"
     elif not facts["engine"] and "num_prompts" in result:
         facts["engine"] = "vllm"
+    if facts["engine"] != "sglang":
+        del facts["state_ratio"]
     if stated.get("quantization") == "fp8":
         facts["weights"] = "fp8"
     if (_number(stated, "ep_size") or 1) > 1:

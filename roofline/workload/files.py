@@ -41,11 +41,14 @@ class LogFormat(Options, frozen=True, kw_only=True):
             help="Of the log's times. A spreadsheet's dates are in days.",
         ),
     ] = None
+    trace_model: Annotated[
+        str | None, Text("--trace-model", metavar="NAME,...", help="Keep only the log's rows of these models.")
+    ] = None
 
     def read(self, path: str | Path, times: "Times") -> Trace:
         from .trace_file import read_trace
 
-        return read_trace(path, self.trace_columns, self.time_unit, times)
+        return read_trace(path, self.trace_columns, self.time_unit, times, self.trace_model)
 
 
 class TrafficFiles(Options, frozen=True, kw_only=True):
@@ -62,7 +65,7 @@ class TrafficFiles(Options, frozen=True, kw_only=True):
         if isinstance(trace := fields.get("trace"), str | Path):
             fields = fields | {"trace": log.read(trace, "ignored" if fields.get("concurrency") else "checked")}
         elif log != LogFormat() and not self.workload:
-            raise InputError("--trace-columns and --time-unit describe a --trace, and none was given.")
+            raise InputError("--trace-columns, --time-unit and --trace-model describe a --trace, and none was given.")
         if self.metrics:
             fields = self._scraped(fields) | fields
         elif self.metrics_interval:

@@ -14,19 +14,26 @@ NONE = "none"  # as the column of a role, says that the log has none
 
 _NAMES = {
     "input": "input_tokens prompt_tokens context_tokens request_tokens input_length input_len prompt_length prompt_len"
-    " tokens_in in_tokens tokens_prompt num_prefill_tokens prompt_token_count input_token_count isl",
+    " tokens_in in_tokens tokens_prompt num_prefill_tokens prompt_token_count input_token_count isl"
+    " input_usage usage_details_input usage_input input_sequence_length input_sequence_length_value",
     "output": "output_tokens completion_tokens generated_tokens response_tokens output_length output_len reply_tokens"
     " tokens_out out_tokens tokens_completion num_decode_tokens completion_token_count output_token_count osl"
-    " candidates_token_count",
+    " candidates_token_count output_usage usage_details_output usage_output output_sequence_length"
+    " output_sequence_length_value",
+    "thinking": "thoughts_token_count reasoning_tokens thinking_tokens reasoning_token_count",
+    "total": "total_tokens total_token_count total_usage usage_details_total usage_total",
     "cached": "cached_tokens cache_read_tokens cache_read_input_tokens cache_read_input_token_count cached_input_tokens"
     " cached_prompt_tokens prompt_cache_hit_tokens cached_content_token_count",
     "cache_written": "cache_creation_input_tokens cache_creation_tokens cache_write_input_tokens cache_write_tokens"
     " cache_write_input_token_count",
     "session": "session_id conversation_id",
+    "model": "model model_name model_id provided_model_name model_version",
+    "id": "request_id x_request_id id",
+    "gateway_hit": "cache_hit cache_status",
     "blocks": "hash_ids",
     "requests": "num_model_requests num_requests n_requests request_count total_requests api_requests requests count",
     "time": "timestamp start_time started_at request_start request_time arrival_time arrived_at arrival received_at"
-    " created_at created datetime time ts date",
+    " created_at created create_time datetime time_local time_iso8601 time ts msec date",
     "date": "date day",
 }
 _TIME_SUFFIXES = ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns", "_utc")
@@ -37,6 +44,7 @@ _QUALIFYING_WORDS = """max maximum min minimum limit limits ratelimit budget quo
     image text accepted rejected details cost price per first"""
 _QUALIFIERS = frozenset(_QUALIFYING_WORDS.split())
 _OTHER_THINGS = frozenset({"user", "account", "org", "project", "key", "model", "session"})  # that have dates too
+_ONLY_FOR_CHECKS = "thinking", "total", "model", "id", "gateway_hit"  # a note says so wherever they count
 _MAY_BE_A_LIMIT = "contexttokens"
 
 
@@ -62,12 +70,13 @@ class LogColumns:
         return (self.found.get("time"), self.found["input"]) == ("timestamp", "input_length")
 
     def __str__(self) -> str:
-        return ", ".join(f"{role.replace('_', ' ')} = {column}" for role, column in self.found.items())
+        shown = ((role, column) for role, column in self.found.items() if role not in _ONLY_FOR_CHECKS)
+        return ", ".join(f"{role.replace('_', ' ')} = {column}" for role, column in shown)
 
     def assign(self, samples: Samples) -> dict[str, str]:
         """The column of each role that has one."""
         self.found = {}
-        for role in ("input", "output", "cached", "cache_written", "session", "blocks", "requests"):
+        for role in [role for role in _NAMES if role not in ("time", "date")]:
             if column := self._named(role, samples):
                 self.found[role] = column
             elif role in ("input", "output"):
@@ -91,10 +100,12 @@ class LogColumns:
         exact = _exactly(names, samples)
         if exact and (chosen or _joined(exact[0]) != _MAY_BE_A_LIMIT):
             return exact[0]
-        barred = frozenset() if chosen or role.startswith("cache") else _QUALIFIERS
+        barred = frozenset() if chosen or role.startswith(("cache", "thinking")) else _QUALIFIERS
         prefixed = exact[:1] + _after_a_prefix(names, samples, barred)
         if role == "requests" and not chosen:  # `retry_count` is no count of requests
             prefixed = _after_a_prefix(names[:3], samples, _QUALIFIERS)
+        if role in ("id", "model", "gateway_hit") and not chosen:  # `user_id` and `draft_model` are other things
+            prefixed = _after_a_prefix(names[:2], samples, _QUALIFIERS | _OTHER_THINGS) if role == "id" else []
         if role in ("input", "output") and len({tuple(samples[column]) for column in prefixed}) > 1:
             raise InputError(
                 f"{self._path}: the {role} length could be {' or '.join(prefixed)}. Say which with --trace-columns"

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...catalog.errors import InputError
-from ...catalog.files import GIB, open_text, read_json
+from ...catalog.files import open_text, read_json
 from ...catalog.tables import CsvTable, column_key, open_table
 from .limits import MAX_TOKENS
 from .log_columns import LogColumns
+from .log_sources import MAX_BYTES
 from .timestamps import NO_VALUE
 
 Records = tuple[Sequence[int], list[Any]]  # line numbers, and the JSON value on each
 
-MAX_BYTES = GIB
-COUNTS = ("input", "output", "cached", "cache_written", "requests")
+COUNTS = ("input", "output", "cached", "cache_written", "thinking", "total", "requests")
 
 _UNKNOWN = -1  # as gateways write a count that they lack
 _OPENING = 4096  # characters that show whether a log is JSON
@@ -40,23 +41,36 @@ class LogBatch(NamedTuple):
 
 def read_batches(path: Path, columns: LogColumns) -> Iterator[LogBatch]:
     with open_text(path, MAX_BYTES) as file:
-        if not file.seekable():
-            raise InputError(f"{path} is a pipe, and a log is read twice. Save it to a file.")
-        opening = "".join(file.read(_OPENING).split())
-    if opening.startswith("[{"):
-        records = read_json(path)
-        yield from _json_batches(path, iter([(range(1, len(records) + 1), records)]), columns)
+        start = file.read(_OPENING).strip()
+    opening = "".join(start.split())
+    if opening.startswith("[{") or start.partition("\n")[0].rstrip().endswith(("{", "[")):  # one document
+        document = read_json(path)
+        yield from _json_batches(path, iter([_unwrapped([1], [document])]), columns)
     elif opening.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
-        yield from _json_batches(path, json_lines(path, MAX_BYTES), columns)
+        yield from _json_batches(path, starmap(_unwrapped, json_lines(path, MAX_BYTES)), columns)
     else:
         with open_table(path, columns.spellings, MAX_BYTES) as table:
             yield from _table_batches(table, columns)
 
 
+def _unwrapped(lines: Sequence[int], documents: list[Any]) -> Records:
+    """The rows of any lists, or of the pages of an API, which keep theirs under `data`. Those are numbered from 1."""
+
+    def rows_of(document: Any) -> Any:
+        return document.get("data") if isinstance(document, dict) and "usage" not in document else document
+
+    if not (documents and all(isinstance(rows_of(document), list) for document in documents)):
+        return lines, documents
+    rows = [row for document in documents for row in rows_of(document)]
+    return range(1, len(rows) + 1), rows
+
+
 def _table_batches(table: CsvTable, columns: LogColumns) -> Iterator[LogBatch]:
     roles: dict[str, str] = {}
     for frame in filter(len, table.frames(_BATCH_ROWS)):
-        roles = roles or columns.assign({name: _sample(frame[name].to_numpy()) for name in table.columns})
+        frame = _with_usage_spread_out(frame[table.columns])
+        roles = roles or columns.assign({name: _sample(frame[name].to_numpy()) for name in frame.columns})
+        frame = frame.assign(**{name: "" for name in roles.values() if name not in frame})
         counts = {role: _table_counts(table, frame[name], name) for role, name in roles.items() if role in COUNTS}
         cells = {role: frame[name].to_numpy() for role, name in roles.items() if role not in COUNTS}
         if "time" in cells:
@@ -64,6 +78,22 @@ def _table_batches(table: CsvTable, columns: LogColumns) -> Iterator[LogBatch]:
         if "blocks" in cells:
             cells["blocks"] = np.fromiter((re.findall(r"[\w-]+", text) for text in cells["blocks"]), object)
         yield LogBatch(counts, cells)
+
+
+def _with_usage_spread_out(frame: Any) -> Any:
+    """Adds a column for each key of a `usage` cell that holds JSON, as in Langfuse's CSV."""
+    for name in {"usage", "usage_details", "usagedetails"}.intersection(frame.columns):
+        objects = [{name: _json_or_nothing(text)} for text in frame[name]]
+        paths = dict(pair for each in objects[:_SAMPLED] for pair in _flattened(each) if pair[0] not in frame)
+        frame = frame.assign(**{column: list(map(str, _at(objects, keys))) for column, keys in paths.items()})
+    return frame
+
+
+def _json_or_nothing(text: str) -> Any:
+    try:
+        return _decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
 
 
 def _table_counts(table: CsvTable, cells: Any, column: str) -> NDArray[np.int64]:
@@ -145,6 +175,7 @@ def _counts(path: Path, cells: Sequence[Any], lines: Sequence[int]) -> NDArray[n
     for row in np.flatnonzero((counts < 0) | (counts > MAX_TOKENS))[:1]:
         raise InputError(
             f"{path}, line {lines[row]}: {str(cells[row])[:40]!r} is not a count of tokens from 0 to {MAX_TOKENS:,}."
+            " If that row holds totals, delete it."
         )
     return np.nan_to_num(counts).astype(np.int64)
 

@@ -59,11 +59,14 @@ def read_scrapes(paths: Sequence[str | Path], interval: float | None = None, tim
     """
     if not 0 < len(paths) <= MAX_SCRAPES:
         raise InputError(f"--metrics takes from 1 to {MAX_SCRAPES:,} files, not {len(paths):,}.")
-    scrapes = sorted((_read(Path(path)) for path in paths), key=lambda scrape: scrape.requests)
+    scrapes = _in_order([_read(Path(path)) for path in paths], interval)
+    for earlier, later in pairwise(scrapes):
+        if later.requests < earlier.requests or later.started != earlier.started:
+            raise _restarted(earlier, later)
     first, last = scrapes[0], scrapes[-1]
     before = first.counters if scrapes[1:] else {}
     change = {key: value - before.get(key, 0) for key, value in last.counters.items()}
-    if min(change.values()) < 0 or len({scrape.started for scrape in scrapes}) > 1:
+    if min(change.values()) < 0:
         raise _restarted(first, last)
     if not (requests := last.requests - (first.requests if before else 0)):
         raise InputError(
@@ -115,6 +118,20 @@ def _read(path: Path) -> _Scrape:
     return _Scrape(path, dict(counters), stamp, started)
 
 
+def _in_order(scrapes: list[_Scrape], interval: float | None) -> list[_Scrape]:
+    """By their timestamps, else by the files' times if those are to be the clock, else as they were given.
+
+    The counters show the order only where the scrapes prove that they are of one process, since a restart resets them.
+    """
+    if all(scrape.stamp for scrape in scrapes):
+        return sorted(scrapes, key=lambda scrape: scrape.stamp or 0)
+    if all(scrape.started for scrape in scrapes):
+        return sorted(scrapes, key=lambda scrape: scrape.requests)
+    by_time = sorted(scrapes, key=lambda scrape: scrape.path.stat().st_mtime)
+    gaps = np.diff([scrape.path.stat().st_mtime for scrape in by_time])
+    return by_time if not interval and (gaps > _SHORTEST_GAP).all() else scrapes
+
+
 def _times(scrapes: list[_Scrape], interval: float | None) -> tuple[list[float], str]:
     if not scrapes[1:]:
         raise InputError("One scrape gives lengths but no rate. Add a later one, or give --rate or --concurrency.")
@@ -123,19 +140,15 @@ def _times(scrapes: list[_Scrape], interval: float | None) -> tuple[list[float],
     stamps = [scrape.stamp for scrape in scrapes if scrape.stamp]
     is_stamped = len(stamps) == len(scrapes)
     times = stamps if is_stamped else [scrape.path.stat().st_mtime for scrape in scrapes]
-    scrapes[:] = [scrape for _, scrape in sorted(zip(times, scrapes, strict=True), key=lambda pair: pair[0])]
-    times.sort()
     if min(np.diff(times)) <= (0 if is_stamped else _SHORTEST_GAP):
         raise InputError("The scrapes do not show how far apart they were taken. Give that as --metrics-interval 60s.")
-    for earlier, later in pairwise(scrapes):
-        if later.requests < earlier.requests:
-            raise _restarted(earlier, later)
     return times, "their timestamps" if is_stamped else "the files' times"
 
 
 def _restarted(one: _Scrape, other: _Scrape) -> InputError:
     return InputError(
-        f"{one.path} and {other.path} are of different servers, or it restarted. Give scrapes of one run."
+        f"The server restarted between {one.path} and {other.path}, or they are of different servers. Give scrapes of"
+        " one run, the earliest first."
     )
 
 

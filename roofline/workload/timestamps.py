@@ -32,6 +32,7 @@ _BRIEFEST_LOG, _FASTEST_RATE = 10, 1000  # seconds and requests a second, beyond
 _SLOWEST_GAPS = 20, 60  # between whole and fractional numbers, beyond which seconds are in doubt
 _CLOCK = re.compile(r"\d{1,2}:\d\d(:\d\d)?([.,]\d+)?\s*([ap]m|z|utc|[+-]\d\d:?\d\d)?", re.IGNORECASE)
 _CUT_CLOCK = re.compile(r"\d{1,2}:\d\d([.,]\d+)?")
+_WEB_SERVER = re.compile(r"^\[?(\d\d)/([A-Za-z]{3})/(\d{4}):([^]]*)]?$")
 _BACKWARD_JUMP = 3600  # seconds, which only a new day explains
 _FEW_ROWS = 10
 _ENOUGH_SECONDS = 30  # different last two digits, all under 60, are no accident
@@ -162,9 +163,7 @@ class TimeColumn:
 
         readings = [in_seconds(cells, format="ISO8601")]
         if misread(readings[0]):
-            texts = np.array(
-                [str(cell).replace(" @ ", " ").strip() if _is_moment(cell) else "" for cell in cells], object
-            )
+            texts = np.array([_as_a_date(cell) if _is_moment(cell) else "" for cell in cells], object)
             orders = (False,) if next(filter(None, texts))[:4].isdigit() else (False, True)
             readings = [in_seconds(texts, dayfirst=day_first) for day_first in orders]
             readings = [reading for reading in readings if not misread(reading)] or readings[:1]
@@ -180,6 +179,11 @@ class TimeColumn:
                 f"{self.path}: {self.name} {str(cell)[:40]!r} is not a time. Write it as 2024-02-01 09:30:00,"
                 " or delete its row."
             )
+
+
+def _as_a_date(cell: Any) -> str:
+    """Respells Kibana's `Oct 10, 2026 @ 13:55:36` and a web server's `[10/Oct/2026:13:55:36 +0000]` for pandas."""
+    return _WEB_SERVER.sub(r"\1 \2 \3 \4", str(cell).replace(" @ ", " ").strip())
 
 
 def _is_given(cell: Any) -> bool:

@@ -1,6 +1,5 @@
-"""Reads a request log, as CSV or JSON Lines, under the column names that gateways and public traces use."""
+"""Reads a request log under the column names that gateways and public traces use."""
 
-import re
 from array import array
 from collections.abc import Mapping
 from itertools import chain
@@ -14,6 +13,8 @@ from ...catalog.errors import InputError
 from .arrivals import check_span, period_of_totals, tick_of, without_strays
 from .log_columns import NONE, LogColumns
 from .log_formats import read_batches
+from .log_rows import gateway_hits, labels, repeats, totals_row, whole_lengths
+from .log_sources import MAX_ROWS, as_text, too_many_rows
 from .prefixes import BlockIds, Sessions
 from .timestamps import NO_VALUE, UNITS, TimeColumn
 from .trace import PEAK_WINDOW_SECONDS, Trace, in_words
@@ -21,40 +22,47 @@ from .trace import PEAK_WINDOW_SECONDS, Trace, in_words
 # Times are checked for what would mislead the sizing of a fleet, or taken as they are, or not read at all.
 Times = Literal["checked", "as written", "ignored"]
 
-MAX_ROWS = 2_000_000
-
-_ANTHROPIC_NAME = re.compile(r"(?!.*(genai|cached)).*inputtoken(s|count)")
+_MODELS_NAMED = 8
 _EXPLAINED = 0.8
 _LONG_SILENCE = 0.5  # of the span
 
 
 def read_trace(
-    path: str | Path, columns: Mapping[str, str] | None = None, time_unit: str | None = None, times: Times = "checked"
+    path: str | Path,
+    columns: Mapping[str, str] | None = None,
+    time_unit: str | None = None,
+    times: Times = "checked",
+    model: str | None = None,
 ) -> Trace:
-    """`columns` names the log's own columns by role, such as `input`, `output` and `time`."""
+    """`columns` names the log's own columns by role, such as `input`, `output` and `time`.
+
+    `model` keeps only the rows of that model, or of several with commas between them.
+    """
     if time_unit and time_unit not in UNITS:
         raise InputError(f"The unit of time is one of {', '.join(UNITS)}, not {time_unit!r}.")
-    log = _Log(Path(path), columns or {}, timed=times != "ignored")
-    if "time" in log.cells:
-        log.order_by_time(time_unit, checked=times == "checked")
+    with as_text(Path(path)) as text:
+        log = _Log(text, columns or {}, timed=times != "ignored", model=model)
+        if "time" in log.cells:
+            log.order_by_time(time_unit, checked=times == "checked")
     named = ",".join(f"{role}={name}" for role, name in (columns or {}).items())
-    flags = {"--trace": str(path), "--trace-columns": named, "--time-unit": time_unit}
+    flags = {"--trace": str(path), "--trace-columns": named, "--time-unit": time_unit, "--trace-model": model}
     return log.trace(tuple(f"{flag}={value}" for flag, value in flags.items() if value))
 
 
 class _Log:
     """Every row of the file, and which of them are kept, in order."""
 
-    def __init__(self, path: Path, chosen: Mapping[str, str], timed: bool) -> None:
+    def __init__(self, path: Path, chosen: Mapping[str, str], timed: bool, model: str | None) -> None:
         self.path, self.chosen, self.columns = path, chosen, LogColumns(path, chosen, timed)
         self.block_ids = array("q")
         self.counts, self.cells = self._read()
-        self.prompts, self.replies, self.cached = self._lengths()
-        self.kept = np.flatnonzero(self.prompts * self.replies)
-        if not self.kept.size:
-            raise InputError(f"{path} holds no request with both a prompt and a reply.")
+        self.prompts, self.replies = whole_lengths(self.counts, self.columns.found)
+        self.cached = self.counts.get("cached", np.zeros_like(self.prompts))
+        self.kept = np.arange(len(self.prompts))
         self.notes: list[str] = []
-        self._note_left_out(len(self.prompts) - len(self.kept), "no prompt or no reply")
+        self._keep_requests(model)
+        if not self.kept.size:
+            raise InputError(" ".join([f"{path} holds no request with both a prompt and a reply.", *self.notes[1:]]))
         self.arrivals: NDArray[np.float64] | None = None
         self.tick, self.unit = 0.0, ""
         if unread := self.columns.unread_cache:
@@ -115,7 +123,7 @@ class _Log:
         batches, total = [], 0
         for batch in read_batches(self.path, self.columns):
             if (total := total + len(batch.counts["input"])) > MAX_ROWS:
-                raise InputError(f"{self.path} has more than {MAX_ROWS:,} requests. Keep its busiest day.")
+                raise too_many_rows(self.path)
             if "blocks" in batch.cells:
                 batch.counts["blocks"] = self._keep_block_ids(batch.cells.pop("blocks"))
             batches.append(batch)
@@ -133,17 +141,53 @@ class _Log:
             raise InputError(f"{self.path}: hash_ids must be a list of numbers or strings.") from None
         return np.fromiter(map(len, lists), np.int64)
 
-    def _lengths(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
-        """Anthropic's `input_tokens` leaves out those read from the cache or written to it. Most logs count them in."""
-        prompts, found = self.counts["input"], self.columns.found
-        cached, written = (self.counts.get(role, np.zeros_like(prompts)) for role in ("cached", "cache_written"))
-        names = [found[role].replace("_", "") for role in ("input", "cached", "cache_written") if role in found]
-        in_its_words = names[1:] and all(map(_ANTHROPIC_NAME.fullmatch, names))
-        if in_its_words or (cached + written > prompts)[prompts * self.counts["output"] > 0].any():
-            prompts = prompts + cached + written
-            found["input"] = " + ".join(found[role] for role in ("input", "cached", "cache_written") if role in found)
-        found.pop("cache_written", None)
-        return prompts, self.counts["output"], cached
+    def _keep_requests(self, model: str | None) -> None:
+        """Leaves out the rows that are no requests to a server, or that are for another model than `model`."""
+        self._leave_out(self.prompts * self.replies == 0, "no prompt or no reply")
+        self._leave_out(totals := totals_row(self.prompts, self.replies), "the totals of all the others")
+        if "time" in self.cells and totals.any():
+            self.cells["time"] = np.where(totals, "", self.cells["time"])  # where it has its label
+        if "gateway_hit" in self.cells:
+            why = f"{self.columns.found['gateway_hit']} set, which a gateway answered from its own cache"
+            self._leave_out(gateway_hits(self.cells["gateway_hit"]), why)
+        if "id" in self.cells:
+            name, logged_twice = self.columns.found["id"], np.zeros(len(self.prompts), bool)
+            rows = (column[self.kept] for column in (self.cells["id"], self.prompts, self.replies))
+            logged_twice[self.kept], retries = repeats(*rows)
+            self._leave_out(logged_twice, f"the {name} and the lengths of an earlier row")
+            if retries:
+                self.notes.append(
+                    f"{self.path.name}: {retries:,} rows repeat an earlier {name} with other lengths,"
+                    " and count as retries."
+                )
+        if model or "model" in self.cells:
+            self._keep_model(model)
+
+    def _keep_model(self, model: str | None) -> None:
+        if "model" not in self.cells:
+            raise InputError(f"{self.path} does not say each request's model. Give --trace-columns model=NAME.")
+        codes, names = labels(self.cells["model"])
+        rows = np.bincount(codes[self.kept], minlength=len(names))
+        busiest = [
+            place
+            for place in np.argsort(-rows, kind="stable")
+            if rows[place] and names[place].casefold() not in NO_VALUE
+        ]
+        listed = ", ".join(f"{names[place][:80]} ({rows[place]:,} rows)" for place in busiest[:_MODELS_NAMED])
+        if model:
+            wanted = {name.strip() for name in model.split(",")}
+            if unknown := wanted - set(names):
+                raise InputError(f"{self.path} has no rows of {min(unknown)!r}. Choose --trace-model from {listed}.")
+            self._leave_out(np.array([name not in wanted for name in names])[codes], "another model")
+        elif busiest[1:]:
+            self.notes.append(
+                f"{self.path.name} holds requests to {len(busiest):,} models, and all are planned on this one:"
+                f" {listed}. To keep only some, give --trace-model."
+            )
+
+    def _leave_out(self, rows: NDArray[np.bool_], why: str) -> None:
+        self._note_left_out(int(rows[self.kept].sum()), why)
+        self.kept = self.kept[~rows[self.kept]]
 
     def _prefixes(self, prompts: NDArray[np.int64], replies: NDArray[np.int64]) -> BlockIds | Sessions | None:
         if (counts := self.counts.get("blocks")) is not None and counts[self.kept].any():

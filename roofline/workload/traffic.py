@@ -96,8 +96,8 @@ class Source:
         if (trace := self.workload.trace) and trace.rate and not self.workload.requests:
             traffic = self._replay(trace, rate, margin=0, scored=number)
         else:
-            traffic = self._traffic(self.drawer.draw(number), slice(0, number))
-            _send_at(traffic.requests, self._arrivals(number, rate))
+            _send_at(requests := self.drawer.draw(number), self._arrivals(number, rate))
+            traffic = self._traffic(requests, slice(0, number))
         traffic = self._with_bursts(traffic)
         requests = traffic.requests[traffic.scored.start :]
         if self._is_chained:

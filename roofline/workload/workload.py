@@ -3,6 +3,7 @@
 import math
 from typing import Annotated
 
+import numpy as np
 from msgspec.structs import replace
 
 from ...catalog.errors import InputError
@@ -16,6 +17,8 @@ DEFAULT_OUTPUT_LEN = 256
 
 LENGTH_FIELDS = ("input_len", "input_p95", "input_p99", "output_len", "output_p95", "output_p99", "length_spread")
 
+_SAMPLED = 20_000
+
 
 def _tokens(*flags: str, help: str, least: int = 1) -> Count:
     return Count(*flags, help=help, least=least, most=MAX_TOKENS)
@@ -26,7 +29,7 @@ def _rate(*flags: str, help: str) -> Amount:
 
 
 class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Lengths are in tokens, with any shared prefix; rates in requests a second; and shares between 0 and 1."""
+    """Lengths are in tokens, rates in requests a second, and shares between 0 and 1."""
 
     name: str = "default"
     input_len: Annotated[
@@ -65,7 +68,14 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
         int | None,
         Count("--conversations", help="Open conversations whose cache must be kept.", most=MAX_CONVERSATIONS),
     ] = None
-    shared_prefix: Annotated[int, _tokens("--shared-prefix", help="Leading tokens common to all prompts.", least=0)] = 0
+    shared_prefix: Annotated[
+        int,
+        _tokens(
+            "--shared-prefix",
+            help="Leading tokens common to all prompts: part of --input-len, or before a chat's turns.",
+            least=0,
+        ),
+    ] = 0
     cache_hit: Annotated[
         float, Amount("--cache-hit", help="Share of the rest of a prompt that could be reused, as in a chat.", most=1)
     ] = 0.0
@@ -79,7 +89,9 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cancellations: Annotated[float, Amount("--cancellations", help="Share of replies that are cut off.", most=1)] = 0.0
     growth: Annotated[float, Amount("--growth", help="Expected growth in traffic: 0.3 is 30%.", most=10)] = 0.0
     # It supplies the lengths and, unless a rate or concurrency is given, the arrivals.
-    trace: Annotated[Trace | None, File("--trace", help="A request log, as CSV or JSON Lines.")] = None
+    trace: Annotated[
+        Trace | None, File("--trace", help="A request log: CSV, JSON, Parquet or xlsx, or - for standard input.")
+    ] = None
     seed: Annotated[int, Count("--seed", help="Seed of the simulated traffic.", least=0, most=2**32)] = 0
     origin: tuple[str, ...] = ()  # sentences on where these figures were read
 
@@ -90,9 +102,10 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def prompts(self) -> Lengths:
-        """Of the part that follows the shared prefix."""
-        p95, p99 = (length and length - self.shared_prefix for length in (self.input_p95, self.input_p99))
-        return Lengths((self.input_len or DEFAULT_INPUT_LEN) - self.shared_prefix, self.length_spread, p95, p99)
+        """The lengths of what a request adds. In a chat, the shared prefix comes once, before the stated turns."""
+        prefix = self.shared_prefix if self.turns == 1 else 0
+        p95, p99 = (length and length - prefix for length in (self.input_p95, self.input_p99))
+        return Lengths((self.input_len or DEFAULT_INPUT_LEN) - prefix, self.length_spread, p95, p99)
 
     @property
     def replies(self) -> Lengths:
@@ -125,6 +138,17 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
             return self.trace.longest
         excess = self.prompts.longest + self.replies.longest - self.mean_turn
         return round(self.shared_prefix + self.turns * self.mean_turn + math.sqrt(self.turns) * excess)
+
+    def share_longer_than(self, tokens: int) -> float:
+        """The share of requests whose prompt and reply together are longer, counting each turn of a chat."""
+        if self.longest <= tokens:
+            return 0.0
+        if self.trace:
+            return float((self.trace.prompts + self.trace.replies > tokens).mean())
+        random, chats = np.random.default_rng(0), math.ceil(_SAMPLED / self.turns)
+        quantiles = (np.arange(chats * self.turns) + 0.5) / (chats * self.turns)
+        turns = self.prompts.at(random.permutation(quantiles)) + self.replies.at(random.permutation(quantiles))
+        return float((self.shared_prefix + turns.reshape(chats, -1).cumsum(axis=1) > tokens).mean())
 
     @property
     def reusable_share(self) -> float:
@@ -202,9 +226,8 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise InputError(f"The lengths come from {self.trace.name}: leave out the input and output lengths.")
         if self.turns > 1 and (self.trace or self.cache_hit):
             raise InputError("--turns works out what each prompt can reuse: leave out --trace and --cache-hit.")
-        if self.shared_prefix >= (
-            prompt := self.trace.mean_prompt if self.trace else self.input_len or DEFAULT_INPUT_LEN
-        ):
+        prompt = self.trace.mean_prompt if self.trace else self.input_len or DEFAULT_INPUT_LEN
+        if self.turns == 1 and self.shared_prefix >= prompt:
             raise InputError(f"The shared prefix is part of the prompt, so it must be under {prompt:,.0f}.")
         if not self.trace:
             self.prompts.check("input")

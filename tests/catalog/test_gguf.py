@@ -86,7 +86,7 @@ def test_a_file_is_planned_for_llama_cpp_with_a_context_for_each_slot(tmp_path):
         "-ngl",
         "all",
         "-c",
-        "6144",
+        "12288",
         "-np",
         "3",
     ]

@@ -135,7 +135,7 @@ def test_bad_input_gets_one_line(run, arguments, message):
 
 def test_a_report_never_replaces_a_profile(run, saved, tmp_path):
     before = (tmp_path / saved("a.json")).read_text()
-    assert "being compared" in run("compare", "a.json", "l40s", "-o", "./a.json", exit_code=2)
+    assert "command's inputs" in run("compare", "a.json", "l40s", "-o", "./a.json", exit_code=2)
     assert (tmp_path / "a.json").read_text() == before
 
 

@@ -64,7 +64,7 @@ def test_with_no_gpu_named_the_newest_profile_is_used(capsys):
     save_profile(profile, path := new_profile_path(profile.device))
     assert main(PLAN[:2]) == 0
     text = capsys.readouterr().out
-    assert all(words in text for words in ("L40S", "your newest profile", path.stem))
+    assert all(words in text for words in ("L40S", "probed last", path.stem))
 
 
 def test_prices_and_targets_in_a_table_may_have_decimal_commas(tmp_path, answer):

@@ -64,7 +64,7 @@ def test_a_merged_profile_names_no_machine(run, table, tmp_path):
 
 def test_calibrate_refuses_what_would_lose_or_mislead(run, table):
     before = table.read_text()
-    assert "being read" in run("calibrate", table, "--gpu", "l40s", "-o", table, exit_code=2)
+    assert "command's inputs" in run("calibrate", table, "--gpu", "l40s", "-o", table, exit_code=2)
     assert table.read_text() == before
     table.write_text("op,dtype,m,n,k,us\ngemm,bf16,1,8192,8192,0.05\n")
     assert "microseconds" in run("calibrate", table, "--gpu", "l40s", exit_code=2)

@@ -3,12 +3,10 @@ import math
 import shlex
 
 import pytest
-from msgspec.structs import replace
 
 from roofcast.cli.app import main
 from roofcast.cli.commands import validate
 from roofcast.roofline import api
-from roofcast.roofline.engines import find_engine
 from roofcast.roofline.validation.benchmark import benchmark_of
 from roofcast.roofline.validation.results import Means, read_runs
 
@@ -132,44 +130,12 @@ def test_the_benchmark_that_a_plan_prints_records_its_set_up(save):
     )
 
 
-def test_a_fit_recovers_a_slow_host_and_later_plans_use_it(save, capsys):
-    slow_host = replace(find_engine("vllm").sheet.overheads, step_ms=4.0, sequence_us=60)
-    paths = []
-    for users in (1, 4, 16, 40):
-        result = VLLM | {"gpu": "h100-sxm", "max_concurrency": users}
-        means = benchmark_of(read_runs(save(result))[0], {}).predict(slow_host)
-        measured = dict(zip(MEANS, (means.ttft_ms, means.tpot_ms, means.output_tok_s), strict=True))
-        paths.append(str(save(result | measured, name=f"{users}.json")))
-    before = api.plan(MODEL, "h100-sxm")
-
-    assert main(["validate", paths[0], "--fit"]) == 2
-    assert main(["validate", *paths, "--fit"]) == 0
-    shipped, _, left_out = capsys.readouterr().out.split("TPOT, ms")[-1].split()[:3]
-    assert float(left_out[:-1]) < 5 < 25 < float(shipped[:-1])
-    after = api.plan(MODEL, "h100-sxm")
-    assert after.tpot_ms.mean - before.tpot_ms.mean == pytest.approx(3.8, rel=0.2)
-    assert "your 4 benchmarks" in after.calibration.engine_overheads
-    assert "published" in api.plan(MODEL, "h100-sxm", setup=api.Setup(engine="sglang")).calibration.engine_overheads
-
-
-def test_later_plans_warn_of_a_fit_that_failed_its_own_test(save):
-    paths = [str(save(VLLM | {"mean_tpot_ms": tpot}, name=f"{tpot}.json")) for tpot in (10, 90)]
-    assert main(["validate", *paths, "--gpu", "h100-sxm", "--fit"]) == 0
-    assert "poorly" in api.plan(MODEL, "h100-sxm").warnings[0]
-
-
 def test_what_the_server_did_beyond_the_forecast_is_named(save, capsys):
     path = save(VLLM | {"server_info": {"dp_size": 2, "speculative_algorithm": "EAGLE"}})
     assert main(["validate", str(path), "--gpu", "h100-sxm"]) == 0
     warnings = capsys.readouterr().err
     assert "ran with data parallelism" in warnings
     assert "ran with speculative decoding" in warnings
-
-
-def test_damaged_constants_are_passed_over_with_a_warning(home):
-    (home / "engines").mkdir(parents=True)
-    (home / "engines" / "vllm.json").write_text('{"runs": ')
-    assert "not used" in api.plan(MODEL, "h100-sxm").warnings[0]
 
 
 def test_options_for_files_are_refused_with_a_model(capsys):

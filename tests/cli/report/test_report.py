@@ -14,8 +14,8 @@ from roofcast.cli.app import main
 from roofcast.cli.report.output import CHARTS
 from roofcast.cli.report.reports import comparison_charts
 from roofcast.roofline.api import Workload
-from roofcast.roofline.cards.card import Card
 from roofcast.roofline.cards.compare import compare
+from roofcast.roofline.cards.lookup import card_named
 from roofcast.roofline.operations import Read
 from roofcast.roofline.planning.across_cards import Offer, SideBySide, outcome_of
 from roofcast.roofline.planning.job import Job
@@ -160,7 +160,7 @@ def test_one_page_is_refused_for_many_cases(tmp_path, capsys):
 
 
 def test_the_charts_plot_what_was_measured():
-    card = Card.named(str(stored(profile_of([timed(Read("fp32", 2**32), 0.8), *gemms(0.5)]))))
+    card = card_named(str(stored(profile_of([timed(Read("fp32", 2**32), 0.8), *gemms(0.5)]))))
     job = Job("Qwen3-8B", [Workload(input_len=2048, output_len=8)], sweep=True)
     outcome = outcome_of(job, Offer(card))
     charts = {

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from roofcast.catalog.gpus import load_gpus
 from roofcast.roofline import operations as ops
-from roofcast.roofline.calibration import Calibration, calibrate
+from roofcast.roofline.calibration import Calibration
 from roofcast.roofline.calibration.borrowing import shipped_evidence
 from roofcast.roofline.calibration.providers import grouped
 from roofcast.roofline.calibration.surface import Law, Surface
+from roofcast.roofline.cards.lookup import calibrate
 from roofcast.roofline.cards.summary import summarize_card
 from roofcast.roofline.operations import DecodeAttention, Gemm
 from roofcast.roofline.profiles.datasheet import ideal_seconds, ideal_times

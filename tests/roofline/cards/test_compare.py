@@ -8,6 +8,7 @@ from roofcast.roofline.api import Calibration, Prices, Setup, Sizing, Targets, W
 from roofcast.roofline.cards.card import Card
 from roofcast.roofline.cards.compare import compare
 from roofcast.roofline.cards.curves import curve
+from roofcast.roofline.cards.lookup import card_named
 from roofcast.roofline.operations import Gemm, Read
 from roofcast.roofline.planning.across_cards import Offer, outcome_of, ranked
 from roofcast.roofline.planning.job import Job
@@ -41,7 +42,7 @@ def test_each_figure_stands_against_datasheet_baseline_power_and_price():
 
 
 def test_only_what_a_profile_measured_is_called_probed():
-    found = rows(compare([card("own"), Card.named("l40s"), Card.named("l4")]))
+    found = rows(compare([card("own"), card_named("l40s"), card_named("l4")]))
     assert [value.source for value in found["bandwidth"].values()] == ["probed", "published", "borrowed"]
     assert found["matmul.fp8"]["own"].source != "probed"
     assert found["ridge.fp8"]["own"].source != "probed"
@@ -50,7 +51,7 @@ def test_only_what_a_profile_measured_is_called_probed():
 def test_figures_from_an_earlier_probe_are_not_passed_off_as_the_newest():
     stored(profile_of(gemms(), day=1))
     stored(profile_of([timed(READ)], day=2))
-    figures = Card.named("h100-sxm").figures
+    figures = card_named("h100-sxm").figures
     assert (figures["bandwidth"].source, figures["matmul.bf16"].source) == ("probed", "borrowed")
 
 
@@ -70,7 +71,7 @@ def test_different_cards_may_differ_in_power_limit_without_remark():
 
 
 def test_a_thin_profile_of_an_unknown_card_is_compared_on_what_it_has():
-    thin = Card.named(str(stored(profile_of([timed(READ, 0.45)], Device(name="Z9000")))))
+    thin = card_named(str(stored(profile_of([timed(READ, 0.45)], Device(name="Z9000")))))
     value = rows(compare([card("known"), thin]))["bandwidth"]["Z9000"]
     assert (value.ratio, value.datasheet, value.per_watt) == (pytest.approx(0.5), None, None)
     assert "too thin" in outcome_of(Job("Qwen3-8B"), Offer(thin)).problems[0]
@@ -81,17 +82,17 @@ def test_a_curve_is_the_nearest_shape_that_was_timed_or_else_borrowed():
     own = curve(card("own"), wanted)
     assert (own.source, own.other_shape) == ("probed", {"n": 4096})
     assert own.seconds == {row.op: row.seconds for row in gemms(shapes=[(4096, 4096)])}
-    assert curve(Card.named("l4"), wanted).source == "borrowed"
-    assert curve(Card.named("a100-sxm-80"), [replace(op, dtype="fp8") for op in wanted]) is None
+    assert curve(card_named("l4"), wanted).source == "borrowed"
+    assert curve(card_named("a100-sxm-80"), [replace(op, dtype="fp8") for op in wanted]) is None
 
 
 def test_a_card_among_several_gets_the_plan_that_plan_gives():
     job = Job("Qwen3-8B", USERS)
-    assert outcome_of(job, Offer(Card.named("l40s"))).plan.tpot_ms == plan("Qwen3-8B", "l40s", USERS).tpot_ms
+    assert outcome_of(job, Offer(card_named("l40s"))).plan.tpot_ms == plan("Qwen3-8B", "l40s", USERS).tpot_ms
 
 
 def test_two_small_cards_hold_what_one_cannot():
-    job, small = Job("Qwen3-32B", USERS), Card.named("l40s")  # 61 GiB of weights, on cards of 44
+    job, small = Job("Qwen3-32B", USERS), card_named("l40s")  # 61 GiB of weights, on cards of 44
     one, two = (outcome_of(job, Offer(small, count)) for count in (1, 2))
     assert (one.fits, one.fits_on, one.plan) == (False, 2, None)
     assert (two.name, two.plan.fleet.replicas, two.problems) == ("2 × L40S", 1, [])
@@ -99,14 +100,14 @@ def test_two_small_cards_hold_what_one_cannot():
 
 
 def test_a_count_is_split_in_the_way_that_replies_soonest():
-    four = outcome_of(Job("Qwen3-8B", USERS), Offer(Card.named("l40s"), 4)).plan
+    four = outcome_of(Job("Qwen3-8B", USERS), Offer(card_named("l40s"), 4)).plan
     splits = [plan("Qwen3-8B", "l40s", USERS, setup=Setup(tp=tp), sizing=Sizing(replicas=4 // tp)) for tp in (1, 2, 4)]
     assert four.fleet.gpus == 4
     assert four.latency_ms.mean <= min(split.latency_ms.mean for split in splits)
 
 
 def test_a_count_includes_its_spares_and_must_suit_the_given_layout():
-    three = Offer(Card.named("l40s"), 3)
+    three = Offer(card_named("l40s"), 3)
     assert outcome_of(Job("Qwen3-8B", USERS, sizing=Sizing(spare=1)), three).plan.fleet.gpus == 3
     with pytest.raises(InputError, match="cannot be split"):
         outcome_of(Job("Qwen3-8B", USERS, Setup(tp=2)), three)
@@ -124,7 +125,7 @@ def test_a_count_includes_its_spares_and_must_suit_the_given_layout():
 )
 def test_the_winner_is_the_cheapest_that_does_the_job(targets, prices, winner):
     job = Job("Qwen3-8B", USERS, targets=targets)
-    cards = map(Card.named, ("h100-sxm", "l40s"))
+    cards = map(card_named, ("h100-sxm", "l40s"))
     outcomes = [outcome_of(job, Offer(card, prices=Prices(gpu_hour=p))) for card, p in zip(cards, prices, strict=True)]
     assert ranked(job, outcomes)[0].offer.card.name == winner
 

@@ -2,7 +2,7 @@ import pytest
 from made_up import H100, ROWS, gemms, profile_of, timed
 
 from roofcast.catalog.files import GIB
-from roofcast.roofline.calibration import calibrate
+from roofcast.roofline.cards.lookup import calibrate
 from roofcast.roofline.cards.summary import summarize, summarize_card
 from roofcast.roofline.operations import AllGather, AllReduce, AllToAll, L2Read, Read
 from roofcast.roofline.profiles.profile import Measurement

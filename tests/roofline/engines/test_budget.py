@@ -73,20 +73,15 @@ def test_tensorrt_llms_fraction_is_of_what_is_left():
     assert memory.kv_pool_bytes == pytest.approx(memory.unused_bytes, abs=1)
 
 
-def test_a_fraction_that_leaves_no_room_to_run_draws_a_warning():
-    (warning,) = budget(deploy("Qwen3-8B", engine=("sglang",), memory_fraction=0.99)).warnings
-    assert "may run out of memory" in warning
-
-
 def test_weights_that_crowd_the_card_draw_a_warning():
     (warning,) = budget(deploy("Llama-3.3-70B", weights="fp8")).warnings
     assert "1.3 times the weights" in warning
 
 
-def test_a_split_through_quantisation_groups_draws_a_warning():
-    sliced = deploy("MiniMax-M2.5", tp=8)  # experts of 1,536 become 192 wide
-    (warning,) = budget(sliced).warnings
-    assert "groups of 128" in warning
+def test_a_split_through_quantisation_groups_is_refused():
+    sliced = deploy("MiniMax-M2.5").under(Parallelism(8))  # experts of 1,536 become 192 wide
+    with pytest.raises(InfeasibleError, match="groups of 128"):
+        budget(sliced)
     assert not budget(sliced.under(Parallelism(8, expert_parallel=True))).warnings
     assert not budget(sliced.under(Parallelism(4, 2))).warnings
 

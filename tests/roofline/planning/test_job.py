@@ -60,13 +60,13 @@ def test_a_new_engine_needs_only_its_module_and_its_entry(monkeypatch):
     monkeypatch.setitem(entries, "toy", entries["trtllm"] | {"title": "Toy", "aliases": []})
     monkeypatch.setitem(sys.modules, "roofcast.roofline.engines.toy", SimpleNamespace(ENGINE=Toy))
     answer = api.plan("Qwen3-8B", "l40s", setup=api.Setup(engine="toy", memory_fraction=0.5))
-    assert (answer.engine, answer.memory.kv_pool_bytes, answer.launch.command) == ("toy", 2**29, "toy --length 2048")
+    assert (answer.engine, answer.memory.kv_pool_bytes, answer.launch.command) == ("toy", 2**29, "toy --length 3072")
 
 
 def test_the_assumptions_cover_every_option_that_bears_on_an_answer():
     stated = {each.option: each for each in api.assumptions(api.Job.of("Qwen3-8B", **CHOSEN))}
-    only_inputs = {"--workload", "--metrics", "--metrics-interval", "--trace-columns", "--time-unit"}
-    left_out = {*only_inputs, "--data-parallel-size", "--attn-dp-size", "--sweep", "--ranges"}
+    only_inputs = {"--workload", "--metrics", "--metrics-interval", "--trace-columns", "--time-unit", "--trace-model"}
+    left_out = {*only_inputs, "--data-parallel-size", "--attn-dp-size", "--ep-size", "--sweep", "--ranges"}
     assert {option.flags[0] for option in OPTIONS.values()} - stated.keys() == left_out
     given = {flag: each.value for flag, each in stated.items() if not each.is_default}
     assert given == {"--tp": "2", "--rate": "3.5", "--ttft-slo": "900 ms", "--spare": "1", "--price": "2.00"}

@@ -18,7 +18,7 @@ def plan(model="Qwen3-8B", gpu="h100-sxm", **more):
 @pytest.mark.parametrize(
     ("setup", "gpu", "present", "absent"),
     [
-        (Setup(), "h100-sxm", "--max-model-len 2048", "--gpu-memory-utilization"),
+        (Setup(), "h100-sxm", "--max-model-len 40960", "--gpu-memory-utilization"),
         (Setup(engine_version="0.30"), "h100-sxm", "--gpu-memory-utilization 0.92", "--quantization"),
         (Setup(weights="fp8", kv_dtype="fp8"), "l40s", "--quantization fp8 --kv-cache-dtype fp8", "--dtype"),
         (Setup(engine="sglang", kv_dtype="fp8", tp=2), "h100-sxm", "--tp-size 2 --kv-cache-dtype fp8_e4m3", "flash"),
@@ -55,7 +55,7 @@ def test_an_awkward_name_stays_one_word_and_a_short_context_shortens_the_default
 def test_a_quantised_checkpoint_is_not_converted_at_load(weights):
     launch = plan("Qwen3-32B-AWQ", setup=Setup(weights=weights)).launch
     assert not {"--quantization", "--dtype"} & set(launch.command.split())
-    assert launch.advice[0].startswith(f"Name a checkpoint with {weights} weights")
+    assert launch.advice[0].startswith(f"Put a checkpoint with {weights} weights")
 
 
 def test_a_cache_wider_than_the_checkpoint_declares_is_asked_for(tmp_path):
@@ -82,8 +82,8 @@ def test_remote_code_is_allowed_only_where_it_is_needed_and_with_a_word_of_cauti
 
 
 @pytest.mark.parametrize(("version", "flag"), [("0.11.0", "--limit-mm-per-prompt"), ("0.35", "--language-model-only")])
-def test_an_encoder_that_the_plan_leaves_out_is_turned_off(version, flag):
-    assert flag in plan("gemma-3-4b-it", setup=Setup(engine_version=version)).launch.command
+def test_an_encoder_is_turned_off_in_the_versions_own_way(version, flag):
+    assert flag in plan("gemma-3-4b-it", setup=Setup(engine_version=version, language_model_only=True)).launch.command
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,3 @@
-import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,8 +7,6 @@ from msgspec.structs import replace
 
 from roofcast.catalog.errors import InputError
 from roofcast.roofline.calibration import Calibration
-from roofcast.roofline.engines import find_engine
-from roofcast.roofline.engines.fitted import engine_constants
 from roofcast.roofline.operations import Gemm
 from roofcast.roofline.profiles.store import load_profile, shipped_ids, shipped_profile, stored_profiles
 
@@ -34,15 +30,6 @@ def test_a_w4a16_that_was_timed_with_a_head_start_forecasts_without_it(capabilit
     profile = load_profile(stored(profile_of(rows, replace(DEVICE, compute_capability=capability))))
     assert profile.measurements == rows
     assert Calibration.from_profile(profile).seconds(rows[7].op) == pytest.approx(rows[7].seconds + added, rel=0.02)
-
-
-def test_a_format_1_engine_fit_still_loads(home):
-    (home / "engines").mkdir(parents=True)
-    shutil.copy(FORMAT_1.with_name("engine-fit-format-1.json"), home / "engines" / "vllm.json")
-    overheads = engine_constants(find_engine("vllm")).overheads
-    written = json.loads((home / "engines" / "vllm.json").read_text())["overheads"]
-    assert {name: getattr(overheads, name) for name in written} == written
-    assert (overheads.delay_ms, overheads.launch_overlap_share) == (0, 1)  # which its own figures already cover
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roofcast.catalog.models import catalog_models, load_model
-from roofcast.roofline.calibration import calibrate
+from roofcast.roofline.cards.lookup import calibrate
 from roofcast.roofline.step.stepper import Batch, Chunk, Stepper
 
 LLAMA = "Llama-3.1-8B"

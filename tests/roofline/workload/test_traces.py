@@ -90,12 +90,12 @@ def test_failed_requests_are_left_out_and_counted(read):
     assert "left out 3 rows" in trace.notes[0]
 
 
-def test_a_pipe_is_refused_rather_than_read_from_its_middle():
+def test_a_pipe_is_read_from_its_start():
     reading, writing = os.pipe()
-    with os.fdopen(reading), os.fdopen(writing, "w") as pipe:
-        print("prompt_tokens,completion_tokens\n20,5", file=pipe, flush=True)
-        with pytest.raises(InputError, match="is a pipe"):
-            read_trace(Path(f"/dev/fd/{reading}"))
+    with os.fdopen(writing, "w") as pipe:
+        print("prompt_tokens,completion_tokens\n20,5", file=pipe)
+    with os.fdopen(reading):
+        assert read_trace(Path(f"/dev/fd/{reading}")).prompts.tolist() == [20]
 
 
 def test_too_many_rows_are_refused(read, monkeypatch):

@@ -6,7 +6,8 @@ from made_up import H100, gemms, profile_of, stored, timed
 from roofcast.catalog.errors import InputError
 from roofcast.catalog.files import GIB
 from roofcast.catalog.gpus import load_gpus
-from roofcast.roofline.calibration import Calibration, calibrate
+from roofcast.roofline.calibration import Calibration
+from roofcast.roofline.cards.lookup import calibrate
 from roofcast.roofline.operations import AllReduce, DecodeAttention, Gemm, Moe, Read
 from roofcast.roofline.profiles.datasheet import ideal_seconds
 from roofcast.roofline.profiles.profile import Device, Run

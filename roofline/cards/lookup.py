@@ -1,30 +1,24 @@
 """From what a user calls a GPU to its calibration."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import is_file
 from ...catalog.gpus import Gpu, lookup_gpu, read_gpu, slug, suggest_gpus
+from ..calibration import Calibration, can_plan
 from ..profiles.datasheet import hardware_of
 from ..profiles.profile import Device, Profile
-from ..profiles.store import load_profile, search_store, shipped_profile, store_folder, stored_profiles
-from .calibration import Calibration
-
-_MOST_PROFILES = 4  # earlier probes of the card fill in what the newest left out
-
-
-@dataclass
-class _Found:
-    profiles: dict[str, Profile] = field(default_factory=dict)  # by name, the newest first
-    warnings: list[str] = field(default_factory=list)
+from ..profiles.store import Stored, load_profile, search_store, shipped_profile, store_folder
+from .card import Card
+from .typical import Choice, identity, typical_card
 
 
 def calibrate(gpu: str, spec: bool = False) -> Calibration:
     """Calibrate a catalog id, an NVML name, a stored profile's name, a profile file or a card described in TOML.
 
-    For a card the order is: the user's newest complete profile of it, the shipped one, the nearest measured card's.
+    A kind of card means the user's typical healthy one, else the shipped profile, else the nearest measured card's.
     """
     return _calibrate(gpu, spec, _state_of_files(gpu))
 
@@ -35,9 +29,22 @@ def find_profile(gpu: str) -> Profile | None:
     return next(iter(found.profiles.values()), None) or shipped_profile(card.id)
 
 
+def card_named(gpu: str) -> Card:
+    """Like `calibrate`, but a profile that is too thin to plan from will do."""
+    profile = find_profile(gpu)
+    if profile and not can_plan(hardware := hardware_of(profile)):
+        return Card(hardware.name, hardware, profile, None)
+    return Card.calibrated(calibrate(gpu))
+
+
 def own_profile(name: str) -> Profile:
-    profile, card = find_profile(name), lookup_gpu(name)
-    if profile is None or (card and profile is shipped_profile(card.id)):
+    """The profile that `check` looks at. For a kind of card it is the newest one, healthy or not."""
+    if card := lookup_gpu(name):
+        newest = _newest_complete(lambda device: device.gpu_id == card.id)
+        profile = newest.profile if newest else None
+    else:
+        profile = find_profile(name)
+    if profile is None:
         raise InputError(f"You have no finished profile of {name} to check. Make one with `roofcast probe`.")
     return profile
 
@@ -50,17 +57,28 @@ def reference_profile(name: str) -> Profile:
     raise InputError(f"No profile ships for {name}. Give --against a profile file, or leave it out.")
 
 
-def newest_profile_name() -> str:
-    for stored in stored_profiles():
+def last_probed() -> str:
+    """The kind of card that the newest stored profile is of, or that profile's name if the catalog lacks the kind."""
+    for stored in search_store(lambda device: True):
         if stored.profile and stored.profile.measurements:
-            return stored.name
+            return stored.profile.device.gpu_id or stored.name
     raise InputError("Name a card with --gpu (`roofcast list gpus`), or measure this one with `roofcast probe`.")
+
+
+def name_of(local: Device) -> str:
+    """What `calibrate` should be asked for this very card: its own newest profile, if it has one."""
+    own = _newest_complete(lambda device: (device.name, identity(device)) == (local.name, identity(local)))
+    if own and local.gpu_id:
+        return own.name
+    return local.gpu_id or ("cpu" if local.kind == "cpu" else local.name)
 
 
 @lru_cache(maxsize=64)
 def _calibrate(name: str, spec: bool, _state: object) -> Calibration:
     card, found = _find(name)
     label = f"your profile {next(iter(found.profiles), '')}"
+    if found.healthy_cards > 1:
+        label += f", the typical one of {found.healthy_cards} healthy cards"
     return Calibration(card, list(found.profiles.values()), spec=spec, label=label, warnings=found.warnings)
 
 
@@ -70,18 +88,20 @@ def _state_of_files(name: str) -> tuple[object, ...]:
     return tuple((path.absolute(), (stat := path.stat()).st_mtime_ns, stat.st_size, stat.st_ino) for path in paths)
 
 
-def _find(name: str) -> tuple[Gpu, _Found]:
+def _find(name: str) -> tuple[Gpu, Choice]:
     if name.casefold().endswith(".toml"):
-        return read_gpu(Path(name)), _Found()
+        return read_gpu(Path(name)), Choice()
     card = None if name.startswith((".", "/")) else lookup_gpu(name)
-    path = None if card else _profile_file(name)
-    found = _Found({path.stem: load_profile(path)}) if path else _search(card, name)
+    if path := None if card else _profile_file(name):
+        found = Choice({path.stem: load_profile(path)})
+    else:
+        found = typical_card(search_store(lambda device: _is_of(device, card, name)), in_catalog=card is not None)
     if not found.profiles:
         if card is None:
             raise _unknown(name)
         return card, found
     newest, profile = next(iter(found.profiles.items()))
-    if not _is_complete(profile):
+    if not profile.is_complete:
         found.warnings.append(f"{newest} is empty, or from a probe that did not finish.")
     found.warnings += profile.warnings
     return hardware_of(profile), found
@@ -93,33 +113,14 @@ def _profile_file(name: str) -> Path | None:
     return next(existing, path if path.suffix.casefold() == ".json" or path.parent != Path() else None)
 
 
-def _search(card: Gpu | None, name: str) -> _Found:
-    found = _Found()
-    incomplete: dict[str, Profile] = {}
-    for stored in search_store(lambda device: _is_of(device, card, name)):
-        if stored.profile is None:
-            found.warnings.append(f"Ignoring a damaged profile: {stored.problem}")
-        elif _is_complete(stored.profile):
-            found.profiles[stored.name] = stored.profile
-            if len(found.profiles) == _MOST_PROFILES:
-                break
-        elif not (found.profiles or incomplete):
-            incomplete = {stored.name: stored.profile}
-    if card or found.profiles:
-        found.warnings += [f"Passing over the unfinished {name}. Run `roofcast probe --resume`." for name in incomplete]
-    else:  # nothing else knows this device
-        found.profiles = incomplete
-    return found
+def _newest_complete(wanted: Callable[[Device], bool]) -> Stored | None:
+    return next((stored for stored in search_store(wanted) if stored.profile and stored.profile.is_complete), None)
 
 
 def _is_of(device: Device, card: Gpu | None, name: str) -> bool:
     if card:
         return device.gpu_id == card.id
     return slug(name) == slug(device.name) or slug(name) == device.kind == "cpu"
-
-
-def _is_complete(profile: Profile) -> bool:
-    return bool(profile.measurements) and (profile.run is None or profile.run.finished)
 
 
 def _unknown(name: str) -> InputError:

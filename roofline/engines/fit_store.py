@@ -1,0 +1,141 @@
+"""Stored fits: engine overheads that were fitted to a user's own benchmarks, each in a file of its own."""
+
+import os
+from datetime import UTC, date, datetime, time
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from ...catalog.engines import find_sheet
+from ...catalog.errors import InputError
+from ...catalog.files import home, read_json, write_atomic
+from ...catalog.gpus import slug
+from ...catalog.overheads import Overheads
+from ..parallel.parallelism import Parallelism
+
+FORMAT_VERSION = 3
+
+_IN_FORMAT_1 = (
+    "step_ms", "sequence_us", "peer_us", "launch_us", "request_ms", "kernel_factor", "fp8_factor", "prefill_factor",
+    "moe_prefill_factor", "routing_skew",
+)  # fmt: skip
+
+
+class Means(msgspec.Struct, frozen=True):
+    """The three means of a benchmark, or the errors in them. One that was not measured is None."""
+
+    ttft_ms: float | None
+    tpot_ms: float | None
+    output_tok_s: float | None
+
+
+class FittedRun(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    input_len: int
+    output_len: int
+    concurrency: int | None
+    rate: float | None
+    requests: int | None
+    measured: Means
+
+
+class Subject(msgspec.Struct, frozen=True, kw_only=True):
+    """What the benchmarks ran on."""
+
+    gpu: str
+    model: str
+    shape: str  # tells the model from others under whatever name it is given, so that a fine-tune counts as its base
+    weights: str
+    layout: Parallelism
+
+
+class StoredFit(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    engine: str
+    engine_version: str
+    created: datetime
+    subject: Subject | None  # None if it came from format 1 or 2, which did not record one
+    run_count: int
+    runs: tuple[FittedRun, ...] = ()
+    constants: dict[str, float]  # fields of Overheads; any other keeps its shipped figure
+    generalises: bool  # whether it forecast the runs that were left out of it better than the shipped constants did
+    error_shipped: Means | None = None
+    error_left_out: Means | None = None
+
+
+class Entry(NamedTuple):
+    """A file in the store: a fit, or the reason that it cannot be read."""
+
+    path: Path
+    fit: StoredFit | None
+    problem: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+
+class _Early(msgspec.Struct):
+    """Formats 1 and 2, whose files are named after their engine."""
+
+    format_version: int
+    engine_version: str
+    created: date
+    runs: int
+    overheads: Overheads
+    generalises: bool = True
+
+
+def new_fit_path(engine: str, subject: Subject) -> Path:
+    """A name in the store that no other fit has."""
+    words = slug(f"{engine} {subject.gpu} {Path(subject.model).name}")[:100]
+    return home() / "fits" / f"{words}-{datetime.now(UTC):%Y%m%d}-{os.urandom(3).hex()}.json"
+
+
+def save_fit(fit: StoredFit, path: Path) -> None:
+    write_atomic(path, msgspec.json.format(msgspec.json.encode(fit)) + b"\n")
+
+
+def stored_fits() -> list[Entry]:
+    """The newest first, and after them the files that are damaged."""
+    paths = [*home().glob("fits/*.json"), *home().glob("engines/*.json")]
+    entries = [_read(path, path.lstat().st_mtime_ns) for path in sorted(paths)]
+    return sorted(entries, key=lambda entry: -entry.fit.created.timestamp() if entry.fit else 0)
+
+
+@lru_cache(maxsize=1024)
+def _read(path: Path, _modified: int) -> Entry:
+    try:
+        document = read_json(path)
+        version = document.get("format_version") if isinstance(document, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            return Entry(path, None, f"{path} was written by a newer roofcast. Upgrade to use it.")
+        if version in (1, 2):
+            return Entry(path, _migrated(msgspec.convert(document, _Early), engine=path.stem))
+        fit = msgspec.convert(document, StoredFit)
+        msgspec.convert(fit.constants, Overheads)  # which holds each to its limits
+        return Entry(path, fit)
+    except InputError as error:
+        return Entry(path, None, str(error))
+    except msgspec.ValidationError as error:
+        return Entry(path, None, f"{path} is damaged: {error}.")
+
+
+def _migrated(early: _Early, engine: str) -> StoredFit:
+    """Every figure is kept. In format 1, three of today's causes were part of others, so they are not charged again."""
+    overheads, names = early.overheads, Overheads.__struct_fields__
+    if early.format_version == 1:
+        covered = {"delay_ms": 0, "launch_overlap_share": 1, "attention_prefill_factor": overheads.prefill_factor}
+        overheads, names = replace(overheads, **covered), (*_IN_FORMAT_1, *covered)
+    return StoredFit(
+        engine=find_sheet(engine).name,
+        engine_version=early.engine_version,
+        created=datetime.combine(early.created, time(), UTC),
+        subject=None,
+        run_count=early.runs,
+        constants={name: getattr(overheads, name) for name in names},
+        generalises=early.generalises,
+    )

@@ -1,0 +1,110 @@
+"""Which engine overheads apply to a deployment: those of a stored fit, or else the shipped ones."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from ...catalog.errors import InputError, did_you_mean
+from ...catalog.overheads import Overheads
+from .fit_store import Entry, StoredFit, Subject, stored_fits
+from .setup import Deployment
+
+NO_FIT = "none"
+HOST_OVERHEADS = "step_ms", "sequence_us", "launch_us", "request_ms"  # which do not depend on the model's kernels
+
+_SHIPPED = "fitted to published benchmarks"
+
+
+class Constants(NamedTuple):
+    overheads: Overheads
+    origin: str
+    fit: str | None = None  # its name
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def subject_of(deployment: Deployment) -> Subject:
+    model = deployment.model
+    return Subject(
+        gpu=deployment.gpu.id,
+        model=model.name,
+        shape=f"{len(model.layers)} layers of {model.hidden:,}, {model.params_total - model.tower_params:,} parameters",
+        weights=model.precision,
+        layout=deployment.parallelism,
+    )
+
+
+def engine_constants(deployment: Deployment) -> Constants:
+    """The fit that `--use-fit` names, or else the newest sound one from this card, engine and version.
+
+    It applies in full to the model, precision and layout that it was made on. Any other gets only its host overheads.
+    """
+    engine, named = deployment.engine, deployment.setup.use_fit
+    if named and named.casefold() == NO_FIT:
+        return Constants(engine.sheet.overheads, _SHIPPED)
+    entries = stored_fits()
+    if named:
+        return _named(deployment, named, entries)
+    damaged = tuple(f"A stored fit cannot be used: {entry.problem}" for entry in entries if entry.problem)
+    fits = {entry.name: entry.fit for entry in entries if entry.fit and entry.fit.engine == engine.name}
+    nearby = {name: fit for name, fit in fits.items() if fit.generalises and _may_be_of_the_card(fit, deployment)}
+    usable = {name: fit for name, fit in nearby.items() if fit.subject and fit.engine_version == str(engine.version)}
+    if not usable:
+        notes = tuple(_why_not_used(name, fit) for name, fit in nearby.items())[:1]
+        return Constants(engine.sheet.overheads, _SHIPPED, warnings=damaged, notes=notes)
+    exact = [name for name, fit in usable.items() if _is_of(fit, deployment)]
+    name = next(iter(exact or usable))
+    return _applied(deployment, name, usable[name], in_full=bool(exact))._replace(warnings=damaged)
+
+
+def uneven_fits(fits: Mapping[str, str | None]) -> list[str]:
+    """A warning if only some of the cards were forecast with a fit. `fits` has each card's, or None."""
+    fitted, others = ([card for card, fit in fits.items() if bool(fit) == has] for has in (True, False))
+    if not (fitted and others):
+        return []
+    return [
+        f"Only some cards have a fit: {', '.join(fitted)} with your own server's overheads, and {', '.join(others)}"
+        " with the shipped ones. Give --use-fit none to compare them on equal terms."
+    ]
+
+
+def _named(deployment: Deployment, name: str, entries: list[Entry]) -> Constants:
+    by_name = {entry.name: entry for entry in entries}
+    if name not in by_name:
+        raise InputError(f"There is no fit {name!r}.{did_you_mean(name, by_name)} `roofcast list fits` shows yours.")
+    if (fit := by_name[name].fit) is None:
+        raise InputError(by_name[name].problem)
+    if fit.engine != deployment.engine.name:
+        raise InputError(f"The fit {name} is of {fit.engine}. Give --engine {fit.engine}, or another --use-fit.")
+    warnings = []
+    if not _may_be_of_the_card(fit, deployment):
+        warnings.append(f"The fit {name} was made on another card than {deployment.gpu.name}.")
+    if not fit.generalises:
+        warnings.append(f"The fit {name} forecast the runs that were left out of it worse than the shipped constants.")
+    return _applied(deployment, name, fit, in_full=True)._replace(warnings=tuple(warnings))
+
+
+def _applied(deployment: Deployment, name: str, fit: StoredFit, in_full: bool) -> Constants:
+    known = Overheads.__struct_fields__ if in_full else HOST_OVERHEADS
+    constants = {field: value for field, value in fit.constants.items() if field in known}
+    runs = f"your {fit.run_count} benchmarks of {deployment.engine.title} {fit.engine_version}"
+    origin = f"fitted to {runs} ({name})"
+    if not in_full:
+        origin = f"the host's are {origin}, which ran another model or layout, and the rest are {_SHIPPED}"
+    return Constants(msgspec.structs.replace(deployment.engine.sheet.overheads, **constants), origin, name)
+
+
+def _may_be_of_the_card(fit: StoredFit, deployment: Deployment) -> bool:
+    return fit.subject is None or fit.subject.gpu == deployment.gpu.id
+
+
+def _is_of(fit: StoredFit, deployment: Deployment) -> bool:
+    return fit.subject is not None and fit.subject == msgspec.structs.replace(
+        subject_of(deployment), model=fit.subject.model
+    )
+
+
+def _why_not_used(name: str, fit: StoredFit) -> str:
+    reason = f"it is of version {fit.engine_version}" if fit.subject else "it does not record its card or its model"
+    return f"Your fit {name} is not used, because {reason}. To use it, give --use-fit {name}."

@@ -1,0 +1,84 @@
+"""A request log as a plain text file, wherever it comes from: a pipe, gzip, Parquet or a spreadsheet."""
+
+import gzip
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
+from io import BufferedIOBase
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import BinaryIO
+
+from ...catalog.errors import InputError
+from ...catalog.files import GIB, MIB, open_bytes
+
+MAX_BYTES = GIB
+MAX_ROWS = 2_000_000
+STANDARD_INPUT = Path("-")
+
+_READERS = {".parquet": "pyarrow", ".xlsx": "openpyxl"}
+
+
+@contextmanager
+def as_text(path: Path) -> Iterator[Path]:
+    """Gives `path` itself if it is a text file. Errors that name a temporary copy are made to name `path`."""
+    suffix = path.suffix.casefold()
+    if not (suffix in (".gz", *_READERS) or path == STANDARD_INPUT or path.is_fifo() or path.is_char_device()):
+        yield path
+        return
+    with TemporaryDirectory() as folder:
+        copy = Path(folder, name_of(path))
+        with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else open_bytes(path, MAX_BYTES) as source:
+            if suffix in _READERS:
+                _convert(path, source, copy)
+            else:
+                _copy(path, gzip.GzipFile(fileobj=source) if suffix == ".gz" else source, copy)
+        try:
+            yield copy
+        except InputError as error:
+            raise InputError(
+                str(error).replace(str(copy), name_of(path) if path == STANDARD_INPUT else str(path))
+            ) from error
+
+
+def name_of(path: Path) -> str:
+    return "standard input" if path == STANDARD_INPUT else path.name
+
+
+def too_many_rows(path: Path) -> InputError:
+    return InputError(f"{path} has more than {MAX_ROWS:,} requests. Keep its busiest day.")
+
+
+def _copy(path: Path, source: BinaryIO | BufferedIOBase, copy: Path) -> None:
+    try:
+        with copy.open("wb") as target:
+            while piece := source.read(MIB):
+                if target.write(piece) and target.tell() > MAX_BYTES:
+                    raise InputError(f"{name_of(path)} holds more than {MAX_BYTES // GIB} GiB. Keep its busiest day.")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is truncated, or is not gzip. Compress the log again.") from error
+
+
+def _convert(path: Path, source: BinaryIO, copy: Path) -> None:
+    """A sheet becomes CSV, so that titles above its header are passed over. Parquet becomes JSON Lines, which nest."""
+    if not find_spec(reader := _READERS[path.suffix.casefold()]):
+        raise InputError(f"Reading {path} needs {reader}. Run `pip install {reader}`, or save the log as CSV.")
+    import pandas as pd
+
+    try:
+        if reader == "openpyxl":
+            pd.read_excel(source, header=None, dtype=object).to_csv(copy, header=False, index=False)
+            return
+        from pyarrow import parquet
+
+        if parquet.read_metadata(source).num_rows > MAX_ROWS:
+            raise too_many_rows(path)
+        table = pd.read_parquet(source)
+        table = table.reset_index() if table.index.name else table
+        table.to_json(copy, orient="records", lines=True, date_format="iso", date_unit="us", default_handler=repr)
+    except InputError:
+        raise
+    except Exception as error:  # each reader raises its own
+        raise InputError(f"{path} is damaged, or is not what its name says: {str(error).rstrip('.')}.") from error
