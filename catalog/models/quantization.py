@@ -57,22 +57,28 @@ def precisions() -> tuple[str, ...]:
 def with_weights(model: Model, name: str, group: int | None = None) -> Model:
     """The model with its layers' linears at another precision. A checkpoint already in that one stays as it is.
 
-    `group` replaces the usual count of weights that share a scale.
+    `group` replaces the usual count of weights that share a scale. Checkpoints with such groups leave a matrix at 16
+    bits if its width is not a multiple of the usual group.
     """
     if name in gguf_types():
         return model if name == model.gguf_type else as_gguf_type(model, name)
     if not (format := next((each for dtype, each in FORMATS.items() if dtype == name), None)):
         raise InputError(f"There is no weight precision {name!r}. Choose from {', '.join(precisions())}.")
     weights, quantized = format.dtype, format.bits < 16
+    usual_group = format.group if group and format.group else 1
     if group:
         format = replace(format, group=group)
     elif weights in (model.precision, model.precision.removesuffix("-block")) and quantized == bool(model.quantization):
         return model
     dtype = model.dtype if quantized else weights
-    layers = {
-        layer: _with_formats(replace(layer, dtype=dtype), 0, lambda *_: format if quantized else None)
-        for layer, _ in model.kinds
-    }
+
+    def converted(layer: Layer) -> Layer:
+        odd = {linear.name for linear in (*layer.linears, *layer.expert_linears) if linear.k % usual_group}
+        return _with_formats(
+            replace(layer, dtype=dtype), 0, lambda _, name: format if quantized and name not in odd else None
+        )
+
+    layers = {layer: converted(layer) for layer, _ in model.kinds}
     return replace(
         model,
         layers=tuple(layers[layer] for layer in model.layers),

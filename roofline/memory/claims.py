@@ -58,7 +58,7 @@ def claims_on(
     weights += _padded_expert_bytes(stage, engine)
     activations = _activation_bytes(model, stage, engine, tokens=tokens, sequences=sequences, pp=parallelism.pp)
     if reads_media:  # the encoder runs before the text model, so the two peaks do not add up
-        activations = max(activations, _encoder_bytes(model, engine, tokens))
+        activations = max(activations, _encoder_bytes(model, engine, tokens, parallelism.tp))
     others_tokens = (parallelism.dp_attention - 1) * tokens  # on their way to the experts and back
     activations += round(2 * others_tokens * model.hidden * BYTES_PER_ELEMENT[model.dtype])
     if gpu.compute_capability is None:
@@ -127,13 +127,14 @@ def _activation_bytes(model: Model, stage: Stage, engine: EngineSheet, *, tokens
     return round(max(forward, sampling) + held)
 
 
-def _encoder_bytes(model: Model, engine: EngineSheet, step_tokens: int) -> int:
+def _encoder_bytes(model: Model, engine: EngineSheet, step_tokens: int, tp: int) -> int:
     """The peak of encoding a step's worth of images or the largest one, with their embeddings."""
     by_family = read_data("models/data/media.toml")
     media = next((facts for name, facts in by_family.items() if model.family.startswith(name)), by_family["usual"])
     tokens: int = max(step_tokens, media["most_tokens"], engine.video_tokens.get(model.family.removesuffix("_moe"), 0))
     width = sqrt(max(tower.split_params for tower in model.towers) / _ENCODER_BLOCKS / _ENCODER_WIDTHS)
-    values: float = media["patches"] * _ENCODER_WIDTHS * width + model.hidden
+    widths = _LIVE_HIDDEN_STATES + (_ENCODER_WIDTHS - _LIVE_HIDDEN_STATES) / tp  # TP splits attention and the MLP
+    values: float = media["patches"] * widths * width + model.hidden
     return round(tokens * values * BYTES_PER_ELEMENT[model.dtype])
 
 

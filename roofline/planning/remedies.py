@@ -40,6 +40,10 @@ def remedies(deployment: Deployment) -> Iterator[str]:
         yield f"lower precision (--weights {precision})"
     if fits(deployment.set(kv_dtype="fp8")):
         yield "an FP8 KV cache (--kv-dtype fp8)"
+    if deployment.reads_media and deployment.engine.has("text_only"):
+        text = deployment.set(language_model_only=True)
+        if fits(replace(text, model=text.engine.as_loaded(text.model, text.setup))):
+            yield "its encoder turned off (--language-model-only)"
     if length := longest_context(deployment):
         yield f"a shorter context (--max-model-len {length})"
     if deployment.setup.memory_fraction and fits(deployment.set(memory_fraction=None)):

@@ -26,6 +26,11 @@ def test_a_tp_that_cuts_a_checkpoints_groups_is_refused_and_never_chosen():
     assert plan("Qwen2.5-72B-Instruct", "l40s", weights="fp8-block", rate=1).layout.tp == 1  # 231 blocks
 
 
+def test_int4_weights_that_are_yet_to_be_chosen_get_groups_that_suit_the_tp():
+    launch = plan("GLM-4.5-Air", "rtx-5090", weights="int4", tp=4).launch  # its experts are 4 x 11 x 32 wide
+    assert "in groups of 32" in launch.advice[0]
+
+
 def test_a_fraction_that_overflows_is_refused_with_one_that_does_not():
     with pytest.raises(InfeasibleError, match="Give --memory-fraction") as refusal:
         plan(engine="sglang", memory_fraction=0.995)

@@ -100,7 +100,7 @@ def test_a_pipe_is_read_from_its_start():
 
 def test_too_many_rows_are_refused(read, monkeypatch):
     monkeypatch.setattr(trace_file, "MAX_ROWS", 2)
-    with pytest.raises(InputError, match="more than 2 requests"):
+    with pytest.raises(InputError, match="Keep its busiest day"):
         read("isl,osl\n1,1\n1,1\n1,1\n")
 
 

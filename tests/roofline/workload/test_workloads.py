@@ -130,7 +130,7 @@ def test_an_option_that_every_scenario_overrides_is_refused(tmp_path):
 
 @pytest.mark.parametrize("load", [{"concurrency": 6}, {"rate": 5}])
 def test_a_chat_s_prompt_is_all_that_came_before_and_its_new_tokens(load):
-    workload = Workload(turns=4, think_time=3, input_len=150, shared_prefix=50, output_len=20, **load)
+    workload = Workload(turns=4, think_time=3, input_len=100, shared_prefix=50, output_len=20, **load)
     requests = scored(workload, rate=load.get("rate"))
     counts = Counter(request.prompt for request in requests)
     assert sorted(counts) == [150, 270, 390, 510]
