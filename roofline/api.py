@@ -12,33 +12,33 @@ from .cards import health
 from .cards.lookup import calibrate, last_probed, own_profile, reference_profile
 from .cards.outliers import check_many
 from .cards.summary import matmul_efficiency, summarize_card
+from .compare.gpus import SideBySide, compare_cards
+from .compare.model_fit import Fitting, what_fits
 from .engines.setup import Setup
 from .frames import Rows
 from .options import check_names, options_of, typed
-from .planning import replay
-from .planning.across_cards import SideBySide, compare_cards
-from .planning.answer import Plan
-from .planning.assumptions import assumptions
-from .planning.fitting import Fitting, what_fits
-from .planning.job import OPTIONS, BatchJob, Job, Sizing, Split
-from .planning.one_step import time_step
-from .planning.planner import Cards, solve
-from .planning.prices import Prices
-from .planning.replay import Scheduler, SimulatedLog
+from .planner.solve import Cards, solve
 from .profiles.building import build_profile
 from .profiles.profile import Profile
 from .profiles.store import load_profile, save_profile
+from .schema.job import OPTIONS, BatchJob, Job, Sizing, Split
+from .schema.plan import Plan
+from .schema.prices import Prices
+from .schema.resolved_options import assumptions
 from .step.stepper import Batch, Chunk, Stepper
+from .tools import simulate_trace as replay
+from .tools.simulate_trace import Scheduler, SimulatedLog
+from .tools.step_breakdown import time_step
+from .traces.export import trace_records
+from .traces.prometheus import read_scrapes
+from .traces.read import read_trace
+from .traces.workload_file import read_routes, read_scenarios
 from .validation.benchmark import Validation, benchmark_of
 from .validation.fit import fit_and_store
 from .validation.results import read_runs
-from .workload.export import trace_records
 from .workload.routes import Route
-from .workload.scenarios import read_routes, read_scenarios
-from .workload.scrapes import read_scrapes
-from .workload.targets import Targets
+from .workload.slo import Targets
 from .workload.trace import Trace
-from .workload.trace_file import read_trace
 from .workload.workload import Workload
 
 __all__ = [

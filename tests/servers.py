@@ -5,11 +5,11 @@ import random
 from msgspec.structs import replace
 
 from roofcast.catalog.engines import find_sheet
-from roofcast.roofline.simulation.clock import Clock
-from roofcast.roofline.simulation.pool import PoolShape
-from roofcast.roofline.simulation.replica import Server
+from roofcast.roofline.simulation.event_loop import Clock
+from roofcast.roofline.simulation.kv_cache import PoolShape
+from roofcast.roofline.simulation.scheduler import Server
+from roofcast.roofline.workload.arrivals import Traffic
 from roofcast.roofline.workload.request import Request
-from roofcast.roofline.workload.traffic import Traffic
 
 CHUNKED, PREFILL_FIRST, NO_EVICT = (
     replace(find_sheet(name).policy, overlaps=False) for name in ("vllm", "sglang", "trtllm")

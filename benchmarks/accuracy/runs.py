@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from roofcast.catalog.models import load_model
 from roofcast.roofline.cards.lookup import calibrate
 from roofcast.roofline.engines import find_engine
-from roofcast.roofline.planning.candidates import Candidates
-from roofcast.roofline.planning.job import OPTIONS, Job
+from roofcast.roofline.schema.job import OPTIONS, Job
+from roofcast.roofline.search.candidates import Candidates
 
 METRICS = "ttft_ms", "tpot_ms", "output_tok_s"
 _card = cache(calibrate)

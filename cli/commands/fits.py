@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from ...catalog.errors import InfeasibleError
 from ...roofline import api
+from ...roofline.compare.model_fit import Fitting
 from ...roofline.options import Flag, Text
-from ...roofline.planning.fitting import Fitting
-from ...roofline.planning.job import OPTIONS
+from ...roofline.schema.job import OPTIONS
 from ..options.command import Positional, among, command
 from ..options.common import GPU_HELP, MODEL_HELP, Json
 from ..terminal import figure, gib, print_json, print_table, say

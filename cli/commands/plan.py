@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from ...catalog.errors import InfeasibleError
 from ...catalog.files import is_file
 from ...roofline.options import Text
-from ...roofline.planning.answer import Plan
-from ...roofline.planning.job import OPTIONS, Job
-from ...roofline.planning.planner import solve
+from ...roofline.planner.solve import solve
+from ...roofline.schema.job import OPTIONS, Job
+from ...roofline.schema.plan import Plan
 from ..options.cases import Answer, question
 from ..options.common import GPU_HELP, ModelName
 from ..report.output import ChartName, ReportFile, check_output, write_report

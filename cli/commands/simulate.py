@@ -3,10 +3,10 @@
 from typing import Annotated, Any
 
 from ...roofline.options import options_of
-from ...roofline.planning.job import OPTIONS
-from ...roofline.planning.replay import Scheduler, SimulatedLog
-from ...roofline.planning.replay import simulate as replay
-from ...roofline.workload.files import LogFormat
+from ...roofline.schema.job import OPTIONS
+from ...roofline.tools.simulate_trace import Scheduler, SimulatedLog
+from ...roofline.tools.simulate_trace import simulate as replay
+from ...roofline.traces.options import LogFormat
 from ...roofline.workload.metrics import METRIC_NAMES
 from ..options.cases import Answer, question
 from ..options.command import Positional, among

@@ -7,8 +7,8 @@ from ...roofline.calibration import Calibration
 from ...roofline.cards.lookup import calibrate
 from ...roofline.engines.setup import Setup
 from ...roofline.options import Choice, Count, Text
-from ...roofline.planning.job import OPTIONS
-from ...roofline.planning.one_step import Phase, time_step
+from ...roofline.schema.job import OPTIONS
+from ...roofline.tools.step_breakdown import Phase, time_step
 from ..options.cases import Answer, question
 from ..options.command import among
 from ..options.common import GPU_HELP, ModelName

@@ -7,9 +7,9 @@ import msgspec
 
 from ...catalog.errors import InputError
 from ...roofline.options import Count, options_of
-from ...roofline.planning.job import MAX_REPLICAS, OPTIONS, Job
-from ...roofline.workload.export import trace_records
-from ...roofline.workload.files import LogFormat, TrafficFiles
+from ...roofline.schema.job import MAX_REPLICAS, OPTIONS, Job
+from ...roofline.traces.export import trace_records
+from ...roofline.traces.options import LogFormat, TrafficFiles
 from ...roofline.workload.workload import Workload
 from ..options.command import among, command
 from ..options.common import Output

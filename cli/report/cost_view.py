@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ...roofline.planning.answer import Mixed, Plan
-from ...roofline.planning.cost import Cost, Way
-from ...roofline.planning.margins import score
+from ...roofline.compare.scores import score
+from ...roofline.schema.cost import Cost, Way
+from ...roofline.schema.plan import Mixed, Plan
 from ..terminal import figure, percent
 from .document import Section, text_table
 from .words import counted, describe_bounds, describe_layout, money

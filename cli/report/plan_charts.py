@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from ...catalog.dtypes import MATH_UNIT, Dtype
 from ...catalog.files import GIB
 from ...roofline.cards.card import Card
+from ...roofline.compare.gpus import SideBySide
+from ...roofline.compare.scores import measure_of
 from ...roofline.operations import Collective, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
-from ...roofline.planning.across_cards import SideBySide
-from ...roofline.planning.answer import Forecast, Plan, RatePoint, SweepPoint
-from ...roofline.planning.job import Job
-from ...roofline.planning.margins import measure_of
+from ...roofline.schema.job import Job
+from ...roofline.schema.plan import Forecast, Plan, RatePoint, SweepPoint
 from ...roofline.step.stepper import OperationTime
 from ..terminal import duration, figure
 from .card_charts import roofline_plot, roofs, stroke_of

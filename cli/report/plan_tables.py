@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from ...roofline.planning.across_cards import Outcome, SideBySide
-from ...roofline.planning.answer import Plan
-from ...roofline.planning.cost import Cost, Way
-from ...roofline.planning.job import Job
-from ...roofline.planning.margins import Measure, gpus_of, measure_of, score
+from ...roofline.compare.gpus import Outcome, SideBySide
+from ...roofline.compare.scores import Measure, gpus_of, measure_of, score
+from ...roofline.schema.cost import Cost, Way
+from ...roofline.schema.job import Job
+from ...roofline.schema.plan import Plan
 from ...roofline.workload.metrics import Metric, Statistic
 from ..terminal import figure, gib, percent
 from .cost_view import DOING

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from ...roofline.planning.answer import BatchRun, Fleet, FleetOption, Load, Plan, RatePoint, SweepPoint
-from ...roofline.planning.margins import gpus_of
+from ...roofline.compare.scores import gpus_of
+from ...roofline.schema.plan import BatchRun, Fleet, FleetOption, Load, Plan, RatePoint, SweepPoint
 from ...roofline.workload.metrics import METRIC_NAMES, Latency
 from ..terminal import figure, gib, percent, say
 from .cost_view import cost_section, mixed_section

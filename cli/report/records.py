@@ -6,9 +6,9 @@ from msgspec.structs import asdict
 
 from ...catalog.tables import to_csv
 from ...roofline.cards.compare import Value
-from ...roofline.planning.across_cards import SideBySide
-from ...roofline.planning.answer import Plan
-from ...roofline.planning.assumptions import assumptions
+from ...roofline.compare.gpus import SideBySide
+from ...roofline.schema.plan import Plan
+from ...roofline.schema.resolved_options import assumptions
 from ..terminal import to_json
 
 _COLUMNS = ("card", "figure", "unit", *Value.__struct_fields__, "note")

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from ...roofline.cards.card import Card
 from ...roofline.cards.compare import Comparison, compare
-from ...roofline.planning.across_cards import Outcome, SideBySide
-from ...roofline.planning.answer import Plan
-from ...roofline.planning.job import Job
-from ...roofline.planning.margins import gpus_of, score
-from ...roofline.planning.planner import Solution
+from ...roofline.compare.gpus import Outcome, SideBySide
+from ...roofline.compare.scores import gpus_of, score
+from ...roofline.planner.solve import Solution
+from ...roofline.schema.job import Job
+from ...roofline.schema.plan import Plan
 from ..terminal import figure
 from . import card_tables, cost_view, plan_tables, plan_view
 from .assumed import FORECAST, assumed_sections

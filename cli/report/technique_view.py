@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...roofline.planning.answer import Optimized, Plan, Versus
+from ...roofline.schema.plan import Optimized, Plan, Versus
 from ..terminal import figure, gib, percent
 from .document import Section, text_table
 from .words import counted, describe_layout, money

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ...roofline.planning.across_cards import Outcome, SideBySide
-from ...roofline.planning.answer import Plan
-from ...roofline.planning.job import Job
-from ...roofline.planning.margins import Measure, measure_of
+from ...roofline.compare.gpus import Outcome, SideBySide
+from ...roofline.compare.scores import Measure, measure_of
+from ...roofline.schema.job import Job
+from ...roofline.schema.plan import Plan
 from ..terminal import figure, percent
 from .cost_view import cheapest_way
 from .words import describe_bounds, describe_engine, describe_targets, describe_work, listed, money, whole

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
+from ...roofline.compare.scores import Score
 from ...roofline.engines import find_engine
-from ...roofline.planning.answer import Layout, Load, Plan
-from ...roofline.planning.margins import Score
+from ...roofline.schema.plan import Layout, Load, Plan
 from ...roofline.workload.metrics import METRIC_NAMES, Latency, Throughput
 from ...roofline.workload.trace import in_words
 from ..terminal import figure

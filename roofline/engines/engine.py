@@ -12,12 +12,12 @@ from ...catalog.engines import EngineSheet
 from ...catalog.models import Model
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
-from ..memory.claims import Claims
-from .kernels import KernelFactors
+from ..memory.footprint import Claims
+from .kernel_slowdown import KernelFactors
 from .shell import Flags, as_argument, beyond_one, command_line
 
 if TYPE_CHECKING:
-    from .budget import Memory
+    from .memory_budget import Memory
     from .setup import Deployment, Setup
 
 PLAIN_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

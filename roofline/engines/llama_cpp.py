@@ -10,12 +10,12 @@ from ...catalog.models import Model
 from ...catalog.models.gguf_types import as_converted
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
-from ..memory.claims import Claims
+from ..memory.footprint import Claims
 from ..operations import Collective, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
 from ..step.forward import Work
-from .budget import Memory
 from .engine import Engine
-from .kernels import KernelFactors
+from .kernel_slowdown import KernelFactors
+from .memory_budget import Memory
 from .setup import Deployment, Setup
 from .shell import Flags, as_argument, command_line
 

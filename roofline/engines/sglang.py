@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from ...catalog.files import GIB, MIB
-from ..memory.claims import Claims
-from .budget import Memory, budget
+from ..memory.footprint import Claims
 from .engine import Engine
+from .memory_budget import Memory, budget
 from .setup import Deployment
 from .shell import Flags, beyond_one, command_line
 

@@ -1,9 +1,9 @@
 """TensorRT-LLM."""
 
 from ...catalog.files import GIB
-from ..memory.claims import Claims
-from .budget import Memory
+from ..memory.footprint import Claims
 from .engine import Engine
+from .memory_budget import Memory
 from .setup import Deployment
 from .shell import as_json, beyond_one, command_line
 

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from ...catalog.files import GIB
 from ...catalog.models import Model
-from ..memory.claims import Claims
-from .budget import Memory
+from ..memory.footprint import Claims
 from .engine import PLAIN_DTYPES, Engine
+from .memory_budget import Memory
 from .setup import Deployment, Setup
 from .shell import Flags, as_json, beyond_one, command_line
 

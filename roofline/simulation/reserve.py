@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ...catalog.engines import Reserve
 from ..workload.request import Request
-from .pool import KvPool
+from .kv_cache import KvPool
 
 
 class ReplyReserve:

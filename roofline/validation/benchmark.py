@@ -12,9 +12,9 @@ from ...catalog.overheads import Overheads
 from ..calibration import Calibration
 from ..cards.lookup import calibrate
 from ..engines.fit_store import Means
+from ..engines.layouts import smallest_layout
 from ..engines.setup import Deployment, Setup
-from ..planning.layouts import smallest_layout
-from ..planning.replica_model import ReplicaModel
+from ..forecast.replica import ReplicaModel
 from ..workload.metrics import Latency, Throughput
 from .results import MeasuredRun
 

@@ -12,9 +12,9 @@ from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_json, read_text
 from ..engines.fit_store import Means
 from ..options import Count, options_of
-from ..workload.export import LOAD_PREFIX
+from ..traces.export import LOAD_PREFIX
+from ..traces.formats import json_lines
 from ..workload.limits import MAX_TOKENS
-from ..workload.log_formats import json_lines
 from ..workload.trace import Trace
 from ..workload.workload import LENGTH_FIELDS, Workload
 from .printed import HEADING, printed_results

@@ -1,74 +1,227 @@
-"""Whether the times in a log can be believed as those at which single requests arrived."""
+"""When requests come, to the replicas that are simulated."""
 
-from pathlib import Path
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...catalog.errors import InputError
-from .limits import MAX_RATE
-from .trace import PEAK_WINDOW_SECONDS, in_words
+from .request import Content, Request
+from .sampling import Drawer, User
+from .trace import Trace
+from .workload import Workload
 
-_ENOUGH_ROWS = 10  # to judge by
-_STRAY_SHARE = 0.01
-_STRAY_GAP = 10  # times the span of all the rest
-_SHORTEST_SPAN, _LONGEST_SPAN = 1.0, 5 * 365 * 86_400
-_BRIEF_SPAN, _BRIEF_RATE = PEAK_WINDOW_SECONDS, 1000  # so fast a log, in a unit that was assumed, is in another
-_TICKS = 86_400, 3600, 60, 1  # seconds
-_TIED_SHARE = 0.1
-_REGULAR_SHARE = 0.9
-_INSTEAD = "or give --trace-columns time=none and --rate"
-
-
-def without_strays(times: NDArray[np.float64]) -> slice:
-    """Of sorted times: all but a very few at either end that lie far from the rest."""
-    if len(times) < _ENOUGH_ROWS:
-        return slice(0, len(times))
-    few = max(1, int(_STRAY_SHARE * len(times)))
-    far = _STRAY_GAP * max(times[-1 - few] - times[few], PEAK_WINDOW_SECONDS)
-    early, late = np.flatnonzero(np.diff(times[: few + 1]) > far), np.flatnonzero(np.diff(times[-1 - few :]) > far)
-    return slice(int(early[-1]) + 1 if len(early) else 0, len(times) - few + int(late[0]) if len(late) else len(times))
+SAMPLE = 800  # requests scored in a steady state, where they differ
+LARGEST_SAMPLE = 4000
+_REPLAYED = 2000  # rows around a log's busiest minute
+_EQUAL_WAVES = 4  # scored where requests do not differ
+_BURST_SHARE = 0.25
+_RECOVERY_SECONDS = 120
+_LONGEST_PAUSE = 5  # times the mean
+_MOST_EARLIER = 20_000
+_SLOW_REPLY = 1.5  # times the estimate, so that a chat's next turn seldom comes before the last has ended
 
 
-def check_span(path: Path, column: str, arrivals: NDArray[np.float64], unit_is_stated: bool) -> None:
-    span, count = float(arrivals[-1]), len(arrivals)
-    too_fast = count / span > (MAX_RATE if unit_is_stated or span >= _BRIEF_SPAN else _BRIEF_RATE)
-    too_brief = span < _SHORTEST_SPAN and not unit_is_stated
-    if span > _LONGEST_SPAN or (count >= _ENOUGH_ROWS and (too_fast or too_brief)):
-        raise InputError(
-            f"{path}: by {column}, {count:,} requests came in {in_words(span)}, which makes no sense. Give its unit"
-            f" with --time-unit, {_INSTEAD}."
-        )
+@dataclass(frozen=True)
+class Traffic:
+    requests: list[Request]
+    scored: slice  # those before warm the servers up, and those after keep them loaded
+    clients: int | None = None
+    earlier: Sequence[Request] = ()  # with no reply: each only leaves its prompt in a cache
+    common: Content = ()  # in every cache from the start
+    is_benchmark: bool = False  # of a new server, which is told how long each reply will be
+    seed: int = 0
 
 
-def tick_of(path: Path, column: str, arrivals: NDArray[np.float64]) -> float:
-    """The seconds to which times were cut, where that bunches requests."""
-    gaps = np.diff(arrivals)
-    if len(arrivals) < _ENOUGH_ROWS or (gaps == 0).mean() < _TIED_SHARE:
-        return 0
-    steps = gaps[gaps > 0]
-    tick = next(
-        (
-            tick
-            for tick in _TICKS
-            if np.allclose(steps / tick, np.rint(steps / tick), rtol=0, atol=1e-3) and steps.min() > tick / 2
-        ),
-        0,
-    )
-    is_rounded = steps.min() > _TICKS[1] and (gaps == 0).mean() > _REGULAR_SHARE  # as to 1.76001E+12
-    if tick > PEAK_WINDOW_SECONDS or is_rounded:
-        known = {_TICKS[0]: "day", _TICKS[1]: "hour"}.get(tick, "rough time")
-        raise InputError(
-            f"{path}: {column} tells only the {known} of a request, and a fleet is sized for the busiest minute."
-            f" Name a finer column with --trace-columns time=NAME, {_INSTEAD}."
-        )
-    return tick if tick and steps.min() < 2 * tick else 0  # bursts that come every ten seconds are real
+@dataclass(frozen=True)
+class FleetCell:
+    """Some of a fleet's replicas, which stand for all."""
+
+    share: float = 1.0
+    is_dealt_evenly: bool = True  # rather than at random
+    keeps_chats: bool = True  # a chat stays on its replica
+    cache_tokens: float = math.inf  # what their caches hold
 
 
-def period_of_totals(arrivals: NDArray[np.float64]) -> float | None:
-    """Where nearly every period has the same few rows, such as one for each model. Requests are never so regular."""
-    times, rows = np.unique(arrivals, return_counts=True)
-    if len(times) < _ENOUGH_ROWS or (period := np.median(gaps := np.diff(times))) < PEAK_WINDOW_SECONDS:
-        return None
-    is_regular = min(np.isclose(gaps, period).mean(), (rows == np.median(rows)).mean()) >= _REGULAR_SHARE
-    return float(period) if is_regular else None
+class Source:
+    """One `draw` of a cell's traffic, `size` times the usual length. The seed decides the first draw alone."""
+
+    def __init__(self, workload: Workload, max_length: int, cell: FleetCell, draw: int = 0, size: int = 1) -> None:
+        self.workload, self.cell, self.size = workload, cell, size
+        self.random = np.random.default_rng([draw, 0] if draw else workload.seed)
+        self.drawer = Drawer(workload, max_length, self.random, 0 if cell.keeps_chats else 1 - cell.share)
+
+    def closed_loop(self, clients: int) -> Traffic:
+        if not self.workload.requests:
+            return self.steady_loop(clients)
+        return self.benchmark_loop(clients, _whole(self.workload.requests * self.cell.share))
+
+    def benchmark_loop(self, clients: int, number: int) -> Traffic:
+        return self._of_clients(self.drawer.draw(number), slice(0, number), min(clients, number))
+
+    def steady_loop(self, clients: int, in_step: bool = True) -> Traffic:
+        """Scored over whole waves, after the first. Clients that start `in_step` take more to settle."""
+        workload, draw = self.workload, self.drawer.draw
+        waves = min(_EQUAL_WAVES, math.ceil((LARGEST_SAMPLE / 2 if in_step else SAMPLE) / clients))
+        waves = self.size * max(waves, math.ceil(SAMPLE / clients) if workload.is_varied else 1)
+        waves += -waves % math.ceil(workload.turns / clients)  # so that every turn counts equally
+        scored = waves * clients
+        after = clients + min(3 * clients + scored * self._is_chained, LARGEST_SAMPLE)
+        return self._of_clients(draw(clients) + draw(scored) + draw(after), slice(clients, clients + scored), clients)
+
+    def open_loop(self, rate: float, in_flight: float) -> Traffic:
+        """`rate` and the requests `in_flight` are the cell's. The latter says how long warming up takes."""
+        workload, draw = self.workload, self.drawer.draw
+        margin = 0 if workload.requests else math.ceil(2 * in_flight)
+        if workload.trace and workload.trace.rate and not workload.requests:
+            rows = len(workload.trace.prompts)
+            scored = max(min(_whole(rows * self.cell.share), _REPLAYED), min(max(2 * margin, SAMPLE), LARGEST_SAMPLE))
+            traffic = self._replay(workload.trace, rate, margin, scored)
+        else:
+            usual = self.size * min(max(SAMPLE, 2 * margin), LARGEST_SAMPLE)
+            scored = _whole(workload.requests * self.cell.share) if workload.requests else usual
+            requests = draw(margin) + draw(scored) + draw(margin)
+            _send_at(requests, self._arrivals(len(requests), rate))
+            traffic = self._traffic(requests, slice(margin, margin + scored))
+        traffic = self._with_bursts(traffic)
+        if self._is_chained:
+            return replace(traffic, earlier=self._chat(traffic.requests, rate, in_flight / rate, not workload.requests))
+        return replace(traffic, earlier=self._histories(traffic.requests, rate))
+
+    def sample(self, number: int, rate: float, in_flight: float) -> list[Request]:
+        """So many requests of an open loop, from a standing start."""
+        if (trace := self.workload.trace) and trace.rate and not self.workload.requests:
+            traffic = self._replay(trace, rate, margin=0, scored=number)
+        else:
+            _send_at(requests := self.drawer.draw(number), self._arrivals(number, rate))
+            traffic = self._traffic(requests, slice(0, number))
+        traffic = self._with_bursts(traffic)
+        requests = traffic.requests[traffic.scored.start :]
+        if self._is_chained:
+            self._chat(requests, rate, in_flight / rate, is_steady=False)
+        return requests
+
+    @property
+    def _is_chained(self) -> bool:
+        return self.workload.turns > 1
+
+    def _traffic(self, requests: list[Request], scored: slice) -> Traffic:
+        is_benchmark, seed = bool(self.workload.requests), int(self.random.integers(2**32))
+        return Traffic(requests, scored, common=self.drawer.common, is_benchmark=is_benchmark, seed=seed)
+
+    def _of_clients(self, requests: list[Request], scored: slice, clients: int) -> Traffic:
+        """In a steady state, the clients are at different points of their chats and their pauses."""
+        workload, is_steady = self.workload, bool(scored.start)
+        if workload.think_time:
+            for request, pause in zip(requests, self.drawer.pauses(len(requests), workload.think_time), strict=True):
+                request.pause = float(pause)
+            _send_at(requests[:clients], np.array([request.pause * is_steady for request in requests[:clients]]))
+        for client in range(clients) if self._is_chained else ():
+            user, own = User(self.drawer, is_steady * client * workload.turns // clients), requests[client::clients]
+            for request, following in zip_longest(own, own[1:]):
+                user.send(request)
+                request.then = following
+        earlier = [_left_by(each.content, each.content[-1][1], 0) for each in requests[:clients] if each.has_history]
+        return replace(self._traffic(requests, scored), clients=clients, earlier=earlier)
+
+    def _arrivals(self, number: int, rate: float) -> NDArray[np.float64]:
+        """Dealing a stream out in turn evens its gaps. At random, it brings their squared variation towards 1."""
+        burstiness, share = self.workload.burstiness, self.cell.share
+        shape = burstiness / share if self.cell.is_dealt_evenly else 1 / (1 + (1 / burstiness - 1) * share)
+        gaps = self.random.gamma(shape, size=number)
+        return np.cumsum(gaps / gaps.mean() / rate)  # so that chance does not change the load itself
+
+    def _replay(self, trace: Trace, rate: float, margin: int, scored: int) -> Traffic:
+        """The log's busiest stretch, with its busiest minute brought to `rate`. A short log is played again and again.
+
+        A cell takes every so many of the times, but rows in their order, which keeps what they have in common.
+        """
+        assert trace.arrivals is not None
+        assert trace.rate
+        rows, share = len(trace.prompts), self.cell.share
+        first = trace.busiest(round(scored / share)).start
+        before = (
+            max(margin, min(int(first * share), _REPLAYED)) if self.workload.follows_ids else margin
+        )  # caches warm slowly
+        offsets = np.arange(-before, scored + margin)
+        laps, timed = np.divmod(first + np.floor(offsets / share).astype(np.intp), rows)
+        times = trace.arrivals[timed] + laps * rows / trace.rate + self.random.uniform(0, trace.tick, len(offsets))
+        times.sort()
+        start = first + int((1 - share) * min(rows - first, scored / share) / 2)
+        requests = self.drawer.from_trace(trace, start + offsets)
+        _send_at(requests, (times - times[0]) * share * trace.rate * trace.peak_to_mean / rate)
+        return self._traffic(requests, slice(before, before + scored))
+
+    def _with_bursts(self, traffic: Traffic) -> Traffic:
+        """Where traffic is thin the burst is repeated, well apart, lest it hide beyond the scored percentile."""
+        workload = self.workload
+        if not (size := round(workload.burst * self.cell.share)):
+            return traffic
+        sent = [request.sent for request in traffic.requests[traffic.scored]]
+        room = (sent[-1] - sent[0]) / (_RECOVERY_SECONDS + 3 * workload.burst_seconds)
+        bursts = 1 if workload.requests else max(self.size, int(min(room, _BURST_SHARE * len(sent) / size)))
+        extra = self.drawer.draw(bursts * size)
+        for index, request in enumerate(extra):
+            start = sent[int((index // size + 0.25) / bursts * len(sent))]
+            request.sent = start + self.random.uniform(0, workload.burst_seconds)
+        end = max(sent[-1], *(request.sent for request in extra))
+        merged = sorted(traffic.requests + extra, key=lambda request: request.sent)
+        return replace(traffic, requests=merged, scored=slice(traffic.scored.start, sum(r.sent <= end for r in merged)))
+
+    def _chat(self, requests: list[Request], rate: float, latency: float, is_steady: bool) -> list[Request]:
+        """Gives each arrival to the user who has been ready longest, or to a new one. Returns the turns before them."""
+        workload, drawer = self.workload, self.drawer
+        latency *= _SLOW_REPLY
+        past = drawer.draw(self._remembered(rate, latency, workload.mean_turn)) if is_steady else []
+        _send_at(past, np.arange(-len(past), 0) / rate)
+        pauses = drawer.pauses(len(past) + len(requests), workload.think_time).tolist()
+        ready: list[tuple[float, int, User]] = []
+        for order, request, pause in zip(count(), past + requests, pauses, strict=False):
+            if ready and ready[0][0] <= request.sent:
+                user = heapq.heappop(ready)[2]
+            else:
+                user = User(drawer, is_steady * int(self.random.integers(workload.turns)))
+            user.send(request)
+            heapq.heappush(ready, (request.sent + latency * request.reply / workload.mean_output + pause, order, user))
+        return [_left_by(turn.content, turn.prompt + turn.reply, turn.sent) for turn in past]
+
+    def _histories(self, requests: list[Request], rate: float) -> list[Request]:
+        """Each is left in a cache a pause before its request. Those of requests that are not drawn take room too."""
+        workload, drawer = self.workload, self.drawer
+        if not (returning := [request for request in requests if request.has_history]):
+            return []
+        open_chats = (workload.conversations or 0) * self.cell.share
+        pause = workload.think_time or open_chats / rate
+        span = requests[-1].sent + 1 / rate
+        since = -self._remembered(rate, pause, workload.mean_length) / rate if pause else 0
+        earlier = []
+        for request, before in zip(returning, drawer.pauses(len(returning), pause).tolist(), strict=True):
+            own_lap, time = divmod(request.sent - before, span)
+            tokens = request.content[-1][1]
+            for lap in range(math.ceil((since - time) / span), 1):
+                is_own = lap == own_lap and not drawer.has_strayed()
+                content = request.content if is_own else (*drawer.common, (drawer.new_key(), tokens))
+                earlier.append(_left_by(content, tokens, time + lap * span))
+        return earlier
+
+    def _remembered(self, rate: float, seconds: float, tokens_each: float) -> int:
+        """How many earlier requests matter: those whose user may yet return, unless no cache would still have them."""
+        returning = rate * _LONGEST_PAUSE * (self.workload.think_time + seconds)
+        return math.ceil(min(returning, 2 * self.cell.cache_tokens / tokens_each, _MOST_EARLIER))
+
+
+def _send_at(requests: list[Request], times: NDArray[np.float64]) -> None:
+    for request, time in zip(requests, times.tolist(), strict=True):
+        request.sent = time
+
+
+def _left_by(content: Content, tokens: int, time: float) -> Request:
+    return Request(tokens, 0, time, content)
+
+
+def _whole(amount: float) -> int:
+    """Rounded up, but not for the last bit of a float."""
+    return math.ceil(round(amount, 6))

@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from .arrivals import Traffic
 from .request import Request
-from .traffic import Traffic
 
 Metric = Literal["ttft_ms", "tpot_ms", "queue_ms", "latency_ms"]
 Statistic = Literal["mean", "p50", "p95", "p99"]

@@ -16,10 +16,10 @@ from roofcast.cli.report.reports import comparison_charts
 from roofcast.roofline.api import Workload
 from roofcast.roofline.cards.compare import compare
 from roofcast.roofline.cards.lookup import card_named
+from roofcast.roofline.compare.gpus import Offer, SideBySide, outcome_of
 from roofcast.roofline.operations import Read
-from roofcast.roofline.planning.across_cards import Offer, SideBySide, outcome_of
-from roofcast.roofline.planning.job import Job
 from roofcast.roofline.profiles.profile import Device
+from roofcast.roofline.schema.job import Job
 
 JOB = ["--weights", "fp8", "--concurrency", "8", "--input-len", "256", "--output-len", "16", "--max-num-seqs", "16"]
 ODD_NAME = "_$\\x$ </title><script>document.title='run'</script><img src=x> & \x07显卡" + "W" * 60

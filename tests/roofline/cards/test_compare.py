@@ -9,11 +9,11 @@ from roofcast.roofline.cards.card import Card
 from roofcast.roofline.cards.compare import compare
 from roofcast.roofline.cards.curves import curve
 from roofcast.roofline.cards.lookup import card_named
+from roofcast.roofline.compare.gpus import Offer, outcome_of, ranked
+from roofcast.roofline.compare.scores import Score
 from roofcast.roofline.operations import Gemm, Read
-from roofcast.roofline.planning.across_cards import Offer, outcome_of, ranked
-from roofcast.roofline.planning.job import Job
-from roofcast.roofline.planning.margins import Score
 from roofcast.roofline.profiles.profile import Device, Telemetry
+from roofcast.roofline.schema.job import Job
 
 READ = Read("fp32", 2**32)
 USERS = [Workload(concurrency=8, input_len=256, output_len=32)]

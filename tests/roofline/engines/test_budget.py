@@ -7,11 +7,11 @@ from roofcast.catalog.errors import InfeasibleError, InputError
 from roofcast.catalog.files import GIB
 from roofcast.catalog.gpus import find_gpu, load_gpus
 from roofcast.catalog.models import catalog_models, load_model
-from roofcast.roofline.engines.budget import budget
+from roofcast.roofline.engines.layouts import smallest_layout
+from roofcast.roofline.engines.memory_budget import budget
+from roofcast.roofline.engines.oom_advice import require_fit
 from roofcast.roofline.engines.setup import Deployment, Setup, round_length
 from roofcast.roofline.parallel.parallelism import Parallelism, parallelisms
-from roofcast.roofline.planning.layouts import smallest_layout
-from roofcast.roofline.planning.remedies import require_fit
 
 ENGINES = [("vllm", "0.16"), ("vllm", "0.30"), ("vllm", None), ("sglang", None), ("trtllm", None)]
 

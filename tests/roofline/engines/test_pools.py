@@ -5,7 +5,7 @@ import pytest
 from roofcast.catalog.files import GIB
 from roofcast.catalog.gpus import find_gpu
 from roofcast.catalog.models import load_model
-from roofcast.roofline.engines.budget import budget
+from roofcast.roofline.engines.memory_budget import budget
 from roofcast.roofline.engines.setup import Setup
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from roofcast.roofline import api
-from roofcast.roofline.planning import trials
+from roofcast.roofline.forecast import simulator as trials
 
 TAILED = {"rate": 60, "input_len": 700, "input_p95": 2800, "output_len": 100}
 LONG_CHATS = {"model": "Qwen3-32B", "weights": "fp8", "input_len": 20_000}

@@ -12,7 +12,7 @@ from roofcast.cli.commands.compare import compare
 from roofcast.cli.commands.plan import plan
 from roofcast.roofline import api
 from roofcast.roofline.engines import Engine
-from roofcast.roofline.planning.job import OPTIONS
+from roofcast.roofline.schema.job import OPTIONS
 
 CHOSEN = {"tp": 2, "rate": 3.5, "ttft_ms": 900, "spare": 1, "gpu_hour": 2.0}
 

@@ -9,7 +9,7 @@ import pytest
 from roofcast.catalog.overheads import Overheads
 from roofcast.roofline import api
 from roofcast.roofline.api import InfeasibleError, Prices, Setup, Sizing, Targets, Workload
-from roofcast.roofline.engines.steptimes import StepTimes
+from roofcast.roofline.engines.step_time import StepTimes
 
 SMALL = "Qwen/Qwen3-8B"
 ONE_GPU = Setup(tp=1, pp=1)

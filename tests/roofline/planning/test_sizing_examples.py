@@ -7,7 +7,7 @@ from model_configs import write_config
 
 from roofcast.catalog.gpus import find_gpu
 from roofcast.catalog.models import load_model
-from roofcast.roofline.engines.budget import budget
+from roofcast.roofline.engines.memory_budget import budget
 from roofcast.roofline.engines.setup import Setup
 from roofcast.roofline.operations import DecodeAttention
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from servers import BLOCK, CHUNKED, NO_EVICT, PREFILL_FIRST, linear, poisson, run, server
 
 from roofcast.catalog.engines import Policy
-from roofcast.roofline.simulation.pool import PoolShape
+from roofcast.roofline.simulation.kv_cache import PoolShape
 from roofcast.roofline.simulation.router import ROUTERS
 from roofcast.roofline.workload.request import TO_THE_END, Request
 

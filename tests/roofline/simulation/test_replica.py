@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from servers import CHUNKED, NO_EVICT, PREFILL_FIRST, linear, poisson, run, server
 
 from roofcast.catalog.engines import Policy
-from roofcast.roofline.simulation.clock import Clock
+from roofcast.roofline.simulation.event_loop import Clock
+from roofcast.roofline.workload.arrivals import Traffic
 from roofcast.roofline.workload.metrics import Metrics
 from roofcast.roofline.workload.request import Request
-from roofcast.roofline.workload.targets import Targets
-from roofcast.roofline.workload.traffic import Traffic
+from roofcast.roofline.workload.slo import Targets
 
 
 def test_a_jump_takes_as_long_as_its_steps_one_by_one():

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from roofcast.catalog.errors import InputError
-from roofcast.roofline.workload import log_formats, trace_file
-from roofcast.roofline.workload.trace_file import read_trace
-from roofcast.roofline.workload.traffic import FleetCell, Source
+from roofcast.roofline.traces import formats as log_formats
+from roofcast.roofline.traces import read as trace_file
+from roofcast.roofline.traces.read import read_trace
+from roofcast.roofline.workload.arrivals import FleetCell, Source
 from roofcast.roofline.workload.workload import Workload
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roofcast.catalog.errors import InputError
-from roofcast.roofline.workload.scenarios import read_scenarios
-from roofcast.roofline.workload.traffic import FleetCell, Source
+from roofcast.roofline.traces.workload_file import read_scenarios
+from roofcast.roofline.workload.arrivals import FleetCell, Source
 from roofcast.roofline.workload.workload import Workload
 
 

@@ -1,0 +1,1 @@
+"""Several cards or models side by side."""

@@ -1,0 +1,99 @@
+"""What cards are ranked by, how sure that is, and how the winner changes with the load."""
+
+import math
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from ..frames import Rows
+from ..schema.job import Job
+from ..schema.plan import FleetOption, Plan
+
+Measure = Literal["cost of the job", "cost of an hour", "cost of a token", "GPUs"]
+
+_DOUBLINGS, _STEPS_A_DOUBLING = 2, 48  # either way from the planned load
+_DIGITS = 9  # so that rounding does not break a tie
+
+
+class Score(NamedTuple):
+    """Less is better. An infinite `high` means that a target may be out of reach."""
+
+    value: float
+    low: float
+    high: float
+
+    def times(self, factor: float) -> "Score":
+        return Score(*(round(factor * each, _DIGITS) for each in self))
+
+
+class Span(msgspec.Struct, frozen=True):
+    """Usual rates, over which the same cards win."""
+
+    start: float
+    end: float
+    winners: tuple[str, ...]
+
+
+def measure_of(job: Job) -> Measure:
+    if not job.prices.has_gpus or job.sizing.objective == "gpus":
+        return "GPUs"
+    if job.batch.batch_requests:
+        return "cost of the job"
+    return "cost of an hour" if job.has_goal else "cost of a token"
+
+
+def gpus_of(plan: Plan) -> Score:
+    fleet = plan.fleet
+    low, high = (fleet.gpus_low, fleet.gpus_high or math.inf) if fleet.gpus_low else (fleet.gpus, fleet.gpus)
+    return Score(fleet.gpus, low, high)
+
+
+def score(plan: Plan, measure: Measure) -> Score:
+    if measure == "GPUs" or not plan.cost:
+        return gpus_of(plan)
+    if measure == "cost of the job" and (run := plan.batch):
+        return Score(run.hours, run.hours_low, run.hours_high).times(plan.cost.per_hour)
+    if measure == "cost of an hour":
+        return gpus_of(plan).times(plan.cost.per_hour / plan.fleet.gpus)
+    speed, reply = plan.output_tok_s, plan.latency_ms
+    low, high = (
+        min(speed.mean / speed.high, reply.low / reply.mean),
+        max(speed.mean / speed.low, reply.high / reply.mean),
+    )
+    return Score(1, low, high).times(plan.cost.per_million_output_tokens)
+
+
+def by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:
+    """The cost of an hour, or the GPUs, at each usual rate. A replica is taken to carry what it does in the plan."""
+    layout, usual = plan.layout, job.scenarios[0].usual_rate
+    options = [
+        option
+        for option in (plan.fleet, *plan.fleet.runners_up)
+        if option.room and (option.layout.gpu, option.layout.weights) == (layout.gpu, layout.weights)
+    ]
+    if not (options and usual):
+        return []
+
+    def needed(option: FleetOption, growth: float) -> float:
+        spare = plan.fleet.spare
+        replicas = math.ceil(round((option.replicas - spare) * growth / (option.room or 1), _DIGITS)) + spare
+        whole = option.gpus if measure_of(job) == "GPUs" else option.cost_per_hour or 0
+        return round(whole * replicas / option.replicas, _DIGITS)
+
+    steps = _DOUBLINGS * _STEPS_A_DOUBLING
+    growths = (2 ** (step / _STEPS_A_DOUBLING) for step in range(-steps, steps + 1))
+    return [(usual * growth, min(needed(option, growth) for option in options)) for growth in growths]
+
+
+def spans(curves: Mapping[str, list[tuple[float, float]]]) -> Rows[Span]:
+    """`curves` come from `by_load`, for one job."""
+    winners = []
+    for points in zip(*curves.values(), strict=True):
+        least = min(amount for _, amount in points)
+        names = tuple(name for name, (_, amount) in zip(curves, points, strict=True) if amount == least)
+        winners.append((points[0][0], names))
+    starts = [next(group) for _, group in groupby(winners, key=lambda each: each[1])]
+    ends = [rate for rate, _ in (*starts[1:], *winners[-1:])]
+    return Rows(Span(start, end, names) for (start, names), end in zip(starts, ends, strict=True))

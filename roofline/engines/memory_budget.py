@@ -1,0 +1,241 @@
+"""How an engine divides one GPU among weights, activations, its own runtime and the KV pool."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from math import ceil, floor, inf
+
+import msgspec
+
+from ...catalog.dtypes import Dtype
+from ...catalog.errors import InfeasibleError, InputError
+from ...catalog.files import GIB
+from ..memory.footprint import Claims, claims_on
+from ..memory.paging import Paging
+from ..parallel.sharding import Stage, shard
+from .kv_layout import lay_out
+from .setup import LENGTH_STEP, Deployment
+from .support import check_support
+
+YARN_ADVICE = (
+    "If its model card allows a longer context through YaRN, add that rope_scaling to a copy of the checkpoint's"
+    " config.json, and plan and serve the copy."
+)
+
+_COMFORTABLE_CARD_OVER_WEIGHTS = 1.3
+_UNSTATED_CONTEXT = 2**17
+_NO_REAL_COST = 0.98  # of the requests that can run at once
+_MOST_OF_THE_POOL = 0.9  # for one request, since the engine will not start if the real pool turns out any smaller
+_ROUND_CONTEXT = 1024
+
+
+class Memory(msgspec.Struct, frozen=True, kw_only=True):
+    """Bytes on each GPU of the pipeline stage that runs out first, and the settings that they follow from."""
+
+    total_bytes: int
+    weight_bytes: int
+    activation_bytes: int
+    runtime_bytes: int  # CUDA context, graphs, library and NCCL buffers
+    kv_pool_bytes: int
+    state_pool_bytes: int = 0  # where the engine sets a part aside for recurrent state
+    request_state_bytes: int = 0  # one copy of one request's, in that part
+    unused_bytes: int
+    kv_pool_tokens: int  # in requests of the longest length, which matters where there are windows or state
+    longest_bytes: int = 0  # what one request of the longest length needs, for the engine to start
+    shortfall_bytes: int  # what the pool lacks of that
+    kv_dtype: Dtype
+    memory_fraction: float
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    paging: Paging
+    ranks: int = 1  # each has such a pool and such limits; `kv_pool_tokens` and `requests_that_fit` count them all
+    has_slots: bool = False  # each sequence has a whole context set aside
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def fits(self) -> bool:
+        return not self.shortfall_bytes
+
+    @property
+    def block_size(self) -> int:
+        return self.paging.block_size
+
+    def sequence_bytes(self, tokens: int, shared_prefix: int = 0) -> int:
+        return self.paging.sequence_bytes(tokens, shared_prefix)
+
+    def prefix_bytes(self, shared_prefix: int) -> int:
+        return self.paging.prefix_bytes(shared_prefix)
+
+    def requests_that_fit(self, tokens: int, shared_prefix: int = 0) -> int:
+        """Of `tokens` each, prompt and reply together. A request always has at least its last token to itself."""
+        shared_prefix = min(shared_prefix, tokens - 1)
+        room = max(0, self.kv_pool_bytes - self.prefix_bytes(shared_prefix))
+        count = room // self.sequence_bytes(tokens, shared_prefix)
+        return self.ranks * (min(count, self.max_num_seqs) if self.state_pool_bytes or self.has_slots else count)
+
+
+def budget(deployment: Deployment) -> Memory:
+    """A model that does not fit is no error here: see `Memory.fits`."""
+    _check(deployment)
+    check_support(deployment)
+    *stages, last = shard(deployment.model, deployment.parallelism)
+    stages.append(_with_drafter(deployment, last))
+    budgets = [_stage_budget(deployment, stage) for stage in dict.fromkeys(stages)]
+    caching = [memory for memory in budgets if memory.sequence_bytes(1) or not memory.fits]
+    tightest = min(caching, key=lambda memory: (-memory.shortfall_bytes, memory.kv_pool_tokens))
+    sequences = min(memory.max_num_seqs for memory in budgets)
+    if tightest.fits and deployment.engine.sheet.state_in_blocks and sequences < _step_limits(deployment)[1]:
+        return budget(deployment.set(max_num_seqs=sequences))  # as its command will say, which frees some memory
+    tightest = msgspec.structs.replace(tightest, max_num_seqs=sequences)
+    return msgspec.structs.replace(tightest, warnings=tuple(_warnings(deployment, tightest)))
+
+
+def fits(deployment: Deployment) -> bool:
+    """And starts."""
+    try:
+        return budget(deployment).fits
+    except InfeasibleError:
+        return False
+
+
+def longest_context(deployment: Deployment) -> int:
+    """That fits, in round steps up to the trained length. 0 if none does."""
+    trained = deployment.model.max_context or _UNSTATED_CONTEXT
+    lengths = [*range(LENGTH_STEP, trained, LENGTH_STEP), trained]
+    fitting = bisect_left(lengths, True, key=lambda n: not fits(msgspec.structs.replace(deployment, max_model_len=n)))
+    return lengths[fitting - 1] if fitting else 0
+
+
+def free_context(deployment: Deployment, request_tokens: int) -> int:
+    """The longest context that costs a deployment no real capacity for requests of that mean length.
+
+    That is the trained length, unless one such request would not fit, would enlarge a step, or would take up slots.
+    """
+    before, least = budget(deployment), deployment.max_model_len
+
+    def is_costly(length: int) -> bool:
+        try:
+            after = budget(msgspec.structs.replace(deployment, max_model_len=length))
+        except InfeasibleError:
+            return True
+        return (
+            not after.fits
+            or (not after.has_slots and after.longest_bytes > _MOST_OF_THE_POOL * after.kv_pool_bytes)
+            or after.max_num_batched_tokens > before.max_num_batched_tokens
+            or after.requests_that_fit(request_tokens) < _NO_REAL_COST * before.requests_that_fit(request_tokens)
+        )
+
+    if (trained := deployment.model.max_context or least) <= least or not is_costly(trained):
+        return max(trained, least)
+    lengths = range(least - least % _ROUND_CONTEXT + _ROUND_CONTEXT, trained, _ROUND_CONTEXT)
+    return [least, *lengths][bisect_left(lengths, True, key=is_costly)]
+
+
+def _check(deployment: Deployment) -> None:
+    model, length = deployment.model, deployment.max_model_len
+    if model.max_context and length > model.max_context:
+        raise InputError(
+            f"{length:,} tokens is beyond the {model.max_context:,} that {model.name} was trained for. "
+            f"Shorten the requests or --max-model-len. {YARN_ADVICE}"
+        )
+
+
+def _with_drafter(deployment: Deployment, stage: Stage) -> Stage:
+    if not (deployment.speculation and (drafter := deployment.speculation.drafter)):
+        return stage
+    [own] = shard(drafter, deployment.draft_parallelism)
+    borrowed = own.head.bytes if own.head and deployment.speculation.method == "mtp" else 0
+    return Stage(stage.layers + own.layers, stage.head, stage.weight_bytes + own.weight_bytes - borrowed)
+
+
+def _step_limits(deployment: Deployment) -> tuple[int, int]:
+    """The most tokens and sequences in a step. A default gives way to what was asked for, so that the engine starts."""
+    engine, sequences = deployment.engine, deployment.setup.max_num_seqs
+    policy, each = engine.sheet.policy, 1 + (deployment.speculation.tokens if deployment.speculation else 0)
+    usual_tokens, usual_sequences = engine.default_limits(deployment)
+    tokens = deployment.setup.max_num_batched_tokens or usual_tokens
+    if not policy.chunks:
+        tokens = max(tokens, deployment.max_model_len)
+    if not policy.mixes:
+        return tokens, sequences or usual_sequences
+    if not sequences:
+        return tokens, max(1, min(usual_sequences, tokens // each))
+    if deployment.setup.max_num_batched_tokens and tokens < sequences:
+        raise InputError(
+            f"Each running request takes a token of every step, so {engine.title} needs --max-num-batched-tokens"
+            f" ({tokens:,}) to be at least --max-num-seqs ({sequences:,})."
+        )
+    return (tokens if deployment.setup.max_num_batched_tokens else max(tokens, each * sequences)), sequences
+
+
+def _memory_fraction(deployment: Deployment, claims: Claims, step_tokens: int) -> float:
+    """As given, or else the engine's default, lowered if its pool would leave the activations too little room."""
+    engine, card, given = deployment.engine, deployment.gpu.memory_bytes, deployment.setup.memory_fraction
+    fraction = given or min(engine.default_fraction(deployment, step_tokens), deployment.gpu.memory_fraction or 1)
+    pool = engine.pool_bytes(fraction, card, claims)
+    if pool <= 0 or (excess := round(pool) + claims.total - card) <= 0:
+        return fraction
+    safe = max(floor(100 * (fraction - excess / card) - 0.5) / 100, 0.01)
+    if given and claims.total < card:
+        raise InfeasibleError(
+            f"A memory fraction of {given:g} leaves {excess / GIB:.1f} GiB too little for activations and the runtime,"
+            f" so {engine.title} would run out of memory. Give --memory-fraction {safe:g}, or leave it out."
+        )
+    return safe
+
+
+def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
+    model, gpu, engine, length = deployment.model, deployment.gpu, deployment.engine, deployment.max_model_len
+    (tokens, sequences), ranks = _step_limits(deployment), deployment.parallelism.dp_attention
+    kv_dtype, way = deployment.kv_dtype, deployment.parallelism
+    claims = claims_on(
+        gpu, model, stage, way, engine.sheet, tokens=tokens, sequences=sequences, reads_media=deployment.reads_media
+    )
+    fraction = _memory_fraction(deployment, claims, tokens)
+    room = round(engine.pool_bytes(fraction, gpu.memory_bytes, claims))
+    pool = lay_out(deployment, stage, kv_dtype, max(0, room), tokens, sequences)
+    pages, shortfall = pool.paging, max(0, pool.longest - pool.bytes - min(0, room))
+    if pool.most_running == 0:
+        shortfall = max(shortfall, 1)
+    if not shortfall and pool.startable and (deployment.setup.max_num_seqs or 0) > pool.startable:
+        raise InfeasibleError(
+            f"{engine.title} will not start with --max-num-seqs {sequences:,}: each needs a block for its recurrent"
+            f" state, and the pool has {pool.startable:,}. Give at most {pool.most_running:,}, or leave it out."
+        )
+    if pool.most_running and not (pool.startable and deployment.setup.max_num_seqs):
+        sequences = min(sequences, pool.most_running)
+    blocks = pool.bytes * ceil(length / pages.block_size) // max(1, pages.sequence_bytes(length))
+    return Memory(
+        total_bytes=gpu.memory_bytes,
+        weight_bytes=claims.weights,
+        activation_bytes=claims.activations,
+        runtime_bytes=claims.runtime,
+        kv_pool_bytes=pool.bytes,
+        state_pool_bytes=pool.state_bytes,
+        request_state_bytes=pool.request_state_bytes,
+        unused_bytes=max(0, gpu.memory_bytes - claims.total - pool.bytes - pool.state_bytes),
+        kv_pool_tokens=ranks * blocks * pages.block_size,
+        shortfall_bytes=shortfall,
+        longest_bytes=pool.longest,
+        kv_dtype=kv_dtype,
+        memory_fraction=fraction,
+        max_num_seqs=sequences,
+        max_num_batched_tokens=tokens,
+        paging=pages,
+        ranks=ranks,
+        has_slots=engine.sheet.runs_gguf,
+    )
+
+
+def _warnings(deployment: Deployment, memory: Memory) -> Iterator[str]:
+    if not memory.fits:
+        return
+    if memory.max_num_batched_tokens > (deployment.setup.max_num_batched_tokens or inf):
+        yield (
+            f"{deployment.engine.title} runs each prompt whole, so its token budget is raised to --max-model-len,"
+            f" {memory.max_num_batched_tokens:,}."
+        )
+    if memory.weight_bytes * _COMFORTABLE_CARD_OVER_WEIGHTS > memory.total_bytes:
+        yield (
+            f"The weights fill {memory.weight_bytes / memory.total_bytes:.0%} of each GPU, which leaves little for "
+            f"the KV pool. As a rule of thumb, {_COMFORTABLE_CARD_OVER_WEIGHTS} times the weights should fit."
+        )

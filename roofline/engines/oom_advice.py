@@ -1,0 +1,74 @@
+"""What to change when a model does not fit."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ...catalog.errors import InfeasibleError
+from ...catalog.files import GIB
+from ...catalog.models.quantization import with_weights
+from ..parallel.parallelism import GPUS_PER_HOST, Parallelism
+from .memory_budget import Memory, budget, fits, longest_context
+from .setup import Deployment
+
+_SMALL_STEP = 2048
+_LOWER_PRECISIONS, _LOWER_GGUF_TYPES = ("fp8", "int4"), ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
+_MUCH_SMALLER = 0.9
+
+
+def require_fit(deployment: Deployment) -> Memory:
+    """The budget, or an error that says what is lacking and which single changes would make it fit."""
+    memory = budget(deployment)
+    if memory.fits:
+        return memory
+    gpus, length = deployment.parallelism.gpus, deployment.max_model_len
+    changes = "; or ".join(remedies(deployment))
+    raise InfeasibleError(
+        f"{deployment.model.name} does not fit on {gpus} × {deployment.gpu.name}: each GPU is "
+        f"{memory.shortfall_bytes / GIB:,.2f} GiB short, with {memory.weight_bytes / GIB:,.1f} GiB of weights and "
+        f"{memory.longest_bytes / GIB:,.2f} GiB of cache for one request of {length:,} tokens. "
+        + (f"It would fit with {changes}." if changes else "No single change makes it fit: choose a larger card.")
+    )
+
+
+def remedies(deployment: Deployment) -> Iterator[str]:
+    """Each is tried before it is offered."""
+    if deployment.gpu.has_peers and (layout := _fewest_gpus(deployment)):
+        pipeline = f" --pp {layout.pp}" if layout.pp > 1 or deployment.parallelism.pp > 1 else ""
+        yield f"more GPUs (--tp {layout.tp}{pipeline})"
+    if precision := highest_precision(deployment):
+        yield f"lower precision (--weights {precision})"
+    if fits(deployment.set(kv_dtype="fp8")):
+        yield "an FP8 KV cache (--kv-dtype fp8)"
+    if deployment.reads_media and deployment.engine.has("text_only"):
+        text = deployment.set(language_model_only=True)
+        if fits(replace(text, model=text.engine.as_loaded(text.model, text.setup))):
+            yield "its encoder turned off (--language-model-only)"
+    if length := longest_context(deployment):
+        yield f"a shorter context (--max-model-len {length})"
+    if deployment.setup.memory_fraction and fits(deployment.set(memory_fraction=None)):
+        yield "the engine's default memory fraction"
+    if not (deployment.setup.max_num_batched_tokens or deployment.setup.max_num_seqs) and fits(
+        deployment.set(max_num_batched_tokens=_SMALL_STEP)
+    ):
+        yield f"smaller steps (--max-num-batched-tokens {_SMALL_STEP})"
+    if fits(deployment.set(max_num_batched_tokens=None, max_num_seqs=None)):
+        yield "the engine's default --max-num-batched-tokens and --max-num-seqs"
+
+
+def _fewest_gpus(deployment: Deployment) -> Parallelism | None:
+    """Tensor parallelism first, then pipeline stages of the largest TP."""
+    present = deployment.parallelism
+    allowed = replace(deployment.setup, tp=None, pp=None).parallelisms(deployment.model, GPUS_PER_HOST)
+    larger = (way for way in allowed if way.gpus > present.gpus and (way.pp == 1 or way.tp == allowed[-1].tp))
+    return next((way for way in larger if fits(deployment.under(way))), None)
+
+
+def highest_precision(deployment: Deployment) -> str | None:
+    """Of those below the model's own, at which it fits."""
+    model = deployment.model
+    for name in _LOWER_GGUF_TYPES if deployment.engine.sheet.runs_gguf else _LOWER_PRECISIONS:
+        smaller = with_weights(model, name)
+        if smaller.weight_bytes < _MUCH_SMALLER * model.weight_bytes and fits(replace(deployment, model=smaller)):
+            return name
+    return None

@@ -1,0 +1,151 @@
+"""How long an engine's step takes: calibrated kernel time from tables, plus what the engine adds."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from ...catalog.models import Attention, Model, Recurrent
+from ...catalog.overheads import Overheads
+from ..calibration import Calibration
+from ..parallel.parallelism import Parallelism
+from ..step.stepper import Batch, StepTimer
+from ..step.tables import PassTables, PromptChunk
+from .kernel_slowdown import has_fused_experts
+from .setup import Deployment
+
+_SMALL_ALL_REDUCE_TOKENS = 128
+
+
+class StepTimes:
+    """A simulated step yields one token a sequence. Under speculation, it lasts that share of a real one."""
+
+    def __init__(
+        self, deployment: Deployment, calibration: Calibration, overheads: Overheads, graph_tokens: int
+    ) -> None:
+        """A step of up to `graph_tokens` is replayed from CUDA graphs, whether or not it holds a prompt."""
+        model, parallelism, speculation = deployment.model, deployment.parallelism, deployment.speculation
+        self.overheads, self._graph_tokens = overheads, graph_tokens
+        self._stages, self._ranks = deployment.microbatches, parallelism.dp_attention
+        self._drafts, self._yield = (speculation.tokens, speculation.acceptance_length) if speculation else (0, 1.0)
+        factors = deployment.engine.kernel_factors(deployment, calibration, overheads)
+
+        def timers(model: Model, parallelism: Parallelism) -> tuple[StepTimer, StepTimer]:
+            shared = model, calibration, parallelism, deployment.kv_dtype, overheads.routing_skew
+            return StepTimer(*shared, factors.decoding, deployment.network), StepTimer(
+                *shared, factors.prefilling, deployment.network
+            )
+
+        self.stepper, self.prefiller = timers(model, parallelism)
+        self._model = PassTables(self.stepper, self.prefiller, self._ranks, 1 + self._drafts)
+        drafter = speculation and speculation.drafter
+        self._drafter = drafter and PassTables(*timers(drafter, deployment.draft_parallelism), self._ranks)
+        self._launching, self._each_step = _launching(deployment, overheads), _each_step(deployment, overheads)
+        self._each_peer = (parallelism.tp - 1) * overheads.peer_us / 1e6
+        self._bubble = 1 + overheads.pipeline_bubble * (1 - 1 / parallelism.pp)
+        self._overhead, self._decoding = cache(self._overhead_seconds), cache(self._decoding_line)
+
+    def seconds(self, decodes: int, context: float, chunks: Sequence[PromptChunk]) -> float:
+        if self._stages > 1:
+            return self._pipelined(decodes, context, chunks)
+        if not chunks:
+            intercept, slope = self._decoding(decodes, int(context).bit_length())
+            return intercept + slope * context
+        if self._ranks == 1:
+            return self._pass(decodes, context, chunks)
+        own = _heaviest(chunks, self._ranks)
+        return self._pass(decodes, context, own, sum(n for n, _ in chunks) - sum(n for n, _ in own))
+
+    def pass_seconds(self, batch: Batch) -> float:
+        """Of one microbatch, or of that batch on every rank."""
+        chunks = [(chunk.tokens, chunk.context) for chunk in batch.chunks for _ in range(chunk.count)]
+        decodes, others = batch.decodes * self._ranks, (self._ranks - 1) * sum(tokens for tokens, _ in chunks)
+        return (
+            self._pass(decodes, batch.context, chunks, others) if chunks else self._decode_pass(decodes, batch.context)
+        )
+
+    def as_checked(self, batch: Batch) -> Batch:
+        """With its drafted tokens."""
+        return Batch(batch.decodes, batch.context, batch.chunks, 1 + self._drafts)
+
+    def _pipelined(self, decodes: int, context: float, chunks: Sequence[PromptChunk]) -> float:
+        """A step is dealt into one microbatch a stage. They go round at the pace of the slowest, with gaps."""
+        share, bubble = -(-decodes // self._stages), self._bubble if decodes + len(chunks) > 1 else 1
+        if chunks:
+            return bubble * self._pass(share, context, _heaviest(chunks, self._stages))
+        return bubble * self._decode_pass(share, context)
+
+    def _decode_pass(self, decodes: int, context: float) -> float:
+        intercept, slope = self._decoding(decodes, int(context).bit_length())
+        return intercept + slope * context
+
+    def _decoding_line(self, decodes: int, octave: int) -> tuple[float, float]:
+        """Most steps hold no prompt, so all that would be looked up for them is kept together."""
+        intercept, slope = self._model.decoding(decodes, octave)
+        intercept += self._overhead(-(-decodes // self._ranks))
+        if self._drafts:
+            drafting, growth = self._drafter.decoding(decodes, octave) if self._drafter else (0, 0)
+            each_draft = drafting + bool(self._drafter) * self.overheads.draft_us / 1e6
+            intercept += self._drafts * each_draft + self.overheads.verify_ms / 1e3
+            slope += self._drafts * growth
+        return intercept / self._yield, slope / self._yield
+
+    def _pass(self, decodes: int, context: float, chunks: Sequence[PromptChunk], others: int = 0) -> float:
+        own, device = -(-decodes // self._ranks), self._model.with_prompts(decodes, context, chunks, others)
+        if device < self._launching and own + sum(tokens for tokens, _ in chunks) > self._graph_tokens:
+            device = self._launching
+        if self._drafter:
+            device += self._drafter.with_prompts(0, 0, chunks, others)
+        if self._drafts and decodes:  # of the checking that this pass holds, one token's share counts
+            intercept, slope = self._model.decoding(decodes, int(context).bit_length())
+            device += self._decode_pass(decodes, context) - intercept - slope * context - self._overhead(own)
+        return device + self._overhead(own + len(chunks))
+
+    def _overhead_seconds(self, sequences: int) -> float:
+        reduced = min(sequences * (1 + self._drafts), _SMALL_ALL_REDUCE_TOKENS)
+        return self._each_step + sequences * self.overheads.sequence_us / 1e6 + reduced * self._each_peer
+
+
+def _launching(deployment: Deployment, overheads: Overheads) -> float:
+    """The seconds in which the host can launch a pass, kernel by kernel."""
+    launches = len(deployment.model.layers) * overheads.launch_us + _biased(deployment) * overheads.routing_launch_us
+    launches *= overheads.launch_overlap_share if deployment.engine.sheet.policy.overlaps else 1
+    return (launches + bool(deployment.speculation) * _intricate(deployment) * overheads.speculating_launch_us) / 1e6
+
+
+def _each_step(deployment: Deployment, overheads: Overheads) -> float:
+    parallelism = deployment.parallelism
+    over_pcie = parallelism.width > 2 and not deployment.gpu.joins_by_nvlink(parallelism.width)
+    in_layers = (
+        _biased(deployment) * overheads.routing_us + over_pcie * len(deployment.model.layers) * overheads.pcie_us
+    )
+    in_layers += _routed(deployment) * (parallelism.dp_attention - 1) * overheads.lockstep_us
+    return overheads.step_ms / 1e3 + in_layers / 1e6
+
+
+def _intricate(deployment: Deployment) -> int:
+    """Layers that recur or have an indexer, either of which takes dozens of small kernels."""
+    mixers = (mixer for layer in deployment.model.layers for mixer in layer.mixers if not isinstance(mixer, Attention))
+    return sum(isinstance(mixer, Recurrent) or mixer.index_heads > 0 for mixer in mixers)
+
+
+def _routed(deployment: Deployment) -> int:
+    return sum(count for layer, count in deployment.model.kinds if layer.experts)
+
+
+def _biased(deployment: Deployment) -> int:
+    """Layers whose routing takes kernels of its own."""
+    if has_fused_experts(deployment):
+        return 0
+    return sum(count for layer, count in deployment.model.kinds if layer.experts and layer.experts.biased)
+
+
+def _heaviest(chunks: Sequence[PromptChunk], count: int) -> list[PromptChunk]:
+    """Of so many lanes, when each chunk goes to the lightest."""
+    if len(chunks) <= count:
+        return [max(chunks)]
+    lanes: list[list[PromptChunk]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for chunk in sorted(chunks, reverse=True):
+        lightest = loads.index(min(loads))
+        lanes[lightest].append(chunk)
+        loads[lightest] += chunk[0]
+    return lanes[loads.index(max(loads))]

@@ -1,0 +1,1 @@
+"""The parts of a Plan that describe the chosen fleet, and do not choose it."""

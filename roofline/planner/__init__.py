@@ -1,0 +1,1 @@
+"""Turns a Job into a Plan."""

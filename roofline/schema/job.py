@@ -1,0 +1,201 @@
+"""A question for the planner. `OPTIONS` gathers every option of its parts, for the commands and for `Job.of`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self, get_args
+
+from ...catalog.errors import InputError
+from ...catalog.gpus import Gpu
+from ...catalog.models.quantization import precisions
+from ..engines.setup import MAX_GPUS, Setup, usual_engine
+from ..options import Amount, Choice, Count, Flag, Options, Seconds, Text, options_of, typed
+from ..parallel.parallelism import GPUS_PER_HOST
+from ..simulation.router import RouterName
+from ..traces.options import LogFormat, TrafficFiles
+from ..workload.routes import Route
+from ..workload.slo import Targets
+from ..workload.workload import Workload
+from .engine_flags import EngineSpellings
+from .prices import Prices
+
+Objective = Literal["gpus", "cost"]
+
+MAX_REPLICAS = 100_000
+
+
+def _precisions(text: str) -> tuple[str, ...]:
+    known = {name: name for name in precisions()}
+    try:
+        return tuple(dict.fromkeys(known[name.strip().casefold()] for name in text.split(",")))
+    except KeyError as error:
+        raise ValueError(f"it takes a list from {', '.join(known)}, not {error}.") from None
+
+
+class Sizing(Options, frozen=True, kw_only=True):
+    # The design rate, as a share of the most at which the fleet still meets its targets.
+    utilisation: Annotated[
+        float,
+        Amount(
+            "--utilisation", "--utilization", help="Share of capacity to plan on; 0.7 by default.", least=0.01, most=1
+        ),
+    ] = 0.7
+    spare: Annotated[int, Count("--spare", help="Replicas to add as spares.", least=0, most=MAX_REPLICAS)] = 0
+    replicas: Annotated[
+        int | None, Count("--replicas", help="Judge a fleet of this size instead.", most=MAX_REPLICAS)
+    ] = None
+    router: Annotated[
+        RouterName | None,
+        Choice(
+            "--router",
+            among=get_args(RouterName),
+            spellings={name.replace("-", "_"): name for name in get_args(RouterName)} | {"cache_aware": "prefix"},
+            help="How requests are dealt to replicas. By default, prefix for chats and otherwise least-busy.",
+        ),
+    ] = None
+    gpus_per_node: Annotated[
+        int, Count("--gpus-per-node", help="GPUs in one machine; 8 by default.", most=MAX_GPUS)
+    ] = GPUS_PER_HOST
+    precisions: Annotated[
+        tuple[str, ...],
+        Text(
+            "--precisions",
+            metavar="LIST",
+            parse=_precisions,
+            help="Weight precisions to search, such as bf16,fp8,int4.",
+        ),
+    ] = ()
+    objective: Annotated[
+        Objective | None,
+        Choice("--objective", among=get_args(Objective), help="What to minimise; cost if there are prices."),
+    ] = None
+    max_rejected: Annotated[
+        float, Amount("--max-rejected", help="Share of requests that may be too long for the context.", most=0.5)
+    ] = 0.0
+
+    def in_a_node(self, gpu: Gpu) -> int:
+        return min(self.gpus_per_node, gpu.per_host or MAX_GPUS)
+
+
+class Split(Options, frozen=True, kw_only=True):
+    """Workers of their own for prefill. The set-up and the count of replicas then describe the decode workers."""
+
+    disaggregate: Annotated[
+        bool, Flag("--disaggregate", help="Search for prefill and decode workers, and compare with the ordinary fleet.")
+    ] = False
+    prefill_replicas: Annotated[
+        int | None, Count("--prefill-replicas", help="Workers that only read prompts.", most=MAX_REPLICAS)
+    ] = None
+    prefill_tp: Annotated[int | None, Count("--prefill-tp", help="Their --tp.", most=MAX_GPUS)] = None
+    prefill_dp_attention: Annotated[
+        int | None, Count("--prefill-dp-attention", help="Their --dp-attention.", most=MAX_GPUS)
+    ] = None
+    prefill_gpu: Annotated[str | None, Text("--prefill-gpu", metavar="GPU", help="Their card, if not the same.")] = None
+
+    @property
+    def is_asked(self) -> bool:
+        return self != Split()
+
+
+class BatchJob(Options, frozen=True, kw_only=True):
+    batch_requests: Annotated[
+        int | None, Count("--batch-requests", help="A job of so many requests, at full throughput.", most=10**12)
+    ] = None
+    deadline: Annotated[
+        float | None,
+        Seconds("--deadline", help="Within which the job must end, such as 8h.", days=365, needs_unit=True),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.deadline and not self.batch_requests:
+            raise InputError("--deadline is for a batch job: add --batch-requests.")
+
+
+class Job(Options, frozen=True):
+    model: str
+    scenarios: Sequence[Workload] = (Workload(),)
+    setup: Setup = Setup()
+    targets: Targets = Targets()
+    sizing: Sizing = Sizing()
+    prices: Prices = Prices()
+    spec: Annotated[bool, Flag("--spec", help="Use datasheet peaks: a ceiling, not a forecast.")] = False
+    sweep: Annotated[bool, Flag("--sweep", help="Add latency against throughput as concurrency rises.")] = False
+    split: Split = Split()
+    optimize: Annotated[
+        bool, Flag("--optimize", "--optimise", help="Also search the KV dtype and the limits of a step.")
+    ] = False
+    ranges: Annotated[
+        bool, Flag("--ranges", help="Also size the fleet at each end of the forecast's range, as prices do.")
+    ] = False
+    batch: BatchJob = BatchJob()
+    routes: Sequence[Route] = ()
+
+    @classmethod
+    def of(cls, model: str, **options: Any) -> Self:
+        """From flat options, named as the fields of its parts or as flags are. None stands for the default."""
+        options = typed(options, OPTIONS)
+        precision = options.get("weights") or next(iter(options.get("precisions") or ()), None)
+        options["engine"] = options.get("engine") or usual_engine(model, precision)
+        options = EngineSpellings(**{name: options.get(name) for name in options_of(EngineSpellings)}).applied(
+            model, options
+        )
+
+        def given(part: type[Options]) -> dict[str, Any]:
+            return {name: options[name] for name in options_of(part) if options.get(name) is not None}
+
+        files, parts = TrafficFiles(**given(TrafficFiles)), {name: part(**given(part)) for name, part in _PARTS.items()}
+        has_log = options.get("trace") or files.workload
+        # A batch job takes only the lengths of a log, as one client would.
+        untimed = {"concurrency": 1} if parts["batch"].batch_requests and has_log and not options.get("rate") else {}
+        scenarios = files.scenarios(untimed | given(Workload), LogFormat(**given(LogFormat)))
+        return cls(model, scenarios, **parts, **given(Job), routes=files.routes())
+
+    @property
+    def has_ranges(self) -> bool:
+        return self.ranges or self.sweep or self.prices.has_gpus
+
+    @property
+    def router(self) -> RouterName:
+        """As given, or else the one that suits the traffic. Only `prefix` sends a chat back to its history."""
+        return self.sizing.router or ("prefix" if any(each.has_chats for each in self.scenarios) else "least-busy")
+
+    @property
+    def precisions(self) -> tuple[str | None, ...]:
+        return self.sizing.precisions or (self.setup.weights,)
+
+    @property
+    def searches(self) -> bool:
+        """Whether layouts and counts are tried, rather than the smallest that fits."""
+        return (self.has_goal or self.optimize) and not self.sizing.replicas
+
+    @property
+    def has_goal(self) -> bool:
+        """With a rate or a target, every fleet that holds does the same job. Without, a faster one does more."""
+        has_rate = any(workload.design_rate for workload in self.scenarios)
+        return bool(self.targets.limits or has_rate or self.batch.batch_requests)
+
+
+_PARTS: dict[str, Any] = {
+    "setup": Setup,
+    "targets": Targets,
+    "sizing": Sizing,
+    "prices": Prices,
+    "split": Split,
+    "batch": BatchJob,
+}
+OPTIONS = {
+    name: option
+    for part in (
+        Job,
+        Setup,
+        Workload,
+        TrafficFiles,
+        LogFormat,
+        Targets,
+        Sizing,
+        Split,
+        BatchJob,
+        Prices,
+        EngineSpellings,
+    )
+    for name, option in options_of(part).items()
+}

@@ -1,0 +1,1 @@
+"""Finds the layout and the number of replicas that serve a Job."""

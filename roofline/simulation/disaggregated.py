@@ -1,0 +1,79 @@
+"""A fleet in which some workers read prompts, and pass each cache to another that only decodes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from heapq import heappush
+
+from ..workload.arrivals import Traffic
+from ..workload.request import Content, Request
+from .event_loop import Clock
+from .router import ROUTERS, RouterName
+from .scheduler import Replica, Server, Totals
+
+
+@dataclass(frozen=True)
+class Prefill:
+    server: Server
+    workers: int
+    transfer_seconds: Callable[[int], float]  # of the cache of so many tokens; each rank sends one at a time
+
+
+class SplitClock(Clock):
+    """The router deals prompts to the prefill workers. Each cache then goes to the least busy decode worker."""
+
+    def __init__(
+        self,
+        server: Server,
+        traffic: Traffic,
+        replicas: int,
+        router: RouterName,
+        totals: Totals | None,
+        prefill: Prefill,
+    ) -> None:
+        self._prefill, self._first_worker = prefill, replicas
+        self._prompt_router = ROUTERS[router](prefill.workers, traffic.seed)
+        self._workers = [Replica(prefill.server, Totals(), traffic.is_benchmark) for _ in range(prefill.workers)]
+        self._links_free = [0.0] * prefill.workers
+        self._whole: dict[Request, Request] = {}  # by the request for its prompt alone
+        self._prompts: dict[Request, Request] = {}  # the other way round, once that has been read
+        super().__init__(replace(server, compile_seconds=0), traffic, replicas, "least-busy", totals)
+        self._engines = [*self.replicas, *self._workers]
+
+    def _send(self, request: Request, time: float) -> None:
+        if not request.reply:
+            self._workers[self._prompt_router.chose_earlier(request)].pool.remember(request.content, request.prompt)
+        elif request in self._prompts:
+            self._submit(request, time, self._router.choose(request))
+            self._router.loads[request.replica] += 1
+        else:
+            prompt = Request(request.prompt, 1, time, request.content, request.has_history, known_hit=request.known_hit)
+            self._whole[prompt], worker = request, self._prompt_router.choose(prompt)
+            self._prompt_router.loads[worker] += 1
+            self._submit(prompt, time, self._first_worker + worker)
+
+    def _leave(self, ended: Sequence[Request], time: float, index: int) -> Sequence[Request]:
+        if (worker := index - self._first_worker) >= 0:
+            for prompt in ended:
+                self._hand_over(prompt, time, worker)
+            return ()
+        for request in ended:
+            prompt = self._prompts.pop(request)
+            request.sent, request.cached, request.loaded = prompt.sent, prompt.cached, prompt.loaded
+            request.queued -= prompt.started - prompt.queued
+            request.content, request.replica = prompt.content, prompt.replica - self._first_worker
+        return super()._leave(ended, time, index)
+
+    def _hand_over(self, prompt: Request, time: float, worker: int) -> None:
+        request, seconds = self._whole.pop(prompt), self._prefill.transfer_seconds(prompt.prompt)
+        start = max(time, self._links_free[worker])
+        self._links_free[worker] = start + seconds / self._prefill.server.ranks
+        self._prompt_router.loads[worker] -= 1
+        self._prompts[request], request.content, request.has_history = prompt, self.traffic.common, False
+        heappush(self._sends, (start + seconds, next(self._order), request))
+
+    def _remember(self, content: Content, index: int) -> None:
+        self._workers[index].pool.remember(content, content[-1][1])
+        self._prompt_router.note(content, index)
+
+    def _caches(self) -> int:
+        return len(self._workers)

@@ -1,0 +1,102 @@
+"""Drives some replicas, behind a router, through some traffic."""
+
+import math
+from collections.abc import Callable, Sequence
+from heapq import heapify, heappop, heappush
+from itertools import count
+
+from ..workload.arrivals import Traffic
+from ..workload.request import Content, Request
+from .router import ROUTERS, RouterName
+from .scheduler import Replica, Server, Totals
+
+
+class Clock:
+    """Sends each request at its time or, in a closed loop, when its client is ready."""
+
+    def __init__(
+        self,
+        server: Server,
+        traffic: Traffic,
+        replicas: int = 1,
+        router: RouterName = "least-busy",
+        totals: Totals | None = None,
+    ) -> None:
+        self.totals = totals or Totals()
+        self.replicas = [Replica(server, self.totals, traffic.is_benchmark) for _ in range(replicas)]
+        self._engines = self.replicas
+        self.traffic, self._router = traffic, ROUTERS[router](replicas, traffic.seed)
+        self._order = count()
+        first = traffic.requests[: traffic.clients]
+        self._unsent = iter(() if first[0].then else traffic.requests[len(first) :])
+        self._sends = [(each.sent, next(self._order), each) for each in (*traffic.earlier, *first)]
+        self._sends.append((math.inf, 0, first[0]))
+        heapify(self._sends)
+        self._stretches = [(math.inf, 0)]  # a heap of each one's end and replica; one that was cut short is left in it
+        scored = traffic.requests[traffic.scored]
+        for request in scored:
+            request.scored = True
+        self._left = len(scored)
+        for index in range(self._caches()) if traffic.common else ():
+            self._remember(traffic.common, index)
+
+    def run(self, gives_up: Callable[[Request], bool] | None = None) -> bool:
+        """Whether all scored requests have ended. `gives_up` sees any that ends, and may stop the clock for now."""
+        left, sends, stretches = self._left, self._sends, self._stretches
+        replicas, is_closed = self._engines, bool(self.traffic.clients)
+        given_up = False
+        while left and not given_up:
+            if sends[0][0] <= stretches[0][0]:
+                time, _, request = heappop(sends)
+                self._send(request, time)
+                continue
+            time, index = heappop(stretches)
+            if (replica := replicas[index]).due != time:
+                continue
+            if ended := replica.finish():
+                for request in self._leave(ended, time, index):
+                    left -= request.scored
+                    if gives_up and gives_up(request):
+                        given_up = True
+                    if is_closed and (following := request.then or next(self._unsent, None)):
+                        self._follow(following, time, request.replica)
+            replica.begin()
+            if replica.due < math.inf:
+                heappush(stretches, (replica.due, index))
+        self._left = left
+        return not left
+
+    def _send(self, request: Request, time: float) -> None:
+        if not request.reply:
+            self.replicas[self._router.chose_earlier(request)].pool.remember(request.content, request.prompt)
+            return
+        index = self._router.choose(request) if len(self.replicas) > 1 else 0
+        self._router.loads[index] += 1
+        self._submit(request, time, index)
+
+    def _leave(self, ended: Sequence[Request], time: float, index: int) -> Sequence[Request]:
+        """Gives those that are over for their clients."""
+        self._router.loads[index] -= len(ended)
+        return ended
+
+    def _caches(self) -> int:
+        return len(self.replicas)
+
+    def _submit(self, request: Request, time: float, index: int) -> None:
+        request.replica, replica = index, self._engines[index]
+        due = replica.due
+        replica.submit(request, time)
+        if replica.due != due:
+            heappush(self._stretches, (replica.due, index))
+
+    def _follow(self, request: Request, time: float, last_replica: int) -> None:
+        if request.has_history:
+            self._remember(request.content, last_replica)
+        if request.pause:
+            heappush(self._sends, (time + request.pause, next(self._order), request))
+        else:
+            self._send(request, time)
+
+    def _remember(self, content: Content, index: int) -> None:
+        self.replicas[index].pool.remember(content, content[-1][1])
+        self._router.note(content, index)

@@ -1,0 +1,176 @@
+"""The KV pool of one replica: blocks that requests hold, idle ones that can be found again, and copies on the host."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..workload.request import TO_THE_END, Content, Request
+from .prefix_cache import PrefixCache
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolShape:
+    """Bytes are one GPU's."""
+
+    capacity: int
+    block_size: int
+    sequence_bytes: Callable[[int, int], int]  # of so many blocks, of which so many were found in the cache
+    prefix_bytes: Callable[[int], int]  # of the first so many blocks, kept for others to find
+    passing_bytes: Callable[[int], int] | None = None  # more, only while so many blocks of a prompt are computed
+    host_capacity: int = 0
+    host_rate: float = math.inf  # bytes a second, to the GPU
+
+    @classmethod
+    def of_blocks(cls, blocks: int, block_size: int) -> "PoolShape":
+        """Under full attention, with a block as the unit."""
+        return cls(capacity=blocks, block_size=block_size, sequence_bytes=lambda count, _: count, prefix_bytes=int)
+
+
+class KvPool:
+    """Each decoding request takes a block every `block_size` steps, so their growth is kept by step of that cycle."""
+
+    def __init__(self, shape: PoolShape) -> None:
+        self.shape, self.capacity, self._block_size = shape, shape.capacity, shape.block_size
+        self.cache = PrefixCache(shape.block_size, shape.prefix_bytes)
+        self._host = PrefixCache(shape.block_size, shape.prefix_bytes) if shape.host_capacity else None
+        self.used = 0
+        self.owed = 0  # what the running requests will yet take
+        self.step = 0  # decoding steps so far
+        self.next_growth = 0
+        self._due = [0] * shape.block_size
+        self._due_in_a_cycle = 0
+
+    def admit(self, request: Request, reply_tokens: int, for_others: float) -> bool:
+        """Gives it the blocks that it finds, if its prompt, `reply_tokens` and what is kept `for_others` all fit."""
+        size, bytes_of = self._block_size, self.shape.sequence_bytes
+        length, total = request.prompt + request.generated, request.prompt + request.reply - 1
+        known_hit = request.known_hit if math.isnan(request.started) else None
+        found = shared = 0
+        if request.content:
+            self._evict(self.next_growth)
+            found, shared = self.cache.find(request.content, (length - 1 if known_hit is None else known_hit) // size)
+        if (final := bytes_of(-(-total // size), found)) > self.capacity:  # a hit's own window or state is on top
+            found, shared, final = 0, 0, bytes_of(-(-total // size), 0)
+        needed = bytes_of(-(-min(length + reply_tokens, total) // size), found) - shared
+        if self.used and self.shape.passing_bytes:
+            needed += self.shape.passing_bytes(-(-length // size) - found)
+        if self.used + needed + max(self.next_growth, for_others) > self.capacity:
+            return False
+        request.hit_blocks = request.findable_blocks = found
+        request.held, request.final, request.computed = 0, final, found * size
+        self.owed += final
+        if found:
+            request.held = self.shape.prefix_bytes(found)
+            self.owed -= request.held
+            self.used += request.held - self.cache.hold(request.content, 0, found)
+        if known_hit is not None:
+            request.computed = known_hit
+        elif self._host:
+            self._load(request, self._host.find(request.content, (length - 1) // size)[0])
+        return True
+
+    def extend(self, request: Request, tokens: int, steps: int = 1) -> bool:
+        """Takes the blocks for its first `tokens`, unless the decoding requests need them within `steps`."""
+        size = self._block_size
+        more = self.shape.sequence_bytes(-(-tokens // size), request.hit_blocks) - request.held
+        if self.used + more + (self.next_growth if steps == 1 else self._growth(steps)) > self.capacity:
+            return False
+        request.held += more
+        self.used += more
+        self.owed -= more
+        if request.content:
+            self._make_findable(request, tokens // size)
+        return True
+
+    def start_growing(self, request: Request) -> None:
+        size = self._block_size
+        blocks = (request.prompt + request.reply - 2) // size - (request.computed - 1) // size
+        request.joined = self.step
+        request.block_bytes = (request.final - request.held) // blocks if blocks else 0
+        self._schedule(request, request.block_bytes)
+
+    def steps_that_fit(self, steps: int) -> int:
+        """Of the next `steps`."""
+        room, size = self.capacity - self.used, self._block_size
+        if (steps // size + 1) * self._due_in_a_cycle <= room or self._growth(steps) <= room:
+            return steps
+        cycles, room = divmod(room, self._due_in_a_cycle)
+        steps = cycles * size
+        while (room := room - self._due[(self.step + steps) % size]) >= 0:
+            steps += 1
+        return steps
+
+    def grow(self, steps: int) -> int:
+        """Gives the bytes that were taken."""
+        grown = self.next_growth if steps == 1 else self._growth(steps)
+        self.used += grown
+        self.owed -= grown
+        self.step += steps
+        self.next_growth = self._due[self.step % self._block_size]
+        return grown
+
+    def stop_growing(self, request: Request) -> None:
+        """Brings the request's own figures up to date."""
+        size, steps = self._block_size, self.step - request.joined
+        self._schedule(request, -request.block_bytes)
+        request.held += request.block_bytes * ((request.computed + steps - 1) // size - (request.computed - 1) // size)
+        request.computed += steps
+        request.generated += steps
+
+    def release(self, request: Request, preempted: bool) -> None:
+        """Its full blocks stay findable. Those that nobody will look for matter only if they can push others out."""
+        if self.cache.idle_bytes:
+            self._evict()
+        is_all_named = request.content and request.content[-1][1] == TO_THE_END
+        if (preempted or self.cache.idle_bytes or self._host) and not is_all_named:
+            request.content += ((object(), TO_THE_END),)
+        self.owed -= request.final - request.held
+        if request.content:
+            self._make_findable(request, blocks := request.computed // self._block_size)
+            self.used += self.cache.release(request.content, blocks)
+            self._copy_to_host(request.content, blocks)
+            if request.has_history and not preempted:  # the next turn's history is about to take its place
+                self._forget_history(request.content)
+        self.used -= request.held
+
+    def remember(self, content: Content, tokens: int) -> None:
+        """Of a request that is taken to have just finished here."""
+        self.cache.store(content, tokens // self._block_size)
+        self._evict()
+        self._copy_to_host(content, tokens // self._block_size)
+
+    def _make_findable(self, request: Request, blocks: int) -> None:
+        if (blocks := min(blocks, request.content[-1][1] // self._block_size)) > request.findable_blocks:
+            self.used -= self.cache.hold(request.content, request.findable_blocks, blocks)
+            request.findable_blocks = blocks
+
+    def _evict(self, coming: int = 0) -> None:
+        """Left until the cache is next looked at or added to: the oldest blocks go either way."""
+        self.cache.shrink_to(self.capacity - self.used - coming)
+
+    def _load(self, request: Request, blocks: int) -> None:
+        found, prefix_bytes = request.hit_blocks, self.shape.prefix_bytes
+        request.loaded = max(0, prefix_bytes(blocks) - prefix_bytes(found))
+        request.computed = max(found, blocks) * self._block_size
+
+    def _copy_to_host(self, content: Content, blocks: int) -> None:
+        if self._host:
+            self._host.store(content, blocks)
+            self._host.shrink_to(self.shape.host_capacity)
+
+    def _forget_history(self, content: Content) -> None:
+        key = next(key for key, end in reversed(content) if end != TO_THE_END)
+        for cache in filter(None, (self.cache, self._host)):
+            cache.forget(key)
+
+    def _schedule(self, request: Request, change: int) -> None:
+        self._due[(request.joined - request.computed) % self._block_size] += change
+        self._due_in_a_cycle += change
+        self.next_growth = self._due[self.step % self._block_size]
+
+    def _growth(self, steps: int) -> int:
+        due, size = self._due, self._block_size
+        first = self.step % size
+        last = first + steps % size
+        wrapped = sum(due[: last - size]) if last > size else 0
+        return steps // size * self._due_in_a_cycle + sum(due[first:last]) + wrapped

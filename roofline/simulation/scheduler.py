@@ -1,0 +1,324 @@
+"""Continuous batching on one replica, simulated over any step-time function.
+
+Decoding sequences all advance together, so they are kept as running totals and a heap of finishing steps. A step
+costs the same to simulate whatever the batch. A stretch of pure decoding is taken in one jump, and so is the middle
+of a long prompt.
+"""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ...catalog.engines import Policy
+from ..workload.request import Request
+from .kv_cache import KvPool, PoolShape
+from .reserve import ReplyReserve
+
+Chunk = tuple[int, int]  # the prompt tokens to compute, and the tokens already in the cache before them
+StepTime = Callable[[int, float, Sequence[Chunk]], float]  # of decoding sequences, their mean context, and chunks
+_Obstacle = Literal["KV pool", "sequence limit"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Server:
+    """All that the scheduler knows of model, card and engine."""
+
+    step_time: StepTime
+    pool: PoolShape
+    max_sequences: int
+    max_tokens: int
+    policy: Policy
+    microbatches: int = 1  # in flight at once, each with its own token budget: one for each pipeline stage
+    ranks: int = 1  # they step together, each with its own token budget; the pool and `max_sequences` cover them all
+    receives_caches: bool = False  # a prompt comes already computed
+    intake_seconds: float = 0.0  # the front end takes in one request at a time
+    delay_seconds: float = 0.0  # on the way in, holding up no other request
+    compile_seconds: float = 0.0  # at the first prompt of a benchmark
+
+
+@dataclass(slots=True)
+class Totals:
+    """What the replicas did, together. The integrals are over busy time."""
+
+    busy_seconds: float = 0.0
+    prefill_seconds: float = 0.0  # in steps that held any prompt tokens
+    prefill_steps: int = 0
+    prefill_tokens: int = 0
+    output_tokens: int = 0
+    batch_integral: float = 0.0
+    context_integral: float = 0.0
+    pool_integral: float = 0.0
+    peak_pool: int = 0
+    preemptions: int = 0
+    seconds_short_of_pool: float = 0.0
+    seconds_short_of_slots: float = 0.0
+
+
+class Replica:
+    """Stepped from outside: `begin` a stretch of equal steps, and `finish` it when it is `due`."""
+
+    def __init__(self, server: Server, totals: Totals, is_benchmark: bool = False) -> None:
+        self.server, self.totals, policy = server, totals, server.policy
+        self.pool = KvPool(server.pool)
+        self.due = math.inf
+        self._reserve = policy.reserve and ReplyReserve(policy.reserve, self.pool, fixed_lengths=is_benchmark)
+        self._arriving: deque[Request] = deque()
+        self._waiting: deque[Request] = deque()
+        self._prefilling: Request | None = None  # the one whose prompt the last step left unfinished
+        self._unfinished: list[Request] = []  # and those on other ranks
+        self._decoding: dict[int, Request] = {}  # by ticket, oldest first
+        self._finishing: list[tuple[int, int]] = []  # a heap of (step, ticket)
+        self._tickets = self._context = 0
+        self._now = self._intake_free = self._last_step_began = 0.0
+        self._obstacle: _Obstacle | None = None
+        self._held_until: int | None = None  # the step up to which prompts wait for others
+        # The stretch under way.
+        self._steps = self._decodes = 0
+        self._step_seconds, self._stall_seconds = 0.0, is_benchmark * server.compile_seconds
+        self._prompts: Sequence[Request] = ()
+
+    def submit(self, request: Request, time: float) -> None:
+        """In order of time. It may bring `due` forward."""
+        request.sent = time
+        taken_up = time if time > self._intake_free else self._intake_free
+        self._intake_free = taken_up + self.server.intake_seconds
+        request.queued = self._intake_free + self.server.delay_seconds
+        self._arriving.append(request)
+        if self.due == math.inf:
+            self.due = request.queued
+        elif self._steps > 1 and not self._prompts:
+            self._stop_for_an_arrival()
+
+    def begin(self) -> None:
+        # An engine that overlaps host and device chose this step's batch while the last one ran.
+        arriving, pool = self._arriving, self.pool
+        if arriving:
+            horizon = self._last_step_began if self.server.policy.overlaps else self._now
+            while arriving and arriving[0].queued <= horizon:
+                self._waiting.append(arriving.popleft())
+        self._obstacle = None
+        while pool.used + pool.next_growth > pool.capacity:
+            self._preempt()
+            if self._unfinished:
+                self._prefilling = self._unfinished.pop()
+        if self._waiting and self.server.receives_caches:
+            self._receive()
+        held = self._steps_to_hold() if self._waiting and self.server.ranks > 1 else 0
+        if (self._prefilling or self._waiting) and not held and self._begin_prefill():
+            return
+        if self._finishing and self._finishing[0][0] <= pool.step:  # it came with its only token
+            self.due = self._now
+        elif decodes := len(self._decoding):
+            self._decodes, self._steps = decodes, pool.steps_that_fit(self._finishing[0][0] - pool.step)
+            if 0 < held < self._steps:
+                self._steps = held
+            self._time_the_decoding()
+            if arriving and self._steps > 1:
+                self._stop_for_an_arrival()
+        else:
+            self.due = max(self._now, arriving[0].queued) if arriving else math.inf
+
+    def finish(self) -> Sequence[Request]:
+        """Gives the requests that ended."""
+        self._now = self._last_step_began = self.due
+        if not self._steps:
+            return self._retire()
+        self._last_step_began -= self._step_seconds
+        self._elapse()
+        if self._prompts:
+            for request in self._prompts:
+                if request is not self._prefilling and request not in self._unfinished:
+                    self._start_decoding(request)
+            self._prompts = ()
+        return self._retire() if self._finishing and self._finishing[0][0] <= self.pool.step else ()
+
+    def _time_the_decoding(self) -> None:
+        decodes, steps = self._decodes, self._steps
+        self._step_seconds = self.server.step_time(decodes, self._context / decodes + (steps - 1) / 2, ())
+        self.due = self._now + steps * self._step_seconds
+
+    def _stop_for_an_arrival(self) -> None:
+        """Behind a request that cannot be admitted, it changes nothing."""
+        if not self._obstacle:
+            until = (self._arriving[0].queued - self._now) / self._step_seconds
+            if (steps := math.ceil(until) + self.server.policy.overlaps) < self._steps:
+                self._steps = steps if steps > 1 else 1
+                self._time_the_decoding()
+
+    def _steps_to_hold(self) -> int:
+        """A prompt on one rank stalls all, so an engine may wait a while for every rank to have one."""
+        if len(self._waiting) >= self.server.ranks or len(self._decoding) < self.server.ranks or self._obstacle:
+            return 0
+        if self._held_until is None:
+            self._held_until = self.pool.step + self.server.policy.holds_steps
+        return max(0, self._held_until - self.pool.step)
+
+    def _receive(self) -> None:
+        """Only a request that was preempted is computed here."""
+        while self._waiting and not self._waiting[0].generated and (request := self._admit(0)):
+            self.pool.extend(request, request.prompt)
+            request.computed = request.prompt
+            self._start_decoding(request)
+
+    def _begin_prefill(self) -> bool:
+        """First come, first served, within the token budget. False if no prompt can be taken on."""
+        server = self.server
+        decodes = -(-len(self._decoding) // server.ranks) if server.policy.mixes else 0
+        budget = server.max_tokens * server.microbatches - decodes
+        prompts: list[Request] = []
+        chunks: list[Chunk] = []
+        if server.ranks == 1:
+            self._fill(budget, prompts, chunks)
+        else:
+            self._fill_ranks(budget, prompts, chunks)
+        if prompts:
+            self._held_until = None
+            self._time_the_prefill(prompts, chunks)
+        return bool(prompts)
+
+    def _fill_ranks(self, budget: int, prompts: list[Request], chunks: list[Chunk]) -> None:
+        """An unfinished prompt goes on where it is, so each rank has one at most."""
+        carried = [*self._unfinished, *filter(None, [self._prefilling])]
+        left: list[Request] = []
+        for _ in range(self.server.ranks):
+            self._prefilling = carried.pop(0) if carried else None
+            self._unfinished = carried
+            self._fill(budget, prompts, chunks)
+            left += filter(None, [self._prefilling])
+            if not (carried or self._waiting):
+                break
+        self._prefilling, self._unfinished = left.pop() if left else None, left
+
+    def _fill(self, budget: int, prompts: list[Request], chunks: list[Chunk]) -> None:
+        server, policy, before = self.server, self.server.policy, len(prompts)
+        while budget > 0 and (request := self._prefilling or self._next(len(prompts), len(prompts) > before, budget)):
+            tokens = needed = request.prompt + request.generated - request.computed
+            if policy.chunks and (needed > budget or needed > server.max_tokens):
+                tokens = min(budget, server.max_tokens)
+            if not self.pool.extend(request, request.computed + tokens):
+                if not prompts:
+                    self._preempt()
+                break
+            self._prefilling = request if tokens < needed else None
+            if not prompts or prompts[-1] is not request:
+                prompts.append(request)
+            chunks.append((tokens, request.computed))
+            request.computed += tokens
+            budget -= tokens
+            self.totals.prefill_tokens += tokens
+
+    def _next(self, prompts: int, is_begun: bool, budget: int) -> Request | None:
+        if not self._waiting or (is_begun and self._waiting[0].prompt > budget and not self.server.policy.chunks):
+            return None
+        return self._admit(prompts + len(self._unfinished))
+
+    def _admit(self, prompts: int) -> Request | None:
+        """The head of the queue, unless something stands in its way. A step that preempted admits nobody."""
+        if self._obstacle:
+            return None
+        request, running = self._waiting[0], len(self._decoding) + prompts
+        if running >= self.server.max_sequences:
+            self._obstacle = "sequence limit"
+            return None
+        if not (self._reserve.admit(request) if self._reserve else self.pool.admit(request, 0, 0)):
+            self._obstacle = "KV pool"
+            if not running:
+                raise ValueError(f"a request of {request.prompt + request.reply} tokens can never fit the pool")
+            return None
+        if request.loaded:
+            self._stall_seconds += request.loaded / self.server.pool.host_rate
+        if math.isnan(request.started):
+            request.started, request.cached = self._now, request.computed
+        return self._waiting.popleft()
+
+    def _time_the_prefill(self, prompts: list[Request], chunks: list[Chunk]) -> None:
+        decodes = len(self._decoding) if self.server.policy.mixes else 0
+        steps = 1
+        if prompts[0] is prompts[-1] is self._prefilling and not (self._stall_seconds or self.server.ranks > 1):
+            steps, chunks = self._repeat(self._prefilling, chunks, decodes)
+        context = self._context / decodes + (steps - 1) / 2 if decodes else 0.0
+        self._step_seconds = self.server.step_time(decodes, context, chunks) + self._stall_seconds
+        self._stall_seconds = 0.0
+        self._prompts, self._steps, self._decodes = prompts, steps, decodes
+        self.due = self._now + steps * self._step_seconds
+        self.totals.prefill_seconds += steps * self._step_seconds
+        self.totals.prefill_steps += steps
+
+    def _repeat(self, request: Request, chunks: list[Chunk], decodes: int) -> tuple[int, list[Chunk]]:
+        """One prompt fills this step. Gives how many such steps run in a row, and the chunks of the middle one."""
+        each = sum(tokens for tokens, _ in chunks)
+        more = (request.prompt + request.generated - request.computed - 1) // each
+        if decodes:
+            more = min(more, self._finishing[0][0] - self.pool.step - 1)
+        while more and not self.pool.extend(request, request.computed + more * each, 1 + more if decodes else 1):
+            more //= 2
+        request.computed += more * each
+        self.totals.prefill_tokens += more * each
+        return 1 + more, [(tokens, cached + more * each // 2) for tokens, cached in chunks]
+
+    def _elapse(self) -> None:
+        steps, decodes, totals, pool = self._steps, self._decodes, self.totals, self.pool
+        seconds, self._steps = steps * self._step_seconds, 0
+        grown = 0
+        if decodes:
+            grown = pool.grow(steps)
+            self._context += steps * decodes
+            totals.output_tokens += steps * decodes
+        totals.busy_seconds += seconds
+        totals.batch_integral += seconds * len(self._decoding)
+        totals.context_integral += seconds * (self._context - steps * decodes / 2)
+        totals.pool_integral += seconds * (pool.used - grown / 2)
+        if pool.used > totals.peak_pool:
+            totals.peak_pool = pool.used
+        if self._obstacle == "KV pool":
+            totals.seconds_short_of_pool += seconds
+        elif self._obstacle:
+            totals.seconds_short_of_slots += seconds
+
+    def _start_decoding(self, request: Request) -> None:
+        """The step that completes a prompt also yields a token."""
+        if not request.generated:
+            request.first_token = self._now
+        request.generated += 1
+        self.totals.output_tokens += 1
+        self._context += request.prompt + request.generated
+        self.pool.start_growing(request)
+        self._tickets += 1
+        self._decoding[self._tickets] = request
+        heapq.heappush(self._finishing, (request.joined + request.reply - request.generated, self._tickets))
+
+    def _retire(self) -> list[Request]:
+        finished = []
+        while self._finishing and self._finishing[0][0] <= self.pool.step:
+            # A preempted request leaves its old ticket in the heap.
+            if request := self._decoding.pop(heapq.heappop(self._finishing)[1], None):
+                self._stop_decoding(request)
+                self._release(request, preempted=False)
+                request.finished = self._now
+                finished.append(request)
+        return finished
+
+    def _preempt(self) -> None:
+        """The newest request gives up its blocks and goes back to the head of the queue."""
+        if self._prefilling:
+            request, self._prefilling = self._prefilling, None
+        else:
+            self._stop_decoding(request := self._decoding.popitem()[1])
+        self._release(request, preempted=True)
+        if self._reserve:
+            self._reserve.note_preemption(self._decoding.values())
+        self._waiting.appendleft(request)
+        self._obstacle = "KV pool"
+        self.totals.preemptions += 1
+
+    def _stop_decoding(self, request: Request) -> None:
+        self.pool.stop_growing(request)
+        self._context -= request.prompt + request.generated
+
+    def _release(self, request: Request, preempted: bool) -> None:
+        self.pool.release(request, preempted)
+        if self._reserve:
+            self._reserve.note_leaving(request)

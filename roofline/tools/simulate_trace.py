@@ -1,0 +1,140 @@
+"""A request log through the scheduler alone: a formula stands in for the model and the card."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from ...catalog.engines import find_sheet
+from ...catalog.errors import InputError
+from ..frames import Record
+from ..options import Count, Options, Text, number
+from ..simulation.event_loop import Clock
+from ..simulation.kv_cache import PoolShape
+from ..simulation.router import RouterName
+from ..simulation.scheduler import Chunk, Server
+from ..workload.arrivals import Traffic
+from ..workload.limits import MAX_REQUESTS, MAX_TOKENS
+from ..workload.metrics import METRIC_NAMES, Latency, Metrics
+from ..workload.sampling import Drawer
+from ..workload.trace import Trace
+from ..workload.workload import Workload
+
+MAX_REPLICAS = 1000
+
+_MOST_STEP_MS = 1e6
+
+
+def _step_ms(text: str) -> tuple[float, ...]:
+    return tuple(map(number, text.split(",")))
+
+
+class Scheduler(Options, frozen=True, kw_only=True):
+    step_ms: Annotated[
+        tuple[float, ...],
+        Text(
+            "--step-ms",
+            metavar="BASE,PER_TOKEN",
+            parse=_step_ms,
+            help="A step of n tokens lasts BASE + PER_TOKEN × n ms.",
+        ),
+    ] = ()
+    kv_pool_tokens: Annotated[
+        int | None, Count("--kv-pool-tokens", help="The size of a replica's pool.", most=10**12)
+    ] = None
+    block_size: Annotated[int, Count("--block-size", help="Tokens in a block; 16 by default.", most=4096)] = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 8192
+    engine: str = "vllm"
+    replicas: int = 1
+    router: RouterName = "least-busy"
+    concurrency: int | None = None  # clients that take the rows in order, whatever their times
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.step_ms) != 2 or not all(0 <= ms <= _MOST_STEP_MS for ms in self.step_ms) or not any(self.step_ms):
+            raise InputError("Give a step's milliseconds as --step-ms BASE,PER_TOKEN, such as 8,0.05.")
+        if not self.kv_pool_tokens:
+            raise InputError("Give the size of the KV pool as --kv-pool-tokens N.")
+        if not 0 < self.replicas <= MAX_REPLICAS:
+            raise InputError(f"Every replica is simulated, so --replicas is from 1 to {MAX_REPLICAS:,}.")
+
+
+class SimulatedLog(Record, frozen=True, kw_only=True):
+    requests: int
+    ttft_ms: Latency
+    tpot_ms: Latency
+    queue_ms: Latency
+    latency_ms: Latency
+    output_tok_s: float
+    cache_hit_share: float  # of prompt tokens, found at first admission
+    preemptions: int
+    duration_s: float  # from the first request to the last token
+    peak_pool_use: float
+    notes: list[str]
+    warnings: list[str]
+
+
+def simulate(trace: Trace | str | Path, scheduler: Scheduler) -> SimulatedLog:
+    """Scheduling is synchronous, and nothing but steps takes time."""
+    if not isinstance(trace, Trace):
+        from ..traces.read import read_trace
+
+        trace = read_trace(trace, times="ignored" if scheduler.concurrency else "as written")
+    server = _server(scheduler)
+    if (rows := len(trace.prompts)) > MAX_REQUESTS:
+        raise InputError(
+            f"{trace.name} has {rows:,} requests, and a replay holds {MAX_REQUESTS:,}. Keep its busiest part."
+        )
+    if trace.longest - 1 > server.pool.capacity * scheduler.block_size:
+        raise InputError(
+            f"{trace.name} has a request of {trace.longest:,} tokens, too long for the pool: raise --kv-pool-tokens."
+        )
+    traffic = _traffic(trace, scheduler.concurrency)
+    clock = Clock(server, traffic, scheduler.replicas, scheduler.router)
+    clock.run()
+    served, totals = Metrics(traffic), clock.totals
+    seconds = max(request.finished for request in traffic.requests)
+    untimed = [] if scheduler.concurrency or trace.arrivals is not None else ["All requests are sent at once."]
+    return SimulatedLog(
+        requests=rows,
+        **{metric: served.latency(metric, (1, 1)) for metric in METRIC_NAMES},
+        output_tok_s=totals.output_tokens / seconds,
+        cache_hit_share=served.cache_hit_share,
+        preemptions=totals.preemptions,
+        duration_s=seconds,
+        peak_pool_use=totals.peak_pool / server.pool.capacity,
+        notes=[trace.summary, *untimed],
+        warnings=list(trace.notes),
+    )
+
+
+def _server(scheduler: Scheduler) -> Server:
+    base, per_token = (ms / 1e3 for ms in scheduler.step_ms)
+
+    def step_time(decodes: int, _context: float, chunks: Sequence[Chunk]) -> float:
+        return base + per_token * (decodes + sum(tokens for tokens, _ in chunks))
+
+    blocks = (scheduler.kv_pool_tokens or 0) // scheduler.block_size - 1  # the first is never handed out
+    return Server(
+        step_time=step_time,
+        pool=PoolShape.of_blocks(blocks, scheduler.block_size),
+        max_sequences=scheduler.max_num_seqs,
+        max_tokens=scheduler.max_num_batched_tokens,
+        policy=msgspec.structs.replace(find_sheet(scheduler.engine).policy, overlaps=False),
+    )
+
+
+def _traffic(trace: Trace, clients: int | None) -> Traffic:
+    """Where a log says only how many tokens were cached, that is taken at its word."""
+    rows = np.arange(len(trace.prompts))
+    drawer = Drawer(Workload(trace=trace, concurrency=1), 2 * MAX_TOKENS, np.random.default_rng(0))
+    requests = drawer.from_trace(trace, rows)
+    times = np.zeros(len(rows)) if clients or trace.arrivals is None else trace.arrivals
+    for request, time in zip(requests, times.tolist(), strict=True):
+        request.sent = time
+        if request.has_history:
+            request.known_hit, request.content, request.has_history = request.content[-1][1], (), False
+    return Traffic(requests, slice(0, len(rows)), clients, is_benchmark=True)

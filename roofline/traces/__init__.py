@@ -1,0 +1,1 @@
+"""Reads traffic from request logs, Prometheus scrapes and workload files, and writes it as a trace."""

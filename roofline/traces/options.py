@@ -1,0 +1,99 @@
+"""The options that name files from which traffic is read."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from ...catalog.errors import InputError
+from ..options import Choice, File, Files, Options, Seconds, Text
+from ..workload.routes import Route
+from ..workload.trace import Trace
+from ..workload.workload import LENGTH_FIELDS, Workload
+
+if TYPE_CHECKING:
+    from .read import Times
+
+
+def _columns(text: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in text.split(",")]
+    if not all(name.strip() for _, _, name in pairs):
+        raise ValueError(f"it takes pairs such as input=tokens_sent,output=tokens_got, not {text!r}.")
+    return {role.strip().casefold(): name.strip() for role, _, name in pairs}
+
+
+class LogFormat(Options, frozen=True, kw_only=True):
+    """What a request log does not say of itself."""
+
+    trace_columns: Annotated[
+        dict[str, str] | None,
+        Text(
+            "--trace-columns",
+            metavar="PAIRS",
+            parse=_columns,
+            help="The log's names: input=NAME,output=NAME,time=NAME.",
+        ),
+    ] = None
+    time_unit: Annotated[
+        str | None,
+        Choice(
+            "--time-unit",
+            among=("s", "ms", "us", "ns", "min", "h", "days"),
+            spellings={"sec": "s", "seconds": "s", "milliseconds": "ms", "minutes": "min", "d": "days", "day": "days"},
+            help="Of the log's times. A spreadsheet's dates are in days.",
+        ),
+    ] = None
+    trace_model: Annotated[
+        str | None, Text("--trace-model", metavar="NAME,...", help="Keep only the log's rows of these models.")
+    ] = None
+
+    def read(self, path: str | Path, times: "Times") -> Trace:
+        from .read import read_trace
+
+        return read_trace(path, self.trace_columns, self.time_unit, times, self.trace_model)
+
+
+class TrafficFiles(Options, frozen=True, kw_only=True):
+    workload: Annotated[Path | None, File("--workload", help="TOML scenarios, which must all hold, and routes.")] = None
+    metrics: Annotated[
+        tuple[Path, ...], Files("--metrics", help="Saved Prometheus scrapes of a vLLM or SGLang server.")
+    ] = ()
+    metrics_interval: Annotated[
+        float | None, Seconds("--metrics-interval", help="Between scrapes; by default, from the files' times.")
+    ] = None
+
+    def scenarios(self, fields: dict[str, Any], log: LogFormat) -> list[Workload]:
+        """`fields` are a Workload's. They replace what scrapes say, and the shared keys of a workload file."""
+        if isinstance(trace := fields.get("trace"), str | Path):
+            fields = fields | {"trace": log.read(trace, "ignored" if fields.get("concurrency") else "checked")}
+        elif log != LogFormat() and not self.workload:
+            raise InputError("--trace-columns, --time-unit and --trace-model describe a --trace, and none was given.")
+        if self.metrics:
+            fields = self._scraped(fields) | fields
+        elif self.metrics_interval:
+            raise InputError("--metrics-interval is the time between the scrapes of --metrics, and none was given.")
+        if not self.workload:
+            return [Workload(**fields)]
+        from .workload_file import read_scenarios
+
+        return read_scenarios(self.workload, fields, log)
+
+    def routes(self) -> list[Route]:
+        if not self.workload:
+            return []
+        from .workload_file import read_routes
+
+        return read_routes(self.workload)
+
+    def _scraped(self, given: dict[str, Any]) -> dict[str, Any]:
+        from .prometheus import read_scrapes
+
+        if given.get("trace"):
+            raise InputError("Give --trace or --metrics, not both.")
+        timed = not (given.get("rate") or given.get("concurrency"))
+        fields = read_scrapes(self.metrics, self.metrics_interval, timed)
+        if given.get("turns", 1) > 1:
+            raise InputError("--metrics counts whole prompts and what they reused, so leave out --turns.")
+        if prefix := given.get("shared_prefix"):  # which is among the hits
+            prompt = fields["input_len"]
+            fields["cache_hit"] = max(0, (fields.get("cache_hit", 0) * prompt - prefix) / max(1, prompt - prefix))
+        sides = tuple(name.partition("_")[0] for name in LENGTH_FIELDS if name.endswith("_len") and name in given)
+        return {name: value for name, value in fields.items() if not name.startswith(sides)}

@@ -1,0 +1,179 @@
+"""A workload from saved Prometheus scrapes of a running vLLM or SGLang."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from ...catalog.errors import InputError
+from ...catalog.files import MIB, read_text
+from ..workload.lengths import Lengths
+from ..workload.trace import in_words
+
+MAX_SCRAPES = 1000
+
+_METRICS = {
+    "vllm:request_success": "requests",
+    "vllm:request_prompt_tokens": "input",
+    "vllm:request_generation_tokens": "output",
+    "vllm:prefix_cache_hits": "hits",
+    "vllm:prefix_cache_queries": "queries",
+    "vllm:gpu_prefix_cache_hits": "hits",
+    "vllm:gpu_prefix_cache_queries": "queries",
+    "sglang:num_requests": "requests",
+    "sglang:prompt_tokens_histogram": "input",
+    "sglang:generation_tokens_histogram": "output",
+    "sglang:cached_tokens": "hits",
+    "sglang:prompt_tokens": "queries",
+}
+_SUMS = {"vllm:prompt_tokens": "input", "vllm:generation_tokens": "output", "sglang:generation_tokens": "output"}
+_EARLIEST_STAMP = 1e8
+_SHORTEST_GAP = 5.0  # seconds between files' own times; any less, and they were probably copied together
+
+_Counter = tuple[str, str, float]  # what it counts; total, sum, count or bucket; and a bucket's upper bound
+
+
+@dataclass(frozen=True)
+class _Scrape:
+    path: Path
+    counters: dict[_Counter, float]  # summed over labels
+    stamp: float | None
+    started: float | None
+
+    @property
+    def requests(self) -> float:
+        return self.counters.get(("requests", "total", 0)) or self.counters.get(("output", "count", 0), 0)
+
+
+def read_scrapes(paths: Sequence[str | Path], interval: float | None = None, timed: bool = True) -> dict[str, Any]:
+    """Fields of a Workload, for what one server did between its first scrape and its last, `interval` seconds apart.
+
+    One scrape gives all that the server has done since it started, and no rate.
+    """
+    if not 0 < len(paths) <= MAX_SCRAPES:
+        raise InputError(f"--metrics takes from 1 to {MAX_SCRAPES:,} files, not {len(paths):,}.")
+    scrapes = _in_order([_read(Path(path)) for path in paths], interval)
+    for earlier, later in pairwise(scrapes):
+        if later.requests < earlier.requests or later.started != earlier.started:
+            raise _restarted(earlier, later)
+    first, last = scrapes[0], scrapes[-1]
+    before = first.counters if scrapes[1:] else {}
+    change = {key: value - before.get(key, 0) for key, value in last.counters.items()}
+    if min(change.values()) < 0:
+        raise _restarted(first, last)
+    if not (requests := last.requests - (first.requests if before else 0)):
+        raise InputError(
+            f"No request ended {f'between {first.path} and' if before else 'before'} {last.path}. Scrape a busy server."
+        )
+    fields = _lengths("input", change, requests, last) | _lengths("output", change, requests, last)
+    found = [
+        f"{requests:,.0f} requests",
+        f"{fields['input_len']:,} tokens in and {fields['output_len']:,} out on average",
+    ]
+    if queries := change.get(("queries", "total", 0)):
+        fields["cache_hit"] = min(1.0, change.get(("hits", "total", 0), 0) / queries)
+        found.append(f"{fields['cache_hit']:.0%} of prompt tokens cached")
+    if timed:
+        times, source = _times(scrapes, interval)
+        rates = np.diff([scrape.requests for scrape in scrapes]) / np.diff(times)
+        fields["rate"] = requests / (times[-1] - times[0])
+        fields["peak_rate"] = max(float(rates.max()), fields["rate"]) if len(rates) > 1 else None
+        found[0] += f" over {in_words(times[-1] - times[0])} (by {source}), {fields['rate']:,.3g} a second"
+    names = " to ".join(dict.fromkeys(scrape.path.name for scrape in (first, last)))
+    return fields | {"origin": (f"{names}: {'; '.join(found)}.",)}
+
+
+def _read(path: Path) -> _Scrape:
+    counters: dict[_Counter, float] = defaultdict(float)
+    stamp, started, models = None, None, set()
+    try:
+        text = "\n".join(line.strip() for line in read_text(path, 16 * MIB).splitlines())
+        for sample in (each for family in text_string_to_metric_families(text) for each in family.samples):
+            name, _, part = sample.name.rpartition("_")
+            if sample.name == "process_start_time_seconds":
+                started = round(sample.value)
+            elif (
+                name in _METRICS | _SUMS and part in ("total", "sum", "count", "bucket") and math.isfinite(sample.value)
+            ):
+                counters[(_METRICS | _SUMS)[name], part, float(sample.labels.get("le", 0))] += sample.value
+                stamp = float(sample.timestamp) if sample.timestamp else stamp
+                models.add(sample.labels.get("model_name"))
+    except (ValueError, IndexError) as error:
+        raise InputError(f"{path} is not a Prometheus scrape. Save one with `curl SERVER/metrics > FILE`.") from error
+    if not counters:
+        raise InputError(f"{path} has no request metrics of vLLM, or of SGLang (which needs --enable-metrics).")
+    if len(models := models - {None}) > 1:
+        raise InputError(
+            f"{path} covers several models ({', '.join(sorted(map(str, models)))}). Keep the lines of one."
+        )
+    if stamp and stamp < _EARLIEST_STAMP:  # OpenMetrics counts seconds, where the parser expects milliseconds
+        stamp *= 1000
+    return _Scrape(path, dict(counters), stamp, started)
+
+
+def _in_order(scrapes: list[_Scrape], interval: float | None) -> list[_Scrape]:
+    """By their timestamps, else by the files' times if those are to be the clock, else as they were given.
+
+    The counters show the order only where the scrapes prove that they are of one process, since a restart resets them.
+    """
+    if all(scrape.stamp for scrape in scrapes):
+        return sorted(scrapes, key=lambda scrape: scrape.stamp or 0)
+    if all(scrape.started for scrape in scrapes):
+        return sorted(scrapes, key=lambda scrape: scrape.requests)
+    by_time = sorted(scrapes, key=lambda scrape: scrape.path.stat().st_mtime)
+    gaps = np.diff([scrape.path.stat().st_mtime for scrape in by_time])
+    return by_time if not interval and (gaps > _SHORTEST_GAP).all() else scrapes
+
+
+def _times(scrapes: list[_Scrape], interval: float | None) -> tuple[list[float], str]:
+    if not scrapes[1:]:
+        raise InputError("One scrape gives lengths but no rate. Add a later one, or give --rate or --concurrency.")
+    if interval:
+        return [interval * index for index in range(len(scrapes))], "--metrics-interval"
+    stamps = [scrape.stamp for scrape in scrapes if scrape.stamp]
+    is_stamped = len(stamps) == len(scrapes)
+    times = stamps if is_stamped else [scrape.path.stat().st_mtime for scrape in scrapes]
+    if min(np.diff(times)) <= (0 if is_stamped else _SHORTEST_GAP):
+        raise InputError("The scrapes do not show how far apart they were taken. Give that as --metrics-interval 60s.")
+    return times, "their timestamps" if is_stamped else "the files' times"
+
+
+def _restarted(one: _Scrape, other: _Scrape) -> InputError:
+    return InputError(
+        f"The server restarted between {one.path} and {other.path}, or they are of different servers. Give scrapes of"
+        " one run, the earliest first."
+    )
+
+
+def _lengths(side: str, change: dict[_Counter, float], requests: float, last: _Scrape) -> dict[str, Any]:
+    """The mean, and as much of the tail as agrees with it."""
+    count = change.get((side, "count", 0))
+    total = change.get((side, "total", 0)) or (change.get(("queries", "total", 0)) if side == "input" else None)
+    if not (mean := change.get((side, "sum", 0), 0) / count if count else (total or 0) / requests):
+        raise InputError(f"{last.path} has no count of {side} tokens: it may be cut short. Save the whole of /metrics.")
+    mean = max(1, round(mean))
+    buckets = sorted(
+        (bound, value) for (name, part, bound), value in change.items() if (name, part) == (side, "bucket")
+    )
+    p95, p99 = (_percentile(buckets, share * count) if count else None for share in (0.95, 0.99))
+    for tail in ((p95, p99), (p95, None)):
+        with suppress(InputError):
+            Lengths(mean, 0, *tail).check(side)
+            return {f"{side}_len": mean, f"{side}_p95": tail[0], f"{side}_p99": tail[1]}
+    return {f"{side}_len": mean}
+
+
+def _percentile(buckets: list[tuple[float, float]], rank: float) -> int | None:
+    """Buckets widen by a ratio, so a place within one is found on a logarithmic scale."""
+    for (low, below), (high, within) in pairwise([(1.0, 0.0), *buckets]):
+        if within >= rank:
+            share = (rank - below) / (within - below)
+            return round(low if math.isinf(high) else low * (high / low) ** share) if low else round(high)
+    return None
