@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+PACKAGES := catalog cli kernels probes roofline
 # Those that torch pins: 3.6 for 2.11, 3.7 for 2.12 and 2.13, 3.8 for 2.14, and 3.9 for 2.15 and 2.16.
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 
@@ -27,7 +28,7 @@ install: .venv/installed
 .venv/installed: .venv/torch.txt pyproject.toml
 	$(BIN)/pip install --quiet -r .venv/torch.txt
 	$(BIN)/pip install --quiet -e ".[probe,dev]"
-	$(BIN)/python -m compileall -q catalog cli kernels probes roofline
+	$(BIN)/python -m compileall -q $(PACKAGES)
 	touch $@
 
 # FlashInfer and Humming for the CUDA that torch was built with, and the benchmarks' other peers.
@@ -39,14 +40,15 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy names a package after its folder, so it sees the checkout through a link called roofcast.
-types: install
-	mkdir -p .venv/types && ln -sfn $(CURDIR) .venv/types/roofcast
-	cd .venv/types && $(BIN)/mypy --config-file $(CURDIR)/pyproject.toml \
-		$(addprefix roofcast/,catalog cli kernels probes roofline)
+# mypy and import-linter name a package after its folder, so they see the checkout through links, laid out as it installs.
+.venv/linked/roofcast:
+	mkdir -p $@ && ln -s $(addprefix $(CURDIR)/,$(PACKAGES) package/*) $@
 
-layers: install
-	$(BIN)/lint-imports
+types: install .venv/linked/roofcast
+	cd .venv/linked && $(BIN)/mypy --config-file $(CURDIR)/pyproject.toml roofcast
+
+layers: install .venv/linked/roofcast
+	cd .venv/linked && $(BIN)/lint-imports $(CURDIR)/pyproject.toml
 
 # The CUDA path on three stand-in cards, with each Triton. FULL=1 adds a full probe of each.
 rehearse: $(addprefix rehearse-triton-,$(TRITONS))

@@ -24,9 +24,9 @@ class Reserve(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
-    chunks: bool  # a prompt may be split over steps
-    mixes: bool  # prompts share steps with decodes, rather than stalling them
-    overlaps: bool  # the host prepares a step while the device runs the one before
+    chunked_prefill: bool  # a prompt may be split over steps
+    mixed_batches: bool  # prompts share steps with decodes, rather than stalling them
+    async_scheduling: bool  # the host prepares a step while the device runs the one before
     holds_steps: int = 0  # the longest that prompts wait, under data-parallel attention, for every rank to have one
     reserve: Reserve | None = None  # with none, it admits on the prompt alone
 
@@ -42,7 +42,7 @@ class Tier(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     least_reserve_mib: int = 0
 
 
-class EngineSheet(msgspec.Struct, frozen=True, kw_only=True):
+class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     title: str
     version: Version
@@ -112,7 +112,7 @@ def engine_names() -> list[str]:
 
 
 @cache
-def find_sheet(name: str, version: str | None = None) -> EngineSheet:
+def find_engine_spec(name: str, version: str | None = None) -> EngineSpec:
     """With no version, the newest that the catalog describes."""
     entries = read_data("engines.toml")
     spellings = {alias: key for key, entry in entries.items() for alias in (key, *entry.get("aliases", ()))}
@@ -127,6 +127,6 @@ def find_sheet(name: str, version: str | None = None) -> EngineSheet:
     for release in entry["releases"]:
         if Version(release["since"]) <= Version(parsed.base_version):
             facts |= release
-    facts["policy"] = entry["policy"] | {"overlaps": parsed.release >= Version(entry["overlaps_since"]).release}
+    facts["policy"] = entry["policy"] | {"async_scheduling": parsed.release >= Version(entry["async_since"]).release}
     facts["overheads"] = shipped_overheads(key)
-    return msgspec.convert(facts, EngineSheet)
+    return msgspec.convert(facts, EngineSpec)

@@ -11,7 +11,7 @@ from .files import read_data
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Factor = Annotated[float, msgspec.Meta(ge=0.1, le=10)]
 Ratios = tuple[float, float]
-Doubt = Literal["borrowed", "moe", "pcie", "saturated", "unusual", "technique"]
+ErrorSource = Literal["borrowed", "moe", "pcie", "saturated", "unusual", "technique"]
 
 
 class Overheads(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,7 +65,7 @@ def shipped_overheads(engine: str) -> Overheads:
     return msgspec.convert(data["overheads"] | data["engines"].get(engine, {}), Overheads)
 
 
-def error_range(doubts: Iterable[Doubt]) -> ErrorRange:
+def error_range(doubts: Iterable[ErrorSource]) -> ErrorRange:
     errors = read_data("overheads.toml")["error"]
     return reduce(ErrorRange.widened, (msgspec.convert(errors[name], ErrorRange) for name in ("usual", *doubts)))
 

@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from ..catalog.files import GIB
-from ..roofline.frames import plain_value
+from ..roofline.api import plain_value
 
 if TYPE_CHECKING:  # rich is loaded by the first line of text, so JSON does without it
     from rich.console import Console

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from ..catalog.errors import InputError, did_you_mean
+from .arguments import check_type
 
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
 _MILLISECONDS = {"": 1, "us": 0.001, "ms": 1, "s": 1000, "sec": 1000, "m": 60_000, "min": 60_000}
@@ -188,6 +189,8 @@ class Options(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         for name, option in options_of(type(self)).items():
             if (value := getattr(self, name)) is not None:
+                if isinstance(option, Text | File):
+                    check_type(type(self).__name__, name, value, type(self).__annotations__[name].__origin__)
                 option.check(name, value)
 
 
@@ -199,14 +202,14 @@ def options_of(holder: Any) -> dict[str, Option]:
 
 
 def typed(given: Mapping[str, Any], known: Mapping[str, Option]) -> dict[str, Any]:
-    """Keywords by their fields' names, with any number that was given as text, such as 8h, parsed."""
+    """Keywords by their fields' names, with any value that was given as text, such as 8h or bf16,fp8, parsed."""
     by_flag = {flag.strip("-").replace("-", "_"): name for name, option in known.items() for flag in option.flags}
     values = {name if name in known else by_flag.get(name, name): value for name, value in given.items()}
     check_names(values, known)
     for name, value in values.items():
-        if isinstance(value, str) and isinstance(known[name], Amount):
+        if isinstance(value, str | Path) and isinstance(known[name], Amount | Text | Choice):
             try:
-                values[name] = known[name].parse(value)
+                values[name] = known[name].parse(str(value))
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from error
     return values

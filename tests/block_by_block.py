@@ -25,7 +25,7 @@ class Job:
 
     @property
     def length(self):
-        return self.prompt + self.generated
+        return self.input_len + self.generated
 
 
 class Scheduler:
@@ -48,7 +48,7 @@ class Scheduler:
                 if job.computed == job.length:
                     job.generated += 1
                     job.first_token = job.first_token or now
-                    if job.generated == job.reply:
+                    if job.generated == job.output_len:
                         job.finished = now
                         self.running.remove(job)
                         self.release(job)

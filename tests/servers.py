@@ -4,26 +4,26 @@ import random
 
 from msgspec.structs import replace
 
-from roofcast.catalog.engines import find_sheet
-from roofcast.roofline.simulation.event_loop import Clock
+from roofcast.catalog.engines import find_engine_spec
+from roofcast.roofline.simulation.event_loop import EventLoop
 from roofcast.roofline.simulation.kv_cache import PoolShape
-from roofcast.roofline.simulation.scheduler import Server
+from roofcast.roofline.simulation.scheduler import SchedulerConfig
 from roofcast.roofline.workload.arrivals import Traffic
 from roofcast.roofline.workload.request import Request
 
 CHUNKED, PREFILL_FIRST, NO_EVICT = (
-    replace(find_sheet(name).policy, overlaps=False) for name in ("vllm", "sglang", "trtllm")
+    replace(find_engine_spec(name).policy, async_scheduling=False) for name in ("vllm", "sglang", "trtllm")
 )
 BLOCK = 16
 
 
 def server(step_time=lambda decodes, context, chunks: 1.0, policy=CHUNKED, blocks=10**7, **limits):
     limits = {"pool": PoolShape.of_blocks(blocks, BLOCK), "max_sequences": 1000, "max_tokens": 10**6} | limits
-    return Server(step_time=step_time, policy=policy, **limits)
+    return SchedulerConfig(step_time=step_time, policy=policy, **limits)
 
 
 def run(server, requests, clients=None, replicas=1, router="least-busy", **traffic):
-    clock = Clock(server, Traffic(requests, slice(0, len(requests)), clients, **traffic), replicas, router)
+    clock = EventLoop(server, Traffic(requests, slice(0, len(requests)), clients, **traffic), replicas, router)
     assert clock.run()
     return clock
 

@@ -26,9 +26,9 @@ def run(*command, cwd):
 def source(tmp_path_factory):
     """A copy, so that building leaves nothing in the checkout."""
     folder = tmp_path_factory.mktemp("source")
-    for package in PACKAGES:
+    for package in (*PACKAGES, "package"):
         shutil.copytree(CHECKOUT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", "NOTICE", "__init__.py"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "NOTICE"):
         shutil.copy(CHECKOUT / name, folder)
     return folder
 
@@ -60,7 +60,7 @@ def test_the_wheel_holds_every_file_and_asks_for_torch_only_in_an_extra(wheel, s
     files = (path for package in PACKAGES for path in (source / package).rglob("*") if path.is_file())
     assert {name for name in names if ".dist-info/" not in name} == {
         f"roofcast/{path.relative_to(source)}" for path in files
-    }
+    } | {f"roofcast/{name}" for name in ("__init__.py", "__init__.pyi", "py.typed")}
     heavy = [need for need in metadata.get_all("Requires-Dist") if need.startswith(("torch", "triton", "nvidia"))]
     assert len(heavy) == 3
     assert all('extra == "probe"' in need for need in heavy)
@@ -71,6 +71,8 @@ def test_from_a_wheel_it_probes_plans_and_reports(wheel, tmp_path):
     run(roofcast, "probe", "--device", "cpu", "--quick", "--only", "bandwidth,matmul", "-o", "cpu.json", cwd=tmp_path)
     plan = json.loads(run(roofcast, "plan", "Qwen3-0.6B", "--gpu", "cpu.json", "--json", cwd=tmp_path))
     assert plan["calibration"]["source"] == "probed"
+    script = "from roofcast import Workload, plan; print(plan('Qwen3-8B', 'l40s', Workload(rate=1)).fleet.gpus)"
+    assert run(roofcast.with_name("python"), "-c", script, cwd=tmp_path) == "1\n"
     run(roofcast, "compare", "h100-sxm", "l40s", "-o", "report.html", cwd=tmp_path)
     assert "data:image/svg+xml" in (tmp_path / "report.html").read_text()
 

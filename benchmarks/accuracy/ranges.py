@@ -5,9 +5,9 @@ from typing import get_args
 import numpy as np
 from scipy.optimize import linprog
 
-from roofcast.catalog.overheads import Doubt
+from roofcast.catalog.overheads import ErrorSource
 
-DOUBTS = [doubt for doubt in get_args(Doubt) if doubt != "technique"]  # which techniques.py fits
+DOUBTS = [doubt for doubt in get_args(ErrorSource) if doubt != "technique"]  # which techniques.py fits
 FIELDS = "ttft", "tpot", "throughput"
 _TAIL = 0.05  # of runs, beyond each end
 _LEAST_WIDENING = 0.03  # where the runs are too few to show any

@@ -38,7 +38,7 @@ class Run:
         setup = self.job.setup
         own = {key.rpartition(".")[2]: value for key, value in constants.items() if key.startswith(f"{setup.engine}.")}
         common = {key: value for key, value in constants.items() if "." not in key}
-        overheads = replace(find_engine(setup.engine).sheet.overheads, **common | own)
+        overheads = replace(find_engine(setup.engine).spec.overheads, **common | own)
         job = replace(self.job, spec=spec, sizing=replace(self.job.sizing, replicas=self.replicas))
         replica = Candidates(job, [load_model(job.model, setup.weights)]).on([_card(self.row["gpu"])])[0].replica
         return replica if spec else replica.with_overheads(overheads)
@@ -48,7 +48,7 @@ class Run:
         return self.replica({}).doubts(self.job.scenarios[0], self.replicas)
 
     def forecast(self, constants, spec=False):
-        served = self.replica(constants, spec).trials.serve(self.job.scenarios[0], self.replicas)
+        served = self.replica(constants, spec).simulator.run(self.job.scenarios[0], self.replicas)
         ttft, tpot = (served.statistic(metric, "mean") for metric in METRICS[:2])
         return [ttft, tpot, served.requests_per_s * served.mean_reply * self.replicas / served.replicas]
 

@@ -128,6 +128,10 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
         return any(layer.experts for layer, _ in self.kinds)
 
     @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(mixer, Recurrent) for layer, _ in self.kinds for mixer in layer.mixers)
+
+    @property
     def has_latent_attention(self) -> bool:
         """Whether all heads share one cached vector, which tensor parallelism therefore cannot divide."""
         mixers = (mixer for layer, _ in self.kinds for mixer in layer.mixers)

@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from ...catalog.files import check_writable, refuse_an_input
-from ...roofline.options import Amount, Text
-from ...roofline.profiles.building import build_profile, count_cache_hits
-from ...roofline.profiles.store import new_profile_path, save_profile
+from ...roofline.api import Amount, Text, build_profile, count_cache_hits, new_profile_path, save_profile
 from ..options.command import Positional, Repeated, command
 from ..options.common import Output
 from ..terminal import note, say, warn

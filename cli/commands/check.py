@@ -6,14 +6,21 @@ from typing import Annotated
 import msgspec
 
 from ...catalog.errors import InfeasibleError, InputError
-from ...roofline.calibration import Calibration
-from ...roofline.cards import health
-from ...roofline.cards.health import Finding, Health
-from ...roofline.cards.lookup import own_profile, reference_profile
-from ...roofline.cards.outliers import Verdict, check_many
-from ...roofline.options import Amount, Seconds, Text
-from ...roofline.profiles.datasheet import datasheet_of
-from ...roofline.profiles.profile import Profile
+from ...roofline.api import (
+    Amount,
+    Calibration,
+    Finding,
+    Health,
+    Profile,
+    Seconds,
+    Text,
+    Verdict,
+    check_health,
+    check_many,
+    datasheet_of,
+    own_profile,
+    reference_profile,
+)
 from ..device.extras import require_probe_extra
 from ..options.command import Positional, command
 from ..options.common import DeviceName, Json
@@ -66,7 +73,7 @@ def _check_soak(device: str | None, seconds: float, tolerance: float | None, as_
 
 def _check_one(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
     (own,) = profiles.values()
-    result = health.check(own, reference_profile(against) if against else None, tolerance)
+    result = check_health(own, reference_profile(against) if against else None, tolerance)
     sheet = datasheet_of(own.device)
     standard = against or (Calibration(sheet).description if sheet else "no reference")
     if as_json:

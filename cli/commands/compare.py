@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 from ...catalog.errors import InfeasibleError, InputError
 from ...roofline import api
-from ...roofline.options import File, Flag, Text
-from ...roofline.schema.job import OPTIONS
+from ...roofline.api import OPTIONS, File, Flag, Text
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, Json
 from ..report import records, reports, text

@@ -5,9 +5,7 @@ from typing import Annotated, Any
 
 from ...catalog.errors import InfeasibleError
 from ...roofline import api
-from ...roofline.compare.model_fit import Fitting
-from ...roofline.options import Flag, Text
-from ...roofline.schema.job import OPTIONS
+from ...roofline.api import OPTIONS, Flag, ModelFit, Text
 from ..options.command import Positional, among, command
 from ..options.common import GPU_HELP, MODEL_HELP, Json
 from ..terminal import figure, gib, print_json, print_table, say
@@ -42,7 +40,7 @@ def fits(
     return 0 if any(each.fits for each in answers) or not models else InfeasibleError.exit_code
 
 
-def _show(answers: Sequence[Fitting], with_reasons: bool) -> None:
+def _show(answers: Sequence[ModelFit], with_reasons: bool) -> None:
     say(f"Fitting on {_cards(answers[0])}: {sum(each.fits for each in answers):,} of {len(answers):,}\n", "bold")
     explained = answers if with_reasons else [] if any(each.fits for each in answers) else answers[:1]
     print_table("", _COLUMNS, map(_row, answers), left=3)
@@ -52,11 +50,11 @@ def _show(answers: Sequence[Fitting], with_reasons: bool) -> None:
     say(f"Requests and speed are for {answers[0].request_len:,} tokens, prompt and reply (--input-len, --output-len).")
 
 
-def _cards(fitting: Fitting) -> str:
+def _cards(fitting: ModelFit) -> str:
     return f"{fitting.gpus} × {fitting.gpu}"
 
 
-def _row(fitting: Fitting) -> list[str]:
+def _row(fitting: ModelFit) -> list[str]:
     room = fitting.instead or fitting
     verdict = "yes" if fitting.fits else "if quantised" if fitting.instead else "no"
     label = [fitting.model + " (estimated)" * fitting.estimated, verdict, room.weights, gib(room.weight_bytes)]
@@ -65,7 +63,7 @@ def _row(fitting: Fitting) -> list[str]:
     return [*label, f"{room.max_model_len:,}", f"{room.requests_at_once:,}", f"{figure(room.tok_s)} ({room.source})"]
 
 
-def _show_together(answers: Sequence[Fitting]) -> None:
+def _show_together(answers: Sequence[ModelFit]) -> None:
     if not answers[0].fits:
         say(f"They do not share {_cards(answers[0])}.", "bold")
         for reason in dict.fromkeys(each.reason for each in answers):

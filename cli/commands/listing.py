@@ -8,11 +8,16 @@ import msgspec
 from ...catalog.files import GIB
 from ...catalog.gpus import load_gpus
 from ...catalog.models import catalog_models
-from ...roofline.calibration.evidence import source_of_rows
-from ...roofline.engines.fit_store import stored_fits
-from ...roofline.options import Choice
-from ...roofline.profiles.profile import Profile
-from ...roofline.profiles.store import shipped_ids, shipped_profile, store_folder, stored_profiles
+from ...roofline.api import (
+    Choice,
+    Profile,
+    shipped_ids,
+    shipped_profile,
+    source_of_rows,
+    store_folder,
+    stored_fits,
+    stored_profiles,
+)
 from ..options.command import Positional, command
 from ..options.common import Json
 from ..terminal import figure, print_json, print_table, say, warn

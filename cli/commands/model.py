@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 from ...catalog.models import load_model
 from ...catalog.models.sizes import USUAL_CONTEXT, Sizes, size_model
-from ...roofline.engines.setup import Setup
-from ...roofline.options import Count, options_of
+from ...roofline.api import Count, Setup, options_of
 from ..options.cases import Answer, question
 from ..options.command import among
 from ..options.common import ModelName

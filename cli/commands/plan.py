@@ -5,10 +5,7 @@ from typing import Annotated, Any
 
 from ...catalog.errors import InfeasibleError
 from ...catalog.files import is_file
-from ...roofline.options import Text
-from ...roofline.planner.solve import solve
-from ...roofline.schema.job import OPTIONS, Job
-from ...roofline.schema.plan import Plan
+from ...roofline.api import OPTIONS, Job, Plan, Text, solve
 from ..options.cases import Answer, question
 from ..options.common import GPU_HELP, ModelName
 from ..report.output import ChartName, ReportFile, check_output, write_report

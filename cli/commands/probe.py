@@ -5,7 +5,7 @@ from typing import Annotated
 
 from ... import probes
 from ...catalog.errors import InputError
-from ...roofline.options import Flag, Text
+from ...roofline.api import Flag, Text
 from ..device.extras import require_probe_extra
 from ..options.command import command
 from ..options.common import Deadline, DeviceName, Json, Output

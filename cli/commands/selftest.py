@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from ...catalog.errors import InfeasibleError
 from ...catalog.files import check_writable, log_beside, write_atomic
-from ...roofline.options import File
+from ...roofline.api import File
 from ..device.extras import require_probe_extra
 from ..options.command import command
 from ..options.common import Deadline, DeviceName, Json

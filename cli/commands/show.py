@@ -10,23 +10,28 @@ import msgspec
 
 from ...catalog.errors import InputError
 from ...catalog.gpus import Gpu
-from ...roofline.calibration import Calibration, can_plan
-from ...roofline.calibration.evidence import source_of_rows
-from ...roofline.cards.lookup import calibrate, card_named, find_profile
-from ...roofline.cards.peers import links
-from ...roofline.cards.summary import (
+from ...roofline.api import (
     CURVE_ROWS,
     CURVE_WIDTH,
+    Calibration,
+    Device,
     Figure,
+    Flag,
+    Profile,
+    Skip,
     Unit,
-    matmul_efficiency,
+    calibrate,
+    can_plan,
+    card_figures,
+    card_named,
+    efficiency_curves,
+    find_profile,
+    hardware_of,
+    links,
+    source_of_rows,
     summarize,
-    summarize_card,
+    timings_csv,
 )
-from ...roofline.options import Flag
-from ...roofline.profiles.datasheet import hardware_of
-from ...roofline.profiles.profile import Device, Profile, Skip
-from ...roofline.profiles.timings import timings_csv
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, Json
 from ..report.output import ChartName, ReportFile, check_output, write_report
@@ -102,10 +107,10 @@ def _print_card(calibration: Calibration) -> None:
     profile = calibration.profile
     _print_heading(calibration.gpu, profile.device if profile else None)
     say(f"Calibration: {calibration.description}\n")
-    _print_figures(summarize_card(calibration))
+    _print_figures(card_figures(calibration))
     rows = [
         [curve["dtype"], curve["source"], *map(percent, curve["efficiency"].values())]
-        for curve in matmul_efficiency(calibration)
+        for curve in efficiency_curves(calibration)
     ]
     title = f"Efficiency that plans use for {CURVE_WIDTH:,} × {CURVE_WIDTH:,} weights, by rows (M)"
     print_table(title, ["Weights", "Source", *(f"{m:,}" for m in CURVE_ROWS)], rows, left=2)
@@ -186,9 +191,9 @@ def _remarks(profile: Profile) -> Iterator[str]:
 
 def _card_data(calibration: Calibration) -> dict[str, Any]:
     return {
-        **_data(calibration.gpu, calibration.profile, summarize_card(calibration)),
+        **_data(calibration.gpu, calibration.profile, card_figures(calibration)),
         "calibration": {"source": calibration.source, "description": calibration.description},
-        "matmul_efficiency": matmul_efficiency(calibration),
+        "matmul_efficiency": efficiency_curves(calibration),
         "warnings": calibration.warnings,
     }
 

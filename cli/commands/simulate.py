@@ -2,12 +2,15 @@
 
 from typing import Annotated, Any
 
-from ...roofline.options import options_of
-from ...roofline.schema.job import OPTIONS
-from ...roofline.tools.simulate_trace import Scheduler, SimulatedLog
-from ...roofline.tools.simulate_trace import simulate as replay
-from ...roofline.traces.options import LogFormat
-from ...roofline.workload.metrics import METRIC_NAMES
+from ...roofline.api import (
+    METRIC_NAMES,
+    OPTIONS,
+    LogFormat,
+    Scheduler,
+    SimulatedLog,
+    options_of,
+    simulate as simulate_trace,
+)
 from ..options.cases import Answer, question
 from ..options.command import Positional, among
 from ..terminal import duration, figure, percent, print_table, say
@@ -24,7 +27,7 @@ def simulate(
 ) -> Answer:
     """Replay a request log through an engine's scheduler, with a formula in place of a model and a card."""
     scheduler, log = Scheduler(**options), LogFormat(trace_columns=trace_columns, time_unit=time_unit)
-    result = replay(log.read(trace, "ignored" if scheduler.concurrency else "as written"), scheduler)
+    result = simulate_trace(log.read(trace, "ignored" if scheduler.concurrency else "as written"), scheduler)
     headline = {
         "TTFT ms": figure(result.ttft_ms.mean),
         "TPOT ms": figure(result.tpot_ms.mean),

@@ -3,12 +3,7 @@
 from collections import defaultdict
 from typing import Annotated, Any, get_args
 
-from ...roofline.calibration import Calibration
-from ...roofline.cards.lookup import calibrate
-from ...roofline.engines.setup import Setup
-from ...roofline.options import Choice, Count, Text
-from ...roofline.schema.job import OPTIONS
-from ...roofline.tools.step_breakdown import Phase, time_step
+from ...roofline.api import OPTIONS, Calibration, Choice, Count, Phase, Setup, Text, calibrate, time_step
 from ..options.cases import Answer, question
 from ..options.command import among
 from ..options.common import GPU_HELP, ModelName

@@ -6,11 +6,17 @@ from typing import Annotated, Any
 import msgspec
 
 from ...catalog.errors import InputError
-from ...roofline.options import Count, options_of
-from ...roofline.schema.job import MAX_REPLICAS, OPTIONS, Job
-from ...roofline.traces.export import trace_records
-from ...roofline.traces.options import LogFormat, TrafficFiles
-from ...roofline.workload.workload import Workload
+from ...roofline.api import (
+    MAX_REPLICAS,
+    OPTIONS,
+    Count,
+    Job,
+    LogFormat,
+    TrafficFiles,
+    Workload,
+    options_of,
+    trace_records,
+)
 from ..options.command import among, command
 from ..options.common import Output
 from ..report.output import save

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from ...catalog.errors import InputError
 from ...catalog.files import check_writable, log_beside
-from ...roofline.options import Flag, Seconds, Text
+from ...roofline.api import Flag, Seconds, Text
 from ..device.extras import require_probe_extra
 from ..options.command import command
 from ..options.common import Deadline, DeviceName, Json

@@ -11,11 +11,19 @@ import msgspec
 
 from ...catalog.errors import InputError
 from ...catalog.files import is_file
-from ...roofline.engines.setup import Setup
-from ...roofline.options import Flag, Text, options_of
-from ...roofline.validation.benchmark import Validation, benchmark_of
-from ...roofline.validation.fit import Fit, by_deployment, fit_and_store
-from ...roofline.validation.results import MeasuredRun, read_runs
+from ...roofline.api import (
+    Fit,
+    Flag,
+    MeasuredRun,
+    Setup,
+    Text,
+    Validation,
+    benchmark_of,
+    by_deployment,
+    fit_and_store,
+    options_of,
+    read_runs,
+)
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, DeviceName, Json
 from ..terminal import console, figure, print_json, print_table, say, warn

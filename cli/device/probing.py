@@ -12,11 +12,16 @@ from ...probes import run, suite
 from ...probes.harness.devices import all_cards, find_device
 from ...probes.harness.ranks import Rank
 from ...probes.harness.worker import NoWorkerError, Worker
-from ...roofline.calibration import can_plan
-from ...roofline.cards.summary import why_probe_failed
-from ...roofline.profiles.datasheet import hardware_of
-from ...roofline.profiles.profile import Device, Profile
-from ...roofline.profiles.store import load_profile, new_profile_path, stored_profiles
+from ...roofline.api import (
+    Device,
+    Profile,
+    can_plan,
+    hardware_of,
+    load_profile,
+    new_profile_path,
+    stored_profiles,
+    why_probe_failed,
+)
 from ..commands.show import print_profile
 from ..terminal import note, print_json, say, warn
 from .following import follow, stopping_on_sigterm

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ...catalog.dtypes import Dtype
 from ...catalog.models import Model, load_model
-from ...roofline.cards.lookup import calibrate, name_of
+from ...roofline.api import calibrate, name_of
 from ..terminal import figure, note, print_json, print_table, say
 from .extras import require_probe_extra
 

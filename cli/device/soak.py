@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ...probes.harness.devices import find_device
 from ...probes.harness.worker import Worker
 from ...probes.soak import soak
-from ...roofline.cards.soak import Drift, Soak
+from ...roofline.api import Drift, Soak
 from ..commands.show import rate
 from ..terminal import gib, print_table, say
 from .following import follow, stopping_on_sigterm

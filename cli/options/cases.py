@@ -11,7 +11,7 @@ import click
 
 from ...catalog.errors import InputError, RoofcastError, did_you_mean
 from ...catalog.files import MIB, is_file
-from ...roofline.options import Amount, Count, File, Files, Flag, Option
+from ...roofline.api import Amount, Count, File, Files, Flag, Option
 from ..terminal import note, print_json, print_table, to_json, warn
 from .command import Command, given
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ...catalog.files import is_file
-from ...roofline.options import Files, Flag, Option, Text, options_of
+from ...roofline.api import Files, Flag, Option, Text, options_of
 
 _MODEL_FILES = (".json",)
 _HELP_SETTINGS = {"help_option_names": ["--help", "-h"], "max_content_width": 120}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from ...roofline.options import File, Flag, Seconds, Text
+from ...roofline.api import File, Flag, Seconds, Text
 from .command import Positional
 
 MODEL_HELP = "A catalog name, a Hub id, a folder, a config.json or a size (70b)."

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...roofline.schema.job import Job
-from ...roofline.schema.resolved_options import Assumption, assumptions
+from ...roofline.api import Assumption, Job, assumptions
 from .document import Section, text_table
 
 FORECAST = "This is a forecast from microbenchmarks and a simulated engine. Benchmark one replica before you order."

@@ -5,11 +5,7 @@ from operator import attrgetter
 
 from ...catalog.dtypes import Dtype
 from ...catalog.files import MIB
-from ...roofline.cards.card import Card
-from ...roofline.cards.compare import least_sure
-from ...roofline.cards.curves import curve
-from ...roofline.cards.summary import Figure
-from ...roofline.operations import DecodeAttention, Gemm, Operation, Read
+from ...roofline.api import Card, DecodeAttention, Figure, Gemm, Operation, Read, curve, least_sure
 from ..terminal import figure
 from .document import INFERRED, Bar, BarPlot, Chart, Line, LinePlot, Plot, Point, Stroke
 

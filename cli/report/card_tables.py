@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from ...roofline.cards.compare import Comparison, Entry, FigureRow, Value, least_sure
+from ...roofline.api import Comparison, Entry, FigureRow, Value, least_sure
 from ..terminal import figure, gib, percent
 from .document import Cell, Section, Table, Tile, labelled
 from .words import listed

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...roofline.compare.scores import score
-from ...roofline.schema.cost import Cost, Way
-from ...roofline.schema.plan import Mixed, Plan
+from ...roofline.api import Cost, Mixed, Plan, Way, score
 from ..terminal import figure, percent
 from .document import Section, text_table
 from .words import counted, describe_bounds, describe_layout, money

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from ...catalog.errors import InputError
 from ...catalog.files import check_writable, refuse_an_input, write_atomic
-from ...roofline.options import Choice, File
+from ...roofline.api import Choice, File
 from ..terminal import note
 
 if TYPE_CHECKING:

@@ -8,13 +8,23 @@ from msgspec.structs import replace
 
 from ...catalog.dtypes import MATH_UNIT, Dtype
 from ...catalog.files import GIB
-from ...roofline.cards.card import Card
-from ...roofline.compare.gpus import SideBySide
-from ...roofline.compare.scores import measure_of
-from ...roofline.operations import Collective, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
-from ...roofline.schema.job import Job
-from ...roofline.schema.plan import Forecast, Plan, RatePoint, SweepPoint
-from ...roofline.step.stepper import OperationTime
+from ...roofline.api import (
+    Card,
+    Collective,
+    DecodeAttention,
+    Forecast,
+    Gemm,
+    Job,
+    MlaDecode,
+    Moe,
+    OperationTime,
+    Plan,
+    PrefillAttention,
+    RatePoint,
+    SideBySide,
+    SweepPoint,
+    measure_of,
+)
 from ..terminal import duration, figure
 from .card_charts import roofline_plot, roofs, stroke_of
 from .document import Bar, BarPlot, Chart, Line, LinePlot, Plot, Point

@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Iterator
 
-from ...roofline.compare.gpus import Outcome, SideBySide
-from ...roofline.compare.scores import Measure, gpus_of, measure_of, score
-from ...roofline.schema.cost import Cost, Way
-from ...roofline.schema.job import Job
-from ...roofline.schema.plan import Plan
-from ...roofline.workload.metrics import Metric, Statistic
+from ...roofline.api import (
+    Cost,
+    Job,
+    Measure,
+    Metric,
+    Outcome,
+    Plan,
+    SideBySide,
+    Statistic,
+    Way,
+    gpus_of,
+    measure_of,
+    score,
+)
 from ..terminal import figure, gib, percent
 from .cost_view import DOING
 from .document import Cell, Section, Table, Tile, Tone, labelled

@@ -3,9 +3,18 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from ...roofline.compare.scores import gpus_of
-from ...roofline.schema.plan import BatchRun, Fleet, FleetOption, Load, Plan, RatePoint, SweepPoint
-from ...roofline.workload.metrics import METRIC_NAMES, Latency
+from ...roofline.api import (
+    METRIC_NAMES,
+    BatchRun,
+    Fleet,
+    FleetOption,
+    Latency,
+    Load,
+    Plan,
+    RatePoint,
+    SweepPoint,
+    gpus_of,
+)
 from ..terminal import figure, gib, percent, say
 from .cost_view import cost_section, mixed_section
 from .document import Section, Table, text_table

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from ...catalog.tables import to_csv
-from ...roofline.cards.compare import Value
-from ...roofline.compare.gpus import SideBySide
-from ...roofline.schema.plan import Plan
-from ...roofline.schema.resolved_options import assumptions
+from ...roofline.api import Plan, SideBySide, Value, assumptions
 from ..terminal import to_json
 
 _COLUMNS = ("card", "figure", "unit", *Value.__struct_fields__, "note")

@@ -5,13 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ...roofline.cards.card import Card
-from ...roofline.cards.compare import Comparison, compare
-from ...roofline.compare.gpus import Outcome, SideBySide
-from ...roofline.compare.scores import gpus_of, score
-from ...roofline.planner.solve import Solution
-from ...roofline.schema.job import Job
-from ...roofline.schema.plan import Plan
+from ...roofline.api import Card, Comparison, Job, Outcome, Plan, SideBySide, Solution, compare_figures, gpus_of, score
 from ..terminal import figure
 from . import card_tables, cost_view, plan_tables, plan_view
 from .assumed import FORECAST, assumed_sections
@@ -92,7 +86,7 @@ def comparison_charts(result: SideBySide) -> list[Chart]:
 
 
 def card_report(card: Card, remarks: Sequence[str]) -> tuple[Report, list[Chart]]:
-    alone = SideBySide([card], compare([card]))
+    alone = SideBySide([card], compare_figures([card]))
     report = comparison_report(alone)
     sections = [*report.sections, Section("During the probe", notes=remarks)]
     return replace(report, reasons=[f"Timings: {card.description}."], sections=sections), comparison_charts(alone)
@@ -101,7 +95,7 @@ def card_report(card: Card, remarks: Sequence[str]) -> tuple[Report, list[Chart]
 def plan_report(job: Job, solution: Solution) -> tuple[Report, list[Chart]]:
     plan, card = solution.plan, Card.calibrated(solution.chosen.card)
     shown = Shown(card, 0, plan, solution.steps())
-    hardware, leading = compare([card]), list(plan_view.answers(plan))
+    hardware, leading = compare_figures([card]), list(plan_view.answers(plan))
     assumed, defaults = assumed_sections(job, [*plan_view.basis(plan), *plan.notes])
     report = Report(
         subject=f"Plan for {plan.model}",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...roofline.schema.plan import Optimized, Plan, Versus
+from ...roofline.api import ColocatedBaseline, Optimized, Plan
 from ..terminal import figure, gib, percent
 from .document import Section, text_table
 from .words import counted, describe_layout, money
@@ -41,7 +41,7 @@ def chosen_settings(optimized: Optimized) -> str:
     return flags or "no setting saves a replica over the defaults"
 
 
-def _versus(plan: Plan, versus: Versus) -> str:
+def _versus(plan: Plan, versus: ColocatedBaseline) -> str:
     if not (ordinary := versus.ordinary):
         return "No ordinary fleet can do this job."
     bill = f" at {money(ordinary.cost_per_hour)} an hour" if ordinary.cost_per_hour else ""

@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...roofline.compare.gpus import Outcome, SideBySide
-from ...roofline.compare.scores import Measure, measure_of
-from ...roofline.schema.job import Job
-from ...roofline.schema.plan import Plan
+from ...roofline.api import Job, Measure, Outcome, Plan, SideBySide, measure_of
 from ..terminal import figure, percent
 from .cost_view import cheapest_way
 from .words import describe_bounds, describe_engine, describe_targets, describe_work, listed, money, whole

@@ -3,11 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ...roofline.compare.scores import Score
-from ...roofline.engines import find_engine
-from ...roofline.schema.plan import Layout, Load, Plan
-from ...roofline.workload.metrics import METRIC_NAMES, Latency, Throughput
-from ...roofline.workload.trace import in_words
+from ...roofline.api import METRIC_NAMES, Latency, Layout, Load, Plan, Score, Throughput, find_engine, in_words
 from ..terminal import figure
 
 
@@ -34,7 +30,7 @@ def describe_layout(layout: Layout) -> str:
 
 
 def describe_engine(plan: Plan) -> str:
-    sheet = find_engine(plan.engine).sheet
+    sheet = find_engine(plan.engine).spec
     return plan.engine if sheet.oldest == sheet.newest else f"{plan.engine} {plan.engine_version}"
 
 

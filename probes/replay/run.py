@@ -18,7 +18,7 @@ from ...kernels.providers import TRITON
 from ...roofline.calibration import Calibration
 from ...roofline.operations import Gemm
 from ...roofline.profiles.profile import Measurement
-from ...roofline.step.stepper import Batch, Chunk, StepTimer
+from ...roofline.step.stepper import Batch, Chunk, ForwardPassModel
 from ..harness.answers import relative_error
 from ..harness.bench import Bench
 from ..harness.case import TORCH
@@ -89,7 +89,8 @@ class Replay:
 
     def rows(self) -> Iterator[ReplayedStep]:
         steppers = [
-            StepTimer(self.model, basis, kv_dtype="bf16") for basis in (self.calibration, self.calibration.datasheet())
+            ForwardPassModel(self.model, basis, kv_dtype="bf16")
+            for basis in (self.calibration, self.calibration.datasheet())
         ]
         for phase, batch, length in self._loads:
             work = Batch(batch, length) if phase == "decode" else Batch(chunks=(Chunk(length, count=batch),))

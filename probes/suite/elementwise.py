@@ -9,8 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels import elementwise as kernels
-from ...kernels import rope
+from ...kernels import elementwise as kernels, rope
 from ...kernels.formats import Scaled
 from ...kernels.providers import TRITON
 from ...kernels.support import why_no_fp8

@@ -1,22 +1,21 @@
 """A card as a report sees it: its headline figures, and the conditions that they were measured under."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ...catalog.gpus import Gpu
 from ..calibration import Calibration, Provenance
 from ..calibration.evidence import Evidence, source_of_rows
 from ..profiles.profile import Device, Profile
-from .summary import Figure, as_planned, summarize, summarize_card
+from .summary import Figure, as_planned, card_figures, summarize
 
 _READERS = ("read", "decode_attention", "thin_matmul")
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(Struct, frozen=True, dict=True):
     name: str
     gpu: Gpu
     profile: Profile | None  # None where everything is borrowed
@@ -63,7 +62,7 @@ class Card:
             replace(figure, source="borrowed", provider="from another profile of this card")
             if figure.source == "probed" and figure not in own
             else figure
-            for figure in (summarize_card(self.calibration) if self.calibration else own)
+            for figure in (card_figures(self.calibration) if self.calibration else own)
         ]
         if calibration := self.calibration:
             figures = [as_planned(figure, calibration) for figure in figures]

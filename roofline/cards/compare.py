@@ -56,7 +56,9 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     credits: list[str]
 
 
-def compare(cards: Sequence[Card], prices: Sequence[float | None] = (), baseline: Card | None = None) -> Comparison:
+def compare_figures(
+    cards: Sequence[Card], prices: Sequence[float | None] = (), baseline: Card | None = None
+) -> Comparison:
     """The cards must differ in name. `prices` are of an hour on each; the baseline is the first unless given."""
     entries = [_entry(card, price) for card, price in zip(cards, prices or [None] * len(cards), strict=True)]
     baseline = baseline or cards[0]

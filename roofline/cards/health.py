@@ -70,7 +70,7 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
         return frame(self.findings)
 
 
-def check(profile: Profile, against: Profile | None = None, tolerance: float | None = None) -> Health:
+def check_health(profile: Profile, against: Profile | None = None, tolerance: float | None = None) -> Health:
     """Hold a profile against another of the same kind of card, or else against what ships for that card.
 
     `tolerance` replaces every allowance: 0.02 fails whatever is more than 2% slower.

@@ -3,24 +3,33 @@
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import is_file
 from ...catalog.gpus import Gpu, lookup_gpu, read_gpu, slug, suggest_gpus
+from ..arguments import FilePath, checked
 from ..calibration import Calibration, can_plan
 from ..profiles.datasheet import hardware_of
 from ..profiles.profile import Device, Profile
 from ..profiles.store import Stored, load_profile, search_store, shipped_profile, store_folder
 from .card import Card
+from .health import Health, check_health
+from .summary import Figure, card_figures, efficiency_curves
 from .typical import Choice, identity, typical_card
 
+GpuName = FilePath | Calibration
 
-def calibrate(gpu: str, spec: bool = False) -> Calibration:
+
+@checked
+def calibrate(gpu: GpuName, spec: bool = False) -> Calibration:
     """Calibrate a catalog id, an NVML name, a stored profile's name, a profile file or a card described in TOML.
 
     A kind of card means the user's typical healthy one, else the shipped profile, else the nearest measured card's.
     """
-    return _calibrate(gpu, spec, _state_of_files(gpu))
+    if isinstance(gpu, Calibration):
+        return gpu.datasheet() if spec else gpu
+    return _calibrate(str(gpu), spec, _state_of_files(str(gpu)))
 
 
 def find_profile(gpu: str) -> Profile | None:
@@ -37,9 +46,31 @@ def card_named(gpu: str) -> Card:
     return Card.calibrated(calibrate(gpu))
 
 
-def own_profile(name: str) -> Profile:
+@checked
+def check(
+    profile: Profile | FilePath, against: Profile | FilePath | None = None, tolerance: float | None = None
+) -> Health:
+    """Whether the card is as fast as what ships for its kind, or as `against`. `tolerance` replaces every allowance."""
+    own = profile if isinstance(profile, Profile) else own_profile(profile)
+    return check_health(own, reference_profile(against) if isinstance(against, FilePath) else against, tolerance)
+
+
+@checked
+def summarize_card(gpu: GpuName) -> list[Figure]:
+    """The card's headline figures, with the essential ones borrowed if none of its profiles has them."""
+    return card_figures(calibrate(gpu))
+
+
+@checked
+def matmul_efficiency(gpu: GpuName) -> list[dict[str, Any]]:
+    """The efficiency that plans use for square weights of each dtype, by the number of rows."""
+    return efficiency_curves(calibrate(gpu))
+
+
+@checked
+def own_profile(name: FilePath) -> Profile:
     """The profile that `check` looks at. For a kind of card it is the newest one, healthy or not."""
-    if card := lookup_gpu(name):
+    if card := lookup_gpu(name := str(name)):
         newest = _newest_complete(lambda device: device.gpu_id == card.id)
         profile = newest.profile if newest else None
     else:
@@ -49,9 +80,10 @@ def own_profile(name: str) -> Profile:
     return profile
 
 
-def reference_profile(name: str) -> Profile:
+@checked
+def reference_profile(name: FilePath) -> Profile:
     """A card's id means what ships for it: the newest profile of that card may be the very one being checked."""
-    card = lookup_gpu(name)
+    card = lookup_gpu(name := str(name))
     if profile := shipped_profile(card.id) if card else find_profile(name):
         return profile
     raise InputError(f"No profile ships for {name}. Give --against a profile file, or leave it out.")

@@ -7,11 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from ...catalog.errors import InputError
+from ..arguments import checked
 from ..calibration.providers import grouped
 from ..frames import Rows
 from ..profiles.profile import Profile
 from .conditions import conditions, same_kind
-from .health import Health, case_of, check
+from .health import Health, case_of, check_health
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,6 +28,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
         return any(not health.healthy for health in (self.against_reference, self.against_peers) if health)
 
 
+@checked
 def check_many(
     profiles: Mapping[str, Profile], against: Profile | None = None, tolerance: float | None = None
 ) -> Rows[Verdict]:
@@ -36,7 +38,7 @@ def check_many(
         kin = [other for other in profiles.values() if same_kind(profile.device, other.device)]
         by_peers = _judged(profile, typical(kin), tolerance) if len(kin) > 1 else None
         try:
-            by_reference, not_judged = check(profile, against, tolerance), None
+            by_reference, not_judged = check_health(profile, against, tolerance), None
         except InputError as error:
             by_reference, not_judged = None, None if by_peers and not against else str(error)
         verdicts.append(
@@ -66,6 +68,6 @@ def typical(profiles: list[Profile]) -> Profile:
 
 def _judged(profile: Profile, peers: Profile, tolerance: float | None) -> Health | None:
     try:
-        return check(profile, peers, tolerance)
+        return check_health(profile, peers, tolerance)
     except InputError:  # they have no figure in common
         return None

@@ -114,7 +114,7 @@ def why_probe_failed(profile: Profile) -> str | None:
     return f"failures left it with no figure for {'; '.join(lost)}" if lost else None
 
 
-def summarize_card(calibration: Calibration) -> list[Figure]:
+def card_figures(calibration: Calibration) -> list[Figure]:
     """The figures from all of a card's profiles, with the essential ones borrowed where none has them."""
     figures = []
     for headline in _headlines():
@@ -137,7 +137,7 @@ def as_planned(figure: Figure, calibration: Calibration) -> Figure:
     return msgspec.structs.replace(figure, measured=measured, burst=burst, provider=calibration.provider_of(op))
 
 
-def matmul_efficiency(calibration: Calibration) -> list[dict[str, Any]]:
+def efficiency_curves(calibration: Calibration) -> list[dict[str, Any]]:
     """What plans use for square weights, for each dtype, by rows."""
     curves = []
     for dtype in filter(calibration.gpu.is_native, _CURVE_DTYPES):

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from ...catalog.errors import InputError
 from ..profiles.profile import Device, Profile
 from ..profiles.store import Stored
-from .health import case_of, check
+from .health import case_of, check_health
 from .outliers import typical
 
 _ENOUGH_CARDS = 15  # healthy cards differ by 3%, so the median of more would be no better
@@ -76,7 +76,7 @@ def _fails_check(profile: Profile) -> bool:
     if not (device.gpu_id and (identity(device) or device.power_limit_w)):
         return False  # there is no reference, or the timings were imported, and are what the user asked for
     try:
-        health = check(profile)
+        health = check_health(profile)
     except InputError:  # it has no figure in common with its reference
         return False
     # A measurement outranks a borrowed guess, unless something explains the shortfall.

@@ -5,32 +5,33 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from dataclasses import replace as changed
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from ...catalog.errors import InfeasibleError, InputError, UnsupportedError, did_you_mean
 from ...catalog.files import is_file
 from ...catalog.gpus import lookup_gpu, slug
 from ...catalog.models import load_model
+from ..arguments import FilePath, checked
 from ..calibration import Calibration, Provenance
 from ..cards.card import Card, common_reader
-from ..cards.compare import Comparison, compare
+from ..cards.compare import Comparison, compare_figures
 from ..cards.lookup import card_named
 from ..engines.fits import uneven_fits
-from ..engines.layouts import layouts_to_search, ways_to_use_all
+from ..engines.layouts import layouts_to_search
 from ..engines.setup import Deployment
 from ..frames import Rows, frame
-from ..planner.solve import Solution, solve_part
-from ..schema.job import Job
+from ..options import typed
+from ..planner.assemble import Solution
+from ..planner.solve import solve_on
+from ..schema.job import OPTIONS, Job
 from ..schema.plan import Plan
 from ..schema.prices import Prices
 from ..schema.unused_options import refuse_unused_options
-from ..search.ranking import Standing, best_first
-from .scores import Score, Span, by_load, measure_of, score, spans
+from .scores import LoadRange, Score, cost_by_load, measure_of, score, winning_ranges
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,19 +42,20 @@ MOST_OF_A_CARD = 1024
 _SO_MANY = re.compile(r"(\d{1,9})\s*[x×]\s*(.+)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(Struct, frozen=True):
     card: Card
     count: int | None = None  # exactly so many; otherwise as many as the work needs
     prices: Prices | None = None  # of this card
 
 
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    offer: Offer = field(repr=False)
-    solution: Solution | None = field(repr=False)
+class Outcome(Struct, frozen=True, eq=False):
+    offer: Offer
+    solution: Solution | None
     problems: Sequence[str]  # why there is no plan, or why it does not hold
     fits_on: int | None = None  # the fewest GPUs that hold the model and its longest request
+
+    def __repr__(self) -> str:
+        return f"Outcome({self.name!r}, problems={self.problems})"
 
     @property
     def plan(self) -> Plan | None:
@@ -74,8 +76,7 @@ class Outcome:
         return f"{self.offer.count:,} × {self.offer.card.name}" if self.offer.count else self.offer.card.name
 
 
-@dataclass(frozen=True, repr=False)
-class SideBySide:
+class SideBySide(Struct, frozen=True):
     cards: list[Card]
     figures: Comparison
     job: Job | None = None
@@ -110,11 +111,11 @@ class SideBySide:
     def curves(self) -> dict[str, list[tuple[float, float]]]:
         """By card, for a job with a rate and a sweep: what each would cost at other usual rates."""
         plans = {each.offer.card.name: each.plan for each in self.outcomes if each.plan and not each.offer.count}
-        return {name: curve for name, plan in plans.items() if self.job and (curve := by_load(self.job, plan))}
+        return {name: curve for name, plan in plans.items() if self.job and (curve := cost_by_load(self.job, plan))}
 
     @property
-    def winners(self) -> Rows[Span]:
-        return spans(self.curves)
+    def winners(self) -> Rows[LoadRange]:
+        return winning_ranges(self.curves)
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each card's plan or, with no model, for each figure of each card."""
@@ -133,68 +134,82 @@ class SideBySide:
         )
 
 
+@checked
+def compare(
+    gpus: FilePath | Sequence[FilePath],
+    model: FilePath | None = None,
+    *,
+    baseline: FilePath | None = None,
+    **options: Any,
+) -> SideBySide:
+    """Cards side by side and, with a model, ranked for it. `options` are those of `Job.of`."""
+    gpus = [gpus] if isinstance(gpus, FilePath) else gpus
+    if model:
+        return compare_cards(gpus, Job.of(model, **options), baseline=baseline)
+    options = typed(options, OPTIONS)
+    if options.keys() - {"gpu_hour", "purchase_price", "lifetime_years", "electricity_price"}:
+        raise InputError("A workload or an engine's set-up needs a model: add --model.")
+    return compare_cards(gpus, prices=Prices(**options), baseline=baseline)
+
+
+@checked
 def compare_cards(
-    gpus: Sequence[str], job: Job | None = None, *, prices: Prices | None = None, baseline: str | None = None
+    gpus: Sequence[FilePath], job: Job | None = None, *, prices: Prices | None = None, baseline: FilePath | None = None
 ) -> SideBySide:
     """With a job, `2xl40s` means exactly two. `prices` are the job's unless given. Ratios are to `baseline`."""
+    given = list(map(str, gpus))
     if not 0 < len(gpus) <= MOST_CARDS:
         raise InputError(f"That is {len(gpus):,} cards, and a comparison holds from 1 to at most {MOST_CARDS}.")
-    counts, names = zip(*map(count_and_name, gpus), strict=True)
+    counts, names = zip(*map(count_and_name, given), strict=True)
     by_name = _told_apart({name: card_named(name) for name in names})
     reader = common_reader(list(by_name.values()))
-    by_name = {name: changed(card, reader=reader) for name, card in by_name.items()}
+    by_name = {name: replace(card, reader=reader) for name, card in by_name.items()}
     prices = prices or (job.prices if job else Prices())
     offers = list(map(Offer, (by_name[name] for name in names), counts, prices.of_each(len(gpus))))
     if job is None and any(counts):
         raise InputError("A count such as 2xl40s needs a model: add --model.")
     distinct = {offer.card.name: offer for offer in offers}.values()
     cards = [offer.card for offer in distinct]
-    figures = compare(cards, list(map(_hourly, distinct)), _baseline(baseline, gpus, offers))
+    figures = compare_figures(
+        cards, list(map(_hourly, distinct)), _baseline(str(baseline), given, offers) if baseline else None
+    )
     if job is None:
         return SideBySide(cards, figures)
+    if job.split.is_asked and any(counts):
+        raise InputError("A count such as 2xl40s does not say how many of the cards prefill. Leave it out.")
     job = replace(job, prices=prices, ranges=True)
-    most = max(count or 0 for count in counts) if all(counts) else None
-    refuse_unused_options(replace(job, sizing=replace(job.sizing, replicas=most or job.sizing.replicas)))
+    refuse_unused_options(replace(job, exact_gpus=max(filter(None, counts)) if all(counts) else None))
     outcomes = [outcome_of(job, offer) for offer in offers]
     return SideBySide(cards, figures, job, outcomes, ranked(job, outcomes))
 
 
 def outcome_of(job: Job, offer: Offer) -> Outcome:
-    if (calibration := offer.card.calibration) is None:
+    if (card := offer.card.calibration) is None:
         return Outcome(offer, None, ["Its profile is too thin to plan from. Probe it without --only."])
-    job, longest = replace(job, prices=offer.prices or job.prices), max(each.longest for each in job.scenarios)
-    fits_on = None
+    job, fits_on = replace(job, prices=offer.prices or job.prices, exact_gpus=offer.count), None
     try:
-        deployments = [
-            job.setup.deploy(load_model(job.model, each), calibration.gpu, longest) for each in job.precisions
-        ]
-        fits_on = _fewest_gpus(deployments, job.sizing.in_a_node(calibration.gpu))
-        solution = solve_part(_on_exactly(job, offer, deployments[0], calibration) if offer.count else job, calibration)
+        fits_on = _fewest_gpus(job, card)
+        solution = solve_on(job, [card])
     except (InfeasibleError, UnsupportedError) as refusal:
         return Outcome(offer, None, [str(refusal)], fits_on)
     return Outcome(offer, solution, solution.plan.problems, fits_on)
 
 
 def ranked(job: Job, outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Those that hold, the best first: the cheapest where there are prices, or else the one with fewest GPUs."""
+    """The outcomes that hold, the best first: the cheapest where there are prices, or else the one with fewest GPUs."""
 
-    def standing(outcome: Outcome) -> Standing:
-        plan = outcome.plan
+    def merit(outcome: Outcome) -> tuple[float, ...]:
+        plan, priced = outcome.plan, replace(job.with_sizing(objective=None), prices=outcome.offer.prices or job.prices)
         assert plan
-        priced = replace(job, prices=outcome.offer.prices or job.prices, sizing=replace(job.sizing, objective=None))
-        amount = score(plan, measure_of(priced)).value if plan.cost else 0
-        return Standing(0, amount, plan.fleet.gpus, (), _wait(plan))
+        cost = score(plan, measure_of(priced)).value if plan.cost else 0
+        return *job.sizing.ordered(cost, plan.fleet.gpus), plan.batch.hours if plan.batch else plan.latency_ms.mean
 
-    return best_first((outcome for outcome in outcomes if not outcome.problems), standing, job.sizing.objective)
-
-
-def _wait(plan: Plan) -> float:
-    return plan.batch.hours if plan.batch else plan.latency_ms.mean
+    return sorted((outcome for outcome in outcomes if not outcome.problems), key=merit)
 
 
 def _hourly(offer: Offer) -> float | None:
     """The lower of its rent and the cost of owning it, at its power limit."""
-    tariff = (offer.prices or Prices()).tariff
+    tariff = (offer.prices or Prices()).gpu_price
     return min(filter(None, (tariff.rent, tariff.owning(offer.card.watts or 0))), default=None)
 
 
@@ -206,31 +221,13 @@ def count_and_name(gpu: str) -> tuple[int | None, str]:
     return int(parts[1]), parts[2]
 
 
-def _fewest_gpus(deployments: Sequence[Deployment], gpus_per_node: int) -> int | None:
+def _fewest_gpus(job: Job, card: Calibration) -> int | None:
     layouts: list[Deployment] = []
-    for deployment in deployments:
+    for weights in job.precisions:
         with suppress(InfeasibleError):
-            layouts += layouts_to_search(deployment, gpus_per_node)
+            deployment = job.setup.deploy(load_model(job.model, weights), card.gpu, job.longest)
+            layouts += layouts_to_search(deployment, job.node_size(card))
     return min((layout.parallelism.gpus for layout in layouts), default=None)
-
-
-def _on_exactly(job: Job, offer: Offer, deployment: Deployment, card: Calibration) -> Job:
-    """The job, with the way of using all the cards that holds and replies soonest."""
-    if job.split.is_asked:
-        raise InputError(f"A count such as {offer.count}x does not say how many of the cards prefill. Leave it out.")
-    count, tried = offer.count or 1, []
-    refusal: Exception = InputError(f"{count} × {offer.card.name} cannot be split as --tp, --pp and --spare ask.")
-    for way in ways_to_use_all(deployment, count, job.sizing.in_a_node(card.gpu)):
-        if (replicas := count // way.gpus - job.sizing.spare) > 0:
-            split = replace(job, setup=replace(job.setup, **asdict(way)), sizing=replace(job.sizing, replicas=replicas))
-            try:
-                plan = solve_part(replace(split, sweep=False), card).plan
-                tried.append((Standing(len(plan.problems), 0, count, (), _wait(plan)), split))
-            except InfeasibleError as error:
-                refusal = error
-    if not tried:
-        raise refusal
-    return best_first(tried, lambda pair: pair[0], None)[0][1]
 
 
 def _told_apart(cards: dict[str, Card]) -> dict[str, Card]:
@@ -239,13 +236,11 @@ def _told_apart(cards: dict[str, Card]) -> dict[str, Card]:
     for given, card in cards.items():
         if kinds[card.name] > 1:
             stem = Path(given).stem
-            cards[given] = changed(card, name=f"{card.name} [{stem if stems[stem] == 1 else given}]")
+            cards[given] = replace(card, name=f"{card.name} [{stem if stems[stem] == 1 else given}]")
     return cards
 
 
-def _baseline(name: str | None, gpus: Sequence[str], offers: Sequence[Offer]) -> Card | None:
-    if name is None:
-        return None
+def _baseline(name: str, gpus: Sequence[str], offers: Sequence[Offer]) -> Card:
     given, known = [count_and_name(gpu)[1] for gpu in gpus], lookup_gpu(name)
     for spellings, wanted in (
         (given, name),

@@ -12,12 +12,15 @@ from ...catalog.files import GIB
 from ...catalog.models import load_model
 from ...catalog.models.builtin import catalog_names
 from ...catalog.models.quantization import with_weights
+from ..arguments import FilePath, checked
 from ..calibration import Calibration
-from ..engines.memory_budget import Memory, budget, fits, longest_context
+from ..cards.lookup import GpuName, calibrate, last_probed
+from ..engines.memory_budget import Memory, longest_context, memory_budget, will_start
 from ..engines.oom_advice import highest_precision
 from ..engines.setup import Deployment, Setup, usual_engine
 from ..forecast.replica import ReplicaModel
 from ..frames import Rows
+from ..options import options_of, typed
 from ..workload.workload import Workload
 
 MOST_MODELS = 200
@@ -26,7 +29,7 @@ _FRACTIONS = [hundredths / 100 for hundredths in range(1, 100)]
 _LEFT_FREE = GIB  # for peaks that come together
 
 
-class Room(msgspec.Struct, frozen=True, kw_only=True):
+class ModelCapacity(msgspec.Struct, frozen=True, kw_only=True):
     """What a card gives a model at one precision."""
 
     weights: str
@@ -37,7 +40,7 @@ class Room(msgspec.Struct, frozen=True, kw_only=True):
     source: str | None = None  # of that speed
 
 
-class Fitting(Room, frozen=True, kw_only=True):
+class ModelFit(ModelCapacity, frozen=True, kw_only=True):
     """At the checkpoint's precision, or the one that was asked for."""
 
     model: str
@@ -45,7 +48,7 @@ class Fitting(Room, frozen=True, kw_only=True):
     gpus: int
     fits: bool
     reason: str | None = None  # why not
-    instead: Room | None = None  # at the highest precision that would fit
+    instead: ModelCapacity | None = None  # at the highest precision that would fit
     request_len: int  # prompt and reply, for `requests_at_once` and `tok_s`
     estimated: bool = False
     memory_fraction: float | None = None  # these three, for a card that is shared
@@ -53,11 +56,20 @@ class Fitting(Room, frozen=True, kw_only=True):
     command: str | None = None
 
 
-def what_fits(
-    models: Sequence[str], card: Calibration, settings: Mapping[str, Any], request: Workload, together: bool = False
-) -> Rows[Fitting]:
-    """In the order of `models`, or of the catalog if there are none. `settings` are fields of Setup."""
-    setup = Setup(**settings)
+@checked
+def fits(
+    models: FilePath | Sequence[FilePath] = (),
+    gpu: GpuName | None = None,
+    *,
+    together: bool = False,
+    input_len: int | None = None,
+    output_len: int | None = None,
+    **settings: Any,
+) -> Rows[ModelFit]:
+    """What the card gives each of the models, or each of the catalog's. `settings` are fields of Setup."""
+    settings, models = typed(settings, options_of(Setup)), [models] if isinstance(models, FilePath) else models
+    setup, card = Setup(**settings), calibrate(gpu or last_probed())
+    request = Workload(input_len=input_len, output_len=output_len)
     if len(models) > MOST_MODELS:
         raise InputError(f"That is {len(models):,} models, and the limit is {MOST_MODELS}.")
     if together and (len(models) < 2 or setup.memory_fraction):
@@ -65,7 +77,7 @@ def what_fits(
     if request == Workload() and (setup.stated_length or request.mean_length) < request.mean_length:
         scale = (setup.stated_length or 0) / request.mean_length
         request = Workload(input_len=int(scale * request.mean_input), output_len=int(scale * request.mean_output) or 1)
-    deployments = [_deploy(name, card, settings, request) for name in models or catalog_names()]
+    deployments = [_deploy(str(name), card, settings, request) for name in models or catalog_names()]
     alone = Rows(_alone(deployment, card, request) for deployment in deployments)
     return _together(deployments, alone, card, request) if together else alone
 
@@ -75,20 +87,20 @@ def _deploy(name: str, card: Calibration, settings: Mapping[str, Any], request: 
     return setup.deploy(load_model(name, setup.weights), card.gpu, request.longest)
 
 
-def _alone(deployment: Deployment, card: Calibration, request: Workload) -> Fitting:
+def _alone(deployment: Deployment, card: Calibration, request: Workload) -> ModelFit:
     model, reason, smaller = deployment.model, None, None
     try:
         if request.mean_length > deployment.max_model_len and (request.input_len or request.output_len):
             reason = (
                 f"a request of {request.mean_length:,} tokens is beyond its context of {deployment.max_model_len:,}"
             )
-        elif shortfall := budget(deployment).shortfall_bytes:
+        elif shortfall := memory_budget(deployment).shortfall_bytes:
             reason = f"{shortfall / GIB:,.1f} GiB short for one request of {deployment.max_model_len:,} tokens"
             smaller = highest_precision(deployment)
     except (InfeasibleError, InputError, UnsupportedError) as refusal:
         reason = str(refusal)
     room = _no_room(deployment) if reason else _room(deployment, card, request)
-    return Fitting(
+    return ModelFit(
         **msgspec.structs.asdict(room),
         model=model.name,
         gpu=deployment.gpu.id,
@@ -101,27 +113,27 @@ def _alone(deployment: Deployment, card: Calibration, request: Workload) -> Fitt
     )
 
 
-def _no_room(deployment: Deployment) -> Room:
+def _no_room(deployment: Deployment) -> ModelCapacity:
     model = deployment.model
-    return Room(weights=model.precision, weight_bytes=model.weight_bytes // deployment.parallelism.gpus)
+    return ModelCapacity(weights=model.precision, weight_bytes=model.weight_bytes // deployment.parallelism.gpus)
 
 
-def _room(deployment: Deployment, card: Calibration, request: Workload) -> Room:
+def _room(deployment: Deployment, card: Calibration, request: Workload) -> ModelCapacity:
     replica = ReplicaModel(deployment, card)
     length = min(request.mean_length, deployment.max_model_len)
-    return Room(
+    return ModelCapacity(
         weights=deployment.model.precision,
         weight_bytes=replica.memory.weight_bytes,
         max_model_len=max(longest_context(deployment), deployment.max_model_len),
-        requests_at_once=max(1, min(replica.memory.requests_that_fit(length), replica.trials.server.max_sequences)),
-        tok_s=1 / replica.times.seconds(1, min(request.mean_input + request.mean_output / 2, length), ()),
+        requests_at_once=max(1, min(replica.memory.requests_that_fit(length), replica.config.max_sequences)),
+        tok_s=1 / replica.step_model.seconds(1, min(request.mean_input + request.mean_output / 2, length), ()),
         source=replica.source,
     )
 
 
 def _together(
-    deployments: Sequence[Deployment], alone: Rows[Fitting], card: Calibration, request: Workload
-) -> Rows[Fitting]:
+    deployments: Sequence[Deployment], alone: Rows[ModelFit], card: Calibration, request: Workload
+) -> Rows[ModelFit]:
     """Each gets what it needs, and an equal share of what is over. They are started in this order."""
     if misfit := next((each for each in alone if not each.fits), None):
         return _none_of(alone, f"{misfit.model} does not fit even alone: {misfit.reason}")
@@ -129,10 +141,10 @@ def _together(
     needs = [_least_footprint(deployment) for deployment in deployments]
     if (over := total - _LEFT_FREE - sum(needs)) < 0:
         return _none_of(alone, f"Together they are {-over / GIB:,.1f} GiB short")
-    shared: Rows[Fitting] = Rows()
+    shared: Rows[ModelFit] = Rows()
     for place, (deployment, need) in enumerate(zip(deployments, needs, strict=True)):
         given = _within(deployment, need + over // (len(needs) - place), free)
-        memory, port = budget(given), deployment.engine.port + place
+        memory, port = memory_budget(given), deployment.engine.port + place
         over, free = over - (_footprint(memory) - need), free - (_footprint(memory) - memory.activation_bytes)
         if over < 0 or not memory.fits:
             return _none_of(alone, "Together they leave no margin")
@@ -140,7 +152,7 @@ def _together(
         # With slots, a longer context would leave fewer of them.
         if given.setup.max_model_len == "auto" or not (given.setup.max_model_len or memory.has_slots):
             given = replace(given, max_model_len=room["max_model_len"])
-        memory = budget(given)
+        memory = memory_budget(given)
         if memory.has_slots:
             room |= {"max_model_len": given.max_model_len, "requests_at_once": memory.max_num_seqs}
         command = f"{given.engine.command(given, memory, 1)} --port {port}"
@@ -149,7 +161,7 @@ def _together(
     return shared
 
 
-def _none_of(alone: Rows[Fitting], reason: str) -> Rows[Fitting]:
+def _none_of(alone: Rows[ModelFit], reason: str) -> Rows[ModelFit]:
     nothing = {"fits": False, "max_model_len": 0, "requests_at_once": 0, "tok_s": None, "source": None}
     return Rows(replace(each, **nothing, reason=reason) for each in alone)
 
@@ -161,18 +173,22 @@ def _footprint(memory: Memory) -> int:
 
 def _least_fraction(deployment: Deployment) -> int:
     """Its place among the fractions."""
-    return bisect_left(_FRACTIONS[:-1], True, key=lambda fraction: fits(deployment.set(memory_fraction=fraction)))
+    return bisect_left(
+        _FRACTIONS[:-1], True, key=lambda share: will_start(deployment.with_settings(memory_fraction=share))
+    )
 
 
 def _least_footprint(deployment: Deployment) -> int:
-    return _footprint(budget(deployment.set(memory_fraction=_FRACTIONS[_least_fraction(deployment)])))
+    return _footprint(memory_budget(deployment.with_settings(memory_fraction=_FRACTIONS[_least_fraction(deployment)])))
 
 
 def _within(deployment: Deployment, allowance: int, free: int) -> Deployment:
     """With the largest fraction that keeps to the allowance, when so many bytes are free as it starts."""
     if deployment.engine.counts_only_free_memory:
-        whole = budget(deployment).max_num_batched_tokens  # which follows the card, not what is free on it
+        whole = memory_budget(deployment).max_num_batched_tokens  # which follows the card, not what is free on it
         smaller = replace(deployment.gpu, memory_bytes=free)
-        deployment = replace(deployment.set(max_num_batched_tokens=whole), gpu=smaller)
-    choices = [deployment.set(memory_fraction=fraction) for fraction in _FRACTIONS[_least_fraction(deployment) :]]
-    return choices[max(0, bisect_left(choices, True, key=lambda each: _footprint(budget(each)) > allowance) - 1)]
+        deployment = replace(deployment.with_settings(max_num_batched_tokens=whole), gpu=smaller)
+    choices = [
+        deployment.with_settings(memory_fraction=fraction) for fraction in _FRACTIONS[_least_fraction(deployment) :]
+    ]
+    return choices[max(0, bisect_left(choices, True, key=lambda each: _footprint(memory_budget(each)) > allowance) - 1)]

@@ -28,7 +28,7 @@ class Score(NamedTuple):
         return Score(*(round(factor * each, _DIGITS) for each in self))
 
 
-class Span(msgspec.Struct, frozen=True):
+class LoadRange(msgspec.Struct, frozen=True):
     """Usual rates, over which the same cards win."""
 
     start: float
@@ -65,7 +65,7 @@ def score(plan: Plan, measure: Measure) -> Score:
     return Score(1, low, high).times(plan.cost.per_million_output_tokens)
 
 
-def by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:
+def cost_by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:
     """The cost of an hour, or the GPUs, at each usual rate. A replica is taken to carry what it does in the plan."""
     layout, usual = plan.layout, job.scenarios[0].usual_rate
     options = [
@@ -87,7 +87,7 @@ def by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:
     return [(usual * growth, min(needed(option, growth) for option in options)) for growth in growths]
 
 
-def spans(curves: Mapping[str, list[tuple[float, float]]]) -> Rows[Span]:
+def winning_ranges(curves: Mapping[str, list[tuple[float, float]]]) -> Rows[LoadRange]:
     """`curves` come from `by_load`, for one job."""
     winners = []
     for points in zip(*curves.values(), strict=True):
@@ -96,4 +96,4 @@ def spans(curves: Mapping[str, list[tuple[float, float]]]) -> Rows[Span]:
         winners.append((points[0][0], names))
     starts = [next(group) for _, group in groupby(winners, key=lambda each: each[1])]
     ends = [rate for rate, _ in (*starts[1:], *winners[-1:])]
-    return Rows(Span(start, end, names) for (start, names), end in zip(starts, ends, strict=True))
+    return Rows(LoadRange(start, end, names) for (start, names), end in zip(starts, ends, strict=True))

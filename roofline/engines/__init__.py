@@ -3,7 +3,7 @@
 from functools import cache
 from importlib import import_module
 
-from ...catalog.engines import find_sheet
+from ...catalog.engines import find_engine_spec
 from .engine import Engine
 
 __all__ = ["Engine", "find_engine"]
@@ -12,6 +12,6 @@ __all__ = ["Engine", "find_engine"]
 @cache
 def find_engine(name: str = "vllm", version: str | None = None) -> Engine:
     """With no version, the newest that the catalog describes."""
-    sheet = find_sheet(name, version)
-    engine: Engine = import_module(f".{sheet.name.replace('.', '_')}", __package__).ENGINE(sheet)
+    spec = find_engine_spec(name, version)
+    engine: Engine = import_module(f".{spec.name.replace('.', '_')}", __package__).ENGINE(spec)
     return engine

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...catalog.dtypes import Dtype
-from ...catalog.engines import EngineSheet
+from ...catalog.engines import EngineSpec
 from ...catalog.models import Model
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
-from ..memory.footprint import Claims
+from ..memory.footprint import MemoryFootprint
 from .kernel_slowdown import KernelFactors
 from .shell import Flags, as_argument, beyond_one, command_line
 
@@ -28,13 +28,15 @@ class Engine(ABC):
 
     port = 8000
     router = "vllm-router"  # the command that starts one
-    split_router = "vllm-router --vllm-pd-disaggregation --prefill URL --decode URL"  # for prefill and decode workers
+    disaggregated_router = (
+        "vllm-router --vllm-pd-disaggregation --prefill URL --decode URL"  # for prefill and decode workers
+    )
     counts_only_free_memory = True  # its fraction is not of the whole card
     converts_at_load = True  # it casts an unquantised checkpoint, or quantises it to FP8
 
-    def __init__(self, sheet: EngineSheet) -> None:
-        self.sheet = sheet
-        self.name, self.title, self.version = sheet.name, sheet.title, sheet.version
+    def __init__(self, spec: EngineSpec) -> None:
+        self.spec = spec
+        self.name, self.title, self.version = spec.name, spec.title, spec.version
 
     @property
     @abstractmethod
@@ -42,7 +44,7 @@ class Engine(ABC):
         """How to start a replica that spans machines."""
 
     @abstractmethod
-    def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
+    def pool_bytes(self, fraction: float, card: int, footprint: MemoryFootprint) -> float:
         """By its own meaning of the memory fraction. Negative where the other claims already exceed it."""
 
     @abstractmethod
@@ -55,15 +57,15 @@ class Engine(ABC):
 
     def usual_kv_dtype(self, model: Model) -> Dtype | None:
         """The precision of the cache when none is asked for, if that is not left to the checkpoint."""
-        return "fp8" if model.family in self.sheet.forces_fp8_cache else None
+        return "fp8" if model.family in self.spec.forces_fp8_cache else None
 
     def sized_for(self, deployment: "Deployment", request_tokens: int) -> "Deployment":
         """With any settings that it needs in order to run requests of that mean length in numbers."""
         return deployment
 
     def default_fraction(self, deployment: "Deployment", step_tokens: int) -> float:
-        assert self.sheet.memory_fraction
-        return self.sheet.memory_fraction
+        assert self.spec.memory_fraction
+        return self.spec.memory_fraction
 
     def kernel_factors(self, deployment: "Deployment", calibration: Calibration, overheads: Overheads) -> KernelFactors:
         return KernelFactors(deployment, calibration, overheads)
@@ -74,7 +76,7 @@ class Engine(ABC):
 
     def default_limits(self, deployment: "Deployment") -> tuple[int, int]:
         """The most tokens and sequences in a rank's step."""
-        tier = self.sheet.tier(deployment.gpu)
+        tier = self.spec.tier(deployment.gpu)
         return tier.max_num_batched_tokens, tier.max_num_seqs
 
     def advice(self, deployment: "Deployment", memory: "Memory") -> Iterator[str]:
@@ -149,13 +151,13 @@ class Engine(ABC):
     @property
     def label(self) -> str:
         """With its version, where the catalog tells any apart."""
-        return self.title if self.sheet.oldest == self.sheet.newest else f"{self.title} {self.version}"
+        return self.title if self.spec.oldest == self.spec.newest else f"{self.title} {self.version}"
 
     def has(self, feature: str) -> bool:
-        return self.sheet.has(feature)
+        return self.spec.has(feature)
 
     def graph_tokens(self, deployment: "Deployment", memory: "Memory") -> int:
-        return self.sheet.graph_tokens
+        return self.spec.graph_tokens
 
     def _precision_flags(self, deployment: "Deployment", memory: "Memory", kv_spellings: Mapping[str, str]) -> Flags:
         """As vLLM names them. A quantised checkpoint is detected, and a cache follows the model unless told."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from ...catalog.engines import find_sheet
+from ...catalog.engines import find_engine_spec
 from ...catalog.errors import InputError
 from ...catalog.files import home, read_json, write_atomic
 from ...catalog.gpus import slug
@@ -131,7 +131,7 @@ def _migrated(early: _Early, engine: str) -> StoredFit:
         covered = {"delay_ms": 0, "launch_overlap_share": 1, "attention_prefill_factor": overheads.prefill_factor}
         overheads, names = replace(overheads, **covered), (*_IN_FORMAT_1, *covered)
     return StoredFit(
-        engine=find_sheet(engine).name,
+        engine=find_engine_spec(engine).name,
         engine_version=early.engine_version,
         created=datetime.combine(early.created, time(), UTC),
         subject=None,

@@ -42,7 +42,7 @@ def engine_constants(deployment: Deployment) -> Constants:
     """
     engine, named = deployment.engine, deployment.setup.use_fit
     if named and named.casefold() == NO_FIT:
-        return Constants(engine.sheet.overheads, _SHIPPED)
+        return Constants(engine.spec.overheads, _SHIPPED)
     entries = stored_fits()
     if named:
         return _named(deployment, named, entries)
@@ -52,7 +52,7 @@ def engine_constants(deployment: Deployment) -> Constants:
     usable = {name: fit for name, fit in nearby.items() if fit.subject and fit.engine_version == str(engine.version)}
     if not usable:
         notes = tuple(_why_not_used(name, fit) for name, fit in nearby.items())[:1]
-        return Constants(engine.sheet.overheads, _SHIPPED, warnings=damaged, notes=notes)
+        return Constants(engine.spec.overheads, _SHIPPED, warnings=damaged, notes=notes)
     exact = [name for name, fit in usable.items() if _is_of(fit, deployment)]
     name = next(iter(exact or usable))
     return _applied(deployment, name, usable[name], in_full=bool(exact))._replace(warnings=damaged)
@@ -92,7 +92,7 @@ def _applied(deployment: Deployment, name: str, fit: StoredFit, in_full: bool) -
     origin = f"fitted to {runs} ({name})"
     if not in_full:
         origin = f"the host's are {origin}, which ran another model or layout, and the rest are {_SHIPPED}"
-    return Constants(msgspec.structs.replace(deployment.engine.sheet.overheads, **constants), origin, name)
+    return Constants(msgspec.structs.replace(deployment.engine.spec.overheads, **constants), origin, name)
 
 
 def _may_be_of_the_card(fit: StoredFit, deployment: Deployment) -> bool:

@@ -16,7 +16,7 @@ _Q8_0_BYTES, _PASS = 34 / 32, 512  # llama.cpp's: for each cached element, and t
 _SLOT_STEP = 256  # to which it rounds up the context of a slot
 
 
-class Pool(NamedTuple):
+class KvLayout(NamedTuple):
     paging: Paging
     bytes: int
     longest: int  # what it must hold for the engine to start
@@ -26,30 +26,32 @@ class Pool(NamedTuple):
     request_state_bytes: int = 0  # of one copy of a request's state, where that is set apart
 
 
-def lay_out(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, step_tokens: int, sequences: int) -> Pool:
-    sheet, length = deployment.engine.sheet, deployment.max_model_len
-    pages = _with_drafts(deployment, paging(stage, kv_dtype, sheet.block_size))
-    if sheet.runs_gguf:
+def paged_kv_layout(
+    deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, step_tokens: int, sequences: int
+) -> KvLayout:
+    spec, length = deployment.engine.spec, deployment.max_model_len
+    pages = _with_drafts(deployment, paging(stage, kv_dtype, spec.block_size))
+    if spec.runs_gguf:
         return _with_whole_slots(deployment, pages, room, sequences)
     is_hybrid = pages.groups and any(isinstance(mixer, Recurrent) for layer, _ in stage.kinds for mixer in layer.mixers)
-    if sheet.state_in_blocks and is_hybrid:
+    if spec.state_in_blocks and is_hybrid:
         return _with_state_in_blocks(deployment, stage, kv_dtype, room)
-    if sheet.window_share:
-        pages = _with_fixed_windows(pages, sheet.window_shares.get(deployment.model.family, sheet.window_share))
-    if sheet.state_ratio and is_hybrid:
-        ratio = deployment.setup.state_ratio or sheet.state_ratio
+    if spec.window_share:
+        pages = _with_fixed_windows(pages, spec.window_shares.get(deployment.model.family, spec.window_share))
+    if spec.state_ratio and is_hybrid:
+        ratio = deployment.setup.state_ratio or spec.state_ratio
         state = round(room * ratio / (1 + ratio))
-        running = state // pages.state_bytes // sheet.state_slots
+        running = state // pages.state_bytes // spec.state_slots
         each, pages = pages.state_bytes, replace(pages, state_bytes=0)
-        return Pool(pages, room - state, pages.sequence_bytes(length), state, running, request_state_bytes=each)
+        return KvLayout(pages, room - state, pages.sequence_bytes(length), state, running, request_state_bytes=each)
     # A window's old blocks are let go only after the steps in flight have ended.
-    in_flight = step_tokens * (deployment.parallelism.pp + 1 if sheet.counts_steps_in_flight else 1)
-    held = 0 if sheet.window_share else ceil(in_flight / pages.block_size)
+    in_flight = step_tokens * (deployment.parallelism.pp + 1 if spec.counts_steps_in_flight else 1)
+    held = 0 if spec.window_share else ceil(in_flight / pages.block_size)
     groups = tuple(replace(group, most_blocks=group.most_blocks and group.most_blocks + held) for group in pages.groups)
-    return Pool(pages, room, replace(pages, groups=groups).sequence_bytes(length))
+    return KvLayout(pages, room, replace(pages, groups=groups).sequence_bytes(length))
 
 
-def _with_whole_slots(deployment: Deployment, pages: Paging, room: int, sequences: int) -> Pool:
+def _with_whole_slots(deployment: Deployment, pages: Paging, room: int, sequences: int) -> KvLayout:
     """Each slot has a whole context set aside, and nothing else is taken. A window has room for a pass beside it."""
     packing = _Q8_0_BYTES if deployment.kv_dtype == "int8" else 1
     groups = (
@@ -59,31 +61,31 @@ def _with_whole_slots(deployment: Deployment, pages: Paging, room: int, sequence
     pages = replace(pages, groups=tuple(groups))
     slot = max(1, pages.sequence_bytes(_SLOT_STEP * ceil(deployment.max_model_len / _SLOT_STEP)))
     slots = sequences if deployment.setup.max_num_seqs else max(1, min(sequences, room // slot))
-    return Pool(pages, min(room, slots * slot), slots * slot, most_running=slots)
+    return KvLayout(pages, min(room, slots * slot), slots * slot, most_running=slots)
 
 
 def _with_drafts(deployment: Deployment, pages: Paging) -> Paging:
     """Each drafted token has a slot of its own, and a recurrent state to go back to."""
     drafts = deployment.speculation.tokens if deployment.speculation else 0
     token_bytes = sum(group.block_bytes for group in pages.groups) // pages.block_size
-    states = 1 if deployment.engine.sheet.state_ratio else 1 + drafts  # a pool that is set apart has its own slots
+    states = 1 if deployment.engine.spec.state_ratio else 1 + drafts  # a pool that is set apart has its own slots
     return replace(pages, state_bytes=states * pages.state_bytes + drafts * token_bytes)
 
 
-def _with_state_in_blocks(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int) -> Pool:
+def _with_state_in_blocks(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int) -> KvLayout:
     """Every layer has pages of one size, so a block grows until a layer's state fits in it, and the state is padded."""
     caching = [(layer.kv_bytes(1, kv_dtype), count) for layer, count in stage.kinds if layer.kv_bytes(1)]
     recurring = [(layer.state_bytes, count) for layer, count in stage.kinds if layer.state_bytes]
     token_bytes, state_bytes = max(caching)[0], max(recurring)[0]
     block_size = max(
-        deployment.engine.sheet.block_size, _BLOCK_MULTIPLE * ceil(state_bytes / token_bytes / _BLOCK_MULTIPLE)
+        deployment.engine.spec.block_size, _BLOCK_MULTIPLE * ceil(state_bytes / token_bytes / _BLOCK_MULTIPLE)
     )
     counts = [sum(count for _, count in kinds) for kinds in (caching, recurring)]
     block_bytes = block_size * token_bytes * min(counts)
     pages = replace(paging(stage, kv_dtype, block_size), state_bytes=ceil(counts[1] / min(counts)) * block_bytes)
     pages = _with_drafts(deployment, pages)
     startable = room // block_bytes if deployment.engine.has("state_block_check") else None
-    return Pool(
+    return KvLayout(
         pages, room, pages.sequence_bytes(deployment.max_model_len), 0, room // pages.sequence_bytes(1), startable
     )
 

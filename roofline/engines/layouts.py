@@ -1,66 +1,69 @@
-"""Which of a model's parallelisms are worth trying for a question."""
+"""Chooses which of a model's parallel layouts are worth trying."""
 
 from itertools import groupby, islice
 
-from ..parallel.parallelism import GPUS_PER_HOST, Parallelism, data_parallelisms
-from .memory_budget import fits
+from ...catalog.errors import InputError
+from ..parallel.parallelism import GPUS_PER_HOST, data_parallelisms
+from .memory_budget import will_start
 from .oom_advice import require_fit
 from .setup import Deployment
 
 # How many pipeline depths to try for each TP. Over PCIe, stages are often a better use of cards than TP.
 _NVLINK_DEPTHS, _PCIE_DEPTHS = 2, 4
-_RANKED_SIZES = 3
-_MOST_STAGES_OF_A_COUNT = 8
+_DP_ATTENTION_SIZES = 3
 
 
-def smallest_layout(deployment: Deployment) -> Deployment:
-    """The fewest GPUs of one host that holds a request of `max_model_len`. Or else InfeasibleError."""
-    allowed = deployment.setup.parallelisms(deployment.model, GPUS_PER_HOST if deployment.gpu.has_peers else 1)
-    by_layers = deployment.gpu.has_peers and not deployment.engine.has("tensor_parallel")
-    depths = range(1, GPUS_PER_HOST + 1) if by_layers and not deployment.setup.pp else [deployment.parallelism.pp]
-    layouts = [deployment.under(way) for way in allowed if way.pp in depths]
-    require_fit(layout := next(filter(fits, layouts), layouts[-1]))
+def smallest_layout(deployment: Deployment, node_size: int = GPUS_PER_HOST) -> Deployment:
+    """The smallest TP that holds a request of `max_model_len`, or else the smallest pipeline within a node that does.
+
+    A pipeline may also span nodes, if it takes the place of a TP that would. Raises InfeasibleError if nothing fits.
+    """
+    setup, has_peers = deployment.setup, deployment.gpu.has_peers
+    allowed = setup.parallelisms(deployment.model, GPUS_PER_HOST if has_peers else 1)
+    plain = [deployment.with_parallelism(way) for way in allowed if way.pp == deployment.parallelism.pp]
+    layout = next(filter(will_start, plain), None)
+    if layout and layout.parallelism.tp > node_size and not setup.tp:
+        return layouts_to_search(deployment, node_size)[0]
+    if not layout and has_peers and not (setup.tp or setup.pp):
+        pipelines = sorted((way for way in allowed if way.gpus <= node_size), key=lambda way: (way.gpus, way.pp))
+        layout = next(filter(will_start, map(deployment.with_parallelism, pipelines)), None)
+    require_fit(layout := layout or plain[-1])
     return layout
 
 
-def smallest_layout_for_nodes(deployment: Deployment, gpus_per_node: int) -> Deployment:
-    """Where the smallest TP would outgrow a node, pipeline stages join the nodes instead."""
-    layout = smallest_layout(deployment)
-    return layout if layout.parallelism.tp <= gpus_per_node else layouts_to_search(deployment, gpus_per_node)[0]
+def layouts_to_search(
+    deployment: Deployment, node_size: int, gpus: int | None = None, spare: int = 0
+) -> list[Deployment]:
+    """Each TP with the fewest pipeline stages that fit and a few more, and then some with data-parallel attention.
 
-
-def layouts_to_search(deployment: Deployment, gpus_per_node: int) -> list[Deployment]:
-    """Each TP with the fewest pipeline stages that fit, and a few more. Only the widest TP may outgrow a node."""
-    if not deployment.gpu.has_peers:
-        return [smallest_layout(deployment)]
-    allowed = deployment.setup.parallelisms(deployment.model, gpus_per_node)
-    depths = _NVLINK_DEPTHS if deployment.gpu.has_nvlink else _PCIE_DEPTHS
+    With `gpus`, only those whose replicas take exactly so many between them, with one left to serve beside the spares.
+    """
+    setup, model, gpu = deployment.setup, deployment.model, deployment.gpu
+    allowed = setup.parallelisms(model, node_size if gpu.has_peers else 1)
+    widest = allowed[-1].tp
+    ranked = [] if setup.tp or (setup.pp or 1) > 1 or setup.dp_attention else data_parallelisms(model, node_size)
+    allowed, ranked = (
+        [
+            way
+            for way in ways
+            if (gpu.has_peers or way.gpus == 1) and not (gpus and (gpus % way.gpus or gpus <= spare * way.gpus))
+        ]
+        for ways in (allowed, ranked if model.is_moe else [])
+    )
+    if gpus and not allowed:
+        raise InputError(f"{gpus} × {gpu.name} cannot be split as --tp, --pp and --spare ask.")
     layouts: list[Deployment] = []
     for tp, pipelines in groupby(allowed, lambda way: way.tp):
-        may_outgrow = tp == allowed[-1].tp or deployment.setup.pp
-        tried = (deployment.under(way) for way in pipelines if may_outgrow or way.gpus <= gpus_per_node)
-        fitting = list(islice(filter(fits, tried), depths))
-        layouts += [layout for layout in fitting if layout.parallelism.gpus <= gpus_per_node] or fitting[:1]
-    return layouts + _with_ranks(deployment, gpus_per_node) or [smallest_layout(deployment)]
-
-
-def _with_ranks(deployment: Deployment, gpus_per_node: int) -> list[Deployment]:
-    """Data-parallel attention on the fewest GPUs that fit, and on more, each at the smallest TP."""
-    setup = deployment.setup
-    if setup.tp or (setup.pp or 1) > 1 or setup.dp_attention or not deployment.model.is_moe:
-        return []
-    sizes = groupby(data_parallelisms(deployment.model, gpus_per_node), lambda way: way.gpus)
-    smallest = (next(filter(fits, map(deployment.under, ways)), None) for _, ways in sizes)
-    layouts = list(islice(filter(None, smallest), _RANKED_SIZES))
-    return [each for each in layouts if each.parallelism.gpus <= max(gpus_per_node, 2 * layouts[0].parallelism.gpus)]
-
-
-def ways_to_use_all(deployment: Deployment, count: int, gpus_per_node: int) -> list[Parallelism]:
-    """Those whose replicas take exactly `count` cards between them, the smallest first."""
-    deepest = deployment.setup.pp or _MOST_STAGES_OF_A_COUNT
-    largest = count if deployment.gpu.has_peers else 1
-    allowed = deployment.setup.parallelisms(deployment.model, gpus_per_node)
-    if not (deployment.setup.tp or deployment.setup.pp or deployment.setup.dp_attention):
-        allowed += [way for way in data_parallelisms(deployment.model, gpus_per_node) if way.tp == 1]
-    even = (way for way in allowed if count % way.gpus == 0 and way.gpus <= largest and way.pp <= deepest)
-    return sorted(even, key=lambda way: way.gpus)
+        may_span_nodes = tp == widest or setup.pp or gpus
+        tried = (deployment.with_parallelism(way) for way in pipelines if may_span_nodes or way.gpus <= node_size)
+        fitting = list(islice(filter(will_start, tried), _NVLINK_DEPTHS if gpu.has_nvlink else _PCIE_DEPTHS))
+        layouts += [layout for layout in fitting if layout.parallelism.gpus <= node_size] or fitting[:1]
+    # For each number of GPUs, the ranks have the smallest TP that fits.
+    sizes = (
+        filter(will_start, map(deployment.with_parallelism, ways)) for _, ways in groupby(ranked, lambda way: way.gpus)
+    )
+    ranks = list(islice(filter(None, (next(each, None) for each in sizes)), _DP_ATTENTION_SIZES))
+    layouts += [each for each in ranks if each.parallelism.gpus <= max(node_size, 2 * ranks[0].parallelism.gpus)]
+    if gpus and not layouts:
+        require_fit(deployment.with_parallelism(max(allowed, key=lambda way: (way.gpus, way.tp))))
+    return layouts or [smallest_layout(deployment)]

@@ -10,7 +10,7 @@ from ...catalog.models import Model
 from ...catalog.models.gguf_types import as_converted
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
-from ..memory.footprint import Claims
+from ..memory.footprint import MemoryFootprint
 from ..operations import Collective, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
 from ..step.forward import Work
 from .engine import Engine
@@ -45,9 +45,9 @@ class LlamaCpp(Engine):
         """Its command names a GGUF file, and its benchmarks the checkpoint whose tokenizer they need."""
         return False
 
-    def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
+    def pool_bytes(self, fraction: float, card: int, footprint: MemoryFootprint) -> float:
         """It has no fraction of its own, and takes only what its context needs of this."""
-        return fraction * card - claims.total - bool(claims.context) * _MARGIN_BYTES
+        return fraction * card - footprint.total - bool(footprint.context) * _MARGIN_BYTES
 
     def default_limits(self, deployment: Deployment) -> tuple[int, int]:
         """Every slot has its cache set aside, so there are no more than the clients can use."""

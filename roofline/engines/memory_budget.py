@@ -9,10 +9,10 @@ import msgspec
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InfeasibleError, InputError
 from ...catalog.files import GIB
-from ..memory.footprint import Claims, claims_on
+from ..memory.footprint import MemoryFootprint, memory_footprint
 from ..memory.paging import Paging
 from ..parallel.sharding import Stage, shard
-from .kv_layout import lay_out
+from .kv_layout import paged_kv_layout
 from .setup import LENGTH_STEP, Deployment
 from .support import check_support
 
@@ -73,7 +73,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
         return self.ranks * (min(count, self.max_num_seqs) if self.state_pool_bytes or self.has_slots else count)
 
 
-def budget(deployment: Deployment) -> Memory:
+def memory_budget(deployment: Deployment) -> Memory:
     """A model that does not fit is no error here: see `Memory.fits`."""
     _check(deployment)
     check_support(deployment)
@@ -83,16 +83,18 @@ def budget(deployment: Deployment) -> Memory:
     caching = [memory for memory in budgets if memory.sequence_bytes(1) or not memory.fits]
     tightest = min(caching, key=lambda memory: (-memory.shortfall_bytes, memory.kv_pool_tokens))
     sequences = min(memory.max_num_seqs for memory in budgets)
-    if tightest.fits and deployment.engine.sheet.state_in_blocks and sequences < _step_limits(deployment)[1]:
-        return budget(deployment.set(max_num_seqs=sequences))  # as its command will say, which frees some memory
+    if tightest.fits and deployment.engine.spec.state_in_blocks and sequences < _step_limits(deployment)[1]:
+        return memory_budget(
+            deployment.with_settings(max_num_seqs=sequences)
+        )  # as its command will say, which frees some memory
     tightest = msgspec.structs.replace(tightest, max_num_seqs=sequences)
     return msgspec.structs.replace(tightest, warnings=tuple(_warnings(deployment, tightest)))
 
 
-def fits(deployment: Deployment) -> bool:
-    """And starts."""
+def will_start(deployment: Deployment) -> bool:
+    """Whether the engine supports the deployment, and has room for one request of the longest length."""
     try:
-        return budget(deployment).fits
+        return memory_budget(deployment).fits
     except InfeasibleError:
         return False
 
@@ -101,7 +103,9 @@ def longest_context(deployment: Deployment) -> int:
     """That fits, in round steps up to the trained length. 0 if none does."""
     trained = deployment.model.max_context or _UNSTATED_CONTEXT
     lengths = [*range(LENGTH_STEP, trained, LENGTH_STEP), trained]
-    fitting = bisect_left(lengths, True, key=lambda n: not fits(msgspec.structs.replace(deployment, max_model_len=n)))
+    fitting = bisect_left(
+        lengths, True, key=lambda n: not will_start(msgspec.structs.replace(deployment, max_model_len=n))
+    )
     return lengths[fitting - 1] if fitting else 0
 
 
@@ -110,11 +114,11 @@ def free_context(deployment: Deployment, request_tokens: int) -> int:
 
     That is the trained length, unless one such request would not fit, would enlarge a step, or would take up slots.
     """
-    before, least = budget(deployment), deployment.max_model_len
+    before, least = memory_budget(deployment), deployment.max_model_len
 
     def is_costly(length: int) -> bool:
         try:
-            after = budget(msgspec.structs.replace(deployment, max_model_len=length))
+            after = memory_budget(msgspec.structs.replace(deployment, max_model_len=length))
         except InfeasibleError:
             return True
         return (
@@ -150,12 +154,12 @@ def _with_drafter(deployment: Deployment, stage: Stage) -> Stage:
 def _step_limits(deployment: Deployment) -> tuple[int, int]:
     """The most tokens and sequences in a step. A default gives way to what was asked for, so that the engine starts."""
     engine, sequences = deployment.engine, deployment.setup.max_num_seqs
-    policy, each = engine.sheet.policy, 1 + (deployment.speculation.tokens if deployment.speculation else 0)
+    policy, each = engine.spec.policy, 1 + (deployment.speculation.tokens if deployment.speculation else 0)
     usual_tokens, usual_sequences = engine.default_limits(deployment)
     tokens = deployment.setup.max_num_batched_tokens or usual_tokens
-    if not policy.chunks:
+    if not policy.chunked_prefill:
         tokens = max(tokens, deployment.max_model_len)
-    if not policy.mixes:
+    if not policy.mixed_batches:
         return tokens, sequences or usual_sequences
     if not sequences:
         return tokens, max(1, min(usual_sequences, tokens // each))
@@ -167,15 +171,15 @@ def _step_limits(deployment: Deployment) -> tuple[int, int]:
     return (tokens if deployment.setup.max_num_batched_tokens else max(tokens, each * sequences)), sequences
 
 
-def _memory_fraction(deployment: Deployment, claims: Claims, step_tokens: int) -> float:
+def _memory_fraction(deployment: Deployment, footprint: MemoryFootprint, step_tokens: int) -> float:
     """As given, or else the engine's default, lowered if its pool would leave the activations too little room."""
     engine, card, given = deployment.engine, deployment.gpu.memory_bytes, deployment.setup.memory_fraction
     fraction = given or min(engine.default_fraction(deployment, step_tokens), deployment.gpu.memory_fraction or 1)
-    pool = engine.pool_bytes(fraction, card, claims)
-    if pool <= 0 or (excess := round(pool) + claims.total - card) <= 0:
+    pool = engine.pool_bytes(fraction, card, footprint)
+    if pool <= 0 or (excess := round(pool) + footprint.total - card) <= 0:
         return fraction
     safe = max(floor(100 * (fraction - excess / card) - 0.5) / 100, 0.01)
-    if given and claims.total < card:
+    if given and footprint.total < card:
         raise InfeasibleError(
             f"A memory fraction of {given:g} leaves {excess / GIB:.1f} GiB too little for activations and the runtime,"
             f" so {engine.title} would run out of memory. Give --memory-fraction {safe:g}, or leave it out."
@@ -187,12 +191,12 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     model, gpu, engine, length = deployment.model, deployment.gpu, deployment.engine, deployment.max_model_len
     (tokens, sequences), ranks = _step_limits(deployment), deployment.parallelism.dp_attention
     kv_dtype, way = deployment.kv_dtype, deployment.parallelism
-    claims = claims_on(
-        gpu, model, stage, way, engine.sheet, tokens=tokens, sequences=sequences, reads_media=deployment.reads_media
+    footprint = memory_footprint(
+        gpu, model, stage, way, engine.spec, tokens=tokens, sequences=sequences, reads_media=deployment.reads_media
     )
-    fraction = _memory_fraction(deployment, claims, tokens)
-    room = round(engine.pool_bytes(fraction, gpu.memory_bytes, claims))
-    pool = lay_out(deployment, stage, kv_dtype, max(0, room), tokens, sequences)
+    fraction = _memory_fraction(deployment, footprint, tokens)
+    room = round(engine.pool_bytes(fraction, gpu.memory_bytes, footprint))
+    pool = paged_kv_layout(deployment, stage, kv_dtype, max(0, room), tokens, sequences)
     pages, shortfall = pool.paging, max(0, pool.longest - pool.bytes - min(0, room))
     if pool.most_running == 0:
         shortfall = max(shortfall, 1)
@@ -206,13 +210,13 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     blocks = pool.bytes * ceil(length / pages.block_size) // max(1, pages.sequence_bytes(length))
     return Memory(
         total_bytes=gpu.memory_bytes,
-        weight_bytes=claims.weights,
-        activation_bytes=claims.activations,
-        runtime_bytes=claims.runtime,
+        weight_bytes=footprint.weights,
+        activation_bytes=footprint.activations,
+        runtime_bytes=footprint.runtime,
         kv_pool_bytes=pool.bytes,
         state_pool_bytes=pool.state_bytes,
         request_state_bytes=pool.request_state_bytes,
-        unused_bytes=max(0, gpu.memory_bytes - claims.total - pool.bytes - pool.state_bytes),
+        unused_bytes=max(0, gpu.memory_bytes - footprint.total - pool.bytes - pool.state_bytes),
         kv_pool_tokens=ranks * blocks * pages.block_size,
         shortfall_bytes=shortfall,
         longest_bytes=pool.longest,
@@ -222,7 +226,7 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         max_num_batched_tokens=tokens,
         paging=pages,
         ranks=ranks,
-        has_slots=engine.sheet.runs_gguf,
+        has_slots=engine.spec.runs_gguf,
     )
 
 

@@ -8,7 +8,7 @@ from ...catalog.errors import InfeasibleError
 from ...catalog.files import GIB
 from ...catalog.models.quantization import with_weights
 from ..parallel.parallelism import GPUS_PER_HOST, Parallelism
-from .memory_budget import Memory, budget, fits, longest_context
+from .memory_budget import Memory, longest_context, memory_budget, will_start
 from .setup import Deployment
 
 _SMALL_STEP = 2048
@@ -18,11 +18,11 @@ _MUCH_SMALLER = 0.9
 
 def require_fit(deployment: Deployment) -> Memory:
     """The budget, or an error that says what is lacking and which single changes would make it fit."""
-    memory = budget(deployment)
+    memory = memory_budget(deployment)
     if memory.fits:
         return memory
     gpus, length = deployment.parallelism.gpus, deployment.max_model_len
-    changes = "; or ".join(remedies(deployment))
+    changes = "; or ".join(changes_that_fit(deployment))
     raise InfeasibleError(
         f"{deployment.model.name} does not fit on {gpus} × {deployment.gpu.name}: each GPU is "
         f"{memory.shortfall_bytes / GIB:,.2f} GiB short, with {memory.weight_bytes / GIB:,.1f} GiB of weights and "
@@ -31,28 +31,28 @@ def require_fit(deployment: Deployment) -> Memory:
     )
 
 
-def remedies(deployment: Deployment) -> Iterator[str]:
+def changes_that_fit(deployment: Deployment) -> Iterator[str]:
     """Each is tried before it is offered."""
     if deployment.gpu.has_peers and (layout := _fewest_gpus(deployment)):
         pipeline = f" --pp {layout.pp}" if layout.pp > 1 or deployment.parallelism.pp > 1 else ""
         yield f"more GPUs (--tp {layout.tp}{pipeline})"
     if precision := highest_precision(deployment):
         yield f"lower precision (--weights {precision})"
-    if fits(deployment.set(kv_dtype="fp8")):
+    if will_start(deployment.with_settings(kv_dtype="fp8")):
         yield "an FP8 KV cache (--kv-dtype fp8)"
     if deployment.reads_media and deployment.engine.has("text_only"):
-        text = deployment.set(language_model_only=True)
-        if fits(replace(text, model=text.engine.as_loaded(text.model, text.setup))):
+        text = deployment.with_settings(language_model_only=True)
+        if will_start(replace(text, model=text.engine.as_loaded(text.model, text.setup))):
             yield "its encoder turned off (--language-model-only)"
     if length := longest_context(deployment):
         yield f"a shorter context (--max-model-len {length})"
-    if deployment.setup.memory_fraction and fits(deployment.set(memory_fraction=None)):
+    if deployment.setup.memory_fraction and will_start(deployment.with_settings(memory_fraction=None)):
         yield "the engine's default memory fraction"
-    if not (deployment.setup.max_num_batched_tokens or deployment.setup.max_num_seqs) and fits(
-        deployment.set(max_num_batched_tokens=_SMALL_STEP)
+    if not (deployment.setup.max_num_batched_tokens or deployment.setup.max_num_seqs) and will_start(
+        deployment.with_settings(max_num_batched_tokens=_SMALL_STEP)
     ):
         yield f"smaller steps (--max-num-batched-tokens {_SMALL_STEP})"
-    if fits(deployment.set(max_num_batched_tokens=None, max_num_seqs=None)):
+    if will_start(deployment.with_settings(max_num_batched_tokens=None, max_num_seqs=None)):
         yield "the engine's default --max-num-batched-tokens and --max-num-seqs"
 
 
@@ -61,14 +61,14 @@ def _fewest_gpus(deployment: Deployment) -> Parallelism | None:
     present = deployment.parallelism
     allowed = replace(deployment.setup, tp=None, pp=None).parallelisms(deployment.model, GPUS_PER_HOST)
     larger = (way for way in allowed if way.gpus > present.gpus and (way.pp == 1 or way.tp == allowed[-1].tp))
-    return next((way for way in larger if fits(deployment.under(way))), None)
+    return next((way for way in larger if will_start(deployment.with_parallelism(way))), None)
 
 
 def highest_precision(deployment: Deployment) -> str | None:
     """Of those below the model's own, at which it fits."""
     model = deployment.model
-    for name in _LOWER_GGUF_TYPES if deployment.engine.sheet.runs_gguf else _LOWER_PRECISIONS:
+    for name in _LOWER_GGUF_TYPES if deployment.engine.spec.runs_gguf else _LOWER_PRECISIONS:
         smaller = with_weights(model, name)
-        if smaller.weight_bytes < _MUCH_SMALLER * model.weight_bytes and fits(replace(deployment, model=smaller)):
+        if smaller.weight_bytes < _MUCH_SMALLER * model.weight_bytes and will_start(replace(deployment, model=smaller)):
             return name
     return None

@@ -1,12 +1,13 @@
 """How the user asks for an engine to be run, and one replica as it would then be launched."""
 
+import math
 from itertools import chain
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
 from ...catalog.dtypes import SPELLINGS, Dtype
-from ...catalog.engines import engine_names, find_sheet
+from ...catalog.engines import engine_names, find_engine_spec
 from ...catalog.errors import InputError, UnsupportedError
 from ...catalog.gpus import Gpu, Link
 from ...catalog.models import KvDtype, Model
@@ -94,7 +95,7 @@ class Setup(Options, frozen=True, kw_only=True):
         Text(
             "--engine",
             metavar="|".join(engine_names()),
-            parse=lambda name: find_sheet(name).name,
+            parse=lambda name: find_engine_spec(name).name,
             help="By default vllm, or for GGUF llama.cpp.",
         ),
     ] = "vllm"
@@ -230,12 +231,12 @@ class Setup(Options, frozen=True, kw_only=True):
 
     def parallelisms(self, model: Model, widest_tp: int) -> list[Parallelism]:
         """The ways that the model allows and that load. A given `tp` is kept even so, for `budget` to refuse."""
-        widest_tp = widest_tp if find_sheet(self.engine, self.engine_version).has("tensor_parallel") else 1
+        widest_tp = widest_tp if find_engine_spec(self.engine, self.engine_version).has("tensor_parallel") else 1
         allowed = parallelisms(model, widest_tp, self.tp, self.pp, self.expert_parallel, self.dp_attention or 1)
         ways = [with_groups_whole(model, way) for way in allowed]
         return [way for way in ways if not cut_group(model, way)] or ways
 
-    def install(self, gpu: Gpu) -> Gpu:
+    def apply_link_and_ecc(self, gpu: Gpu) -> Gpu:
         if gpu.is_slice and self.parallelism.gpus > 1:
             raise UnsupportedError(
                 "MIG slices have no link between them, so a replica is one slice: leave out --tp and --pp."
@@ -249,7 +250,7 @@ class Setup(Options, frozen=True, kw_only=True):
         if not way.obstacle(model):
             model = _in_groups_that_divide(model, way)
             way = with_groups_whole(model, way)
-        return Deployment(model, self.install(gpu), self, length, way)
+        return Deployment(model, self.apply_link_and_ecc(gpu), self, length, way)
 
 
 def _in_groups_that_divide(model: Model, way: Parallelism) -> Model:
@@ -270,6 +271,7 @@ class Deployment(msgspec.Struct, frozen=True):
     parallelism: Parallelism = ONE_GPU
     role: Role | None = None  # where prefill and decode have workers of their own
     clients: int | None = None  # the most that it will be sent at once, if that is known
+    serves_chats: bool = False
 
     @property
     def engine(self) -> Engine:
@@ -312,10 +314,15 @@ class Deployment(msgspec.Struct, frozen=True):
     def runs_in_fp16(self) -> bool:
         return self.model.weights == "fp16" or (self.model.weights != "fp32" and not self.gpu.has_bf16)
 
-    def under(self, parallelism: Parallelism) -> "Deployment":
+    def nodes(self, replicas: int, gpus_per_node: int) -> int:
+        """The machines that so many replicas take. A small replica never straddles two."""
+        per_node = min(gpus_per_node, self.gpu.per_host or gpus_per_node) / self.parallelism.gpus
+        return math.ceil(replicas / (int(per_node) or per_node))
+
+    def with_parallelism(self, parallelism: Parallelism) -> "Deployment":
         return msgspec.structs.replace(self, parallelism=parallelism)
 
-    def set(self, **settings: object) -> "Deployment":
+    def with_settings(self, **settings: object) -> "Deployment":
         return msgspec.structs.replace(self, setup=msgspec.structs.replace(self.setup, **settings))
 
 

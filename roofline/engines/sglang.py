@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from ...catalog.files import GIB, MIB
-from ..memory.footprint import Claims
+from ..memory.footprint import MemoryFootprint
 from .engine import Engine
-from .memory_budget import Memory, budget
+from .memory_budget import Memory, memory_budget
 from .setup import Deployment
 from .shell import Flags, beyond_one, command_line
 
@@ -28,11 +28,11 @@ class Sglang(Engine):
     across_nodes = "run this on each, with its own --node-rank and the first one's address for HEAD"
     port = 30000
     router = "sglang-router launch"
-    split_router = "sglang-router launch --pd-disaggregation --prefill URL 8998 --decode URL"
+    disaggregated_router = "sglang-router launch --pd-disaggregation --prefill URL 8998 --decode URL"
 
-    def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
+    def pool_bytes(self, fraction: float, card: int, footprint: MemoryFootprint) -> float:
         """The fraction is of what is free before loading, and covers only weights and pool."""
-        return fraction * (card - claims.context - claims.buffers) - claims.weights
+        return fraction * (card - footprint.context - footprint.buffers) - footprint.weights
 
     def default_limits(self, deployment: Deployment) -> tuple[int, int]:
         """Its limits are a whole replica's, and are divided among the ranks."""
@@ -42,7 +42,7 @@ class Sglang(Engine):
 
     def default_fraction(self, deployment: Deployment, step_tokens: int) -> float:
         """All of the card but a reserve for activations and graphs."""
-        tier, parallelism = self.sheet.tier(deployment.gpu), deployment.parallelism
+        tier, parallelism = self.spec.tier(deployment.gpu), deployment.parallelism
         graphs = _A_GRAPH_SEQUENCE * tier.graph_batches[parallelism.width >= _LARGER_GRAPHS_FROM_TP]
         graphs += (
             _LATENT_PREFILL_GRAPHS if deployment.model.has_latent_attention else _A_PREFILL_GRAPH * tier.prefill_graphs
@@ -61,33 +61,38 @@ class Sglang(Engine):
 
         Where that is still too little, the pools also get what the default fraction would leave unused.
         """
-        memory = budget(deployment)
+        memory = memory_budget(deployment)
         wanted = deployment.clients or memory.ranks * self.default_limits(deployment)[1]
         wanted = min(wanted, memory.ranks * (deployment.setup.max_num_seqs or wanted))
         if not (memory.fits and memory.state_pool_bytes) or memory.requests_that_fit(request_tokens) >= wanted:
             return deployment
-        state = self.sheet.state_slots * memory.request_state_bytes
+        state = self.spec.state_slots * memory.request_state_bytes
         cache, room = memory.sequence_bytes(request_tokens), memory.kv_pool_bytes + memory.state_pool_bytes
         if not deployment.setup.memory_fraction:
             lacking = _SPARE_ROOM * (state + cache) * math.ceil(wanted / memory.ranks) - room
             added = max(0, min(lacking, memory.unused_bytes - _LEFT_FREE))
             fraction = math.floor(1000 * (memory.memory_fraction + added / memory.total_bytes)) / 1000
-            deployment, room = deployment.set(memory_fraction=max(fraction, memory.memory_fraction)), room + int(added)
+            deployment, room = (
+                deployment.with_settings(memory_fraction=max(fraction, memory.memory_fraction)),
+                room + int(added),
+            )
         if deployment.setup.state_ratio:
             return deployment
         kv_pool = max(room * cache / (state + cache), _SPARE_ROOM * memory.longest_bytes)
-        tuned = deployment.set(state_ratio=min(max(float(f"{room / kv_pool - 1:.3g}"), 0.001), 1000))
+        tuned = deployment.with_settings(state_ratio=min(max(float(f"{room / kv_pool - 1:.3g}"), 0.001), 1000))
         return max(
-            deployment, tuned, key=lambda each: (after := budget(each)).fits and after.requests_that_fit(request_tokens)
+            deployment,
+            tuned,
+            key=lambda each: (after := memory_budget(each)).fits and after.requests_that_fit(request_tokens),
         )
 
     def graph_tokens(self, deployment: Deployment, memory: Memory) -> int:
         if deployment.speculation and deployment.model.is_moe:  # as in every run that has been published
             return 0
         return (
-            min(self.sheet.graph_tokens, _LATENT_GRAPH_TOKENS)
+            min(self.spec.graph_tokens, _LATENT_GRAPH_TOKENS)
             if deployment.model.has_latent_attention
-            else self.sheet.graph_tokens
+            else self.spec.graph_tokens
         )
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
@@ -129,7 +134,7 @@ class Sglang(Engine):
             "--random-range-ratio": 1,
             "--output-file": "results.jsonl",
         }
-        return command_line(["python", "-m", self.sheet.benchmark_module, "--backend", "sglang"], flags)
+        return command_line(["python", "-m", self.spec.benchmark_module, "--backend", "sglang"], flags)
 
     def _rank_flags(self, ranks: int) -> Flags:
         return (
@@ -151,7 +156,7 @@ class Sglang(Engine):
         }
 
     def _needs_flashinfer(self, deployment: Deployment) -> bool:
-        model, on_card = deployment.model, deployment.gpu.compute_capability == self.sheet.flashinfer_for_experts_on
+        model, on_card = deployment.model, deployment.gpu.compute_capability == self.spec.flashinfer_for_experts_on
         return on_card and model.is_moe and not model.family.startswith(_REFUSE_FLASHINFER)
 
 

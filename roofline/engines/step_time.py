@@ -7,15 +7,15 @@ from ...catalog.models import Attention, Model, Recurrent
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
 from ..parallel.parallelism import Parallelism
-from ..step.stepper import Batch, StepTimer
-from ..step.tables import PassTables, PromptChunk
+from ..step.stepper import Batch, ForwardPassModel
+from ..step.tables import InterpolatedPassTimes, PromptChunk
 from .kernel_slowdown import has_fused_experts
 from .setup import Deployment
 
 _SMALL_ALL_REDUCE_TOKENS = 128
 
 
-class StepTimes:
+class EngineStepModel:
     """A simulated step yields one token a sequence. Under speculation, it lasts that share of a real one."""
 
     def __init__(
@@ -28,16 +28,16 @@ class StepTimes:
         self._drafts, self._yield = (speculation.tokens, speculation.acceptance_length) if speculation else (0, 1.0)
         factors = deployment.engine.kernel_factors(deployment, calibration, overheads)
 
-        def timers(model: Model, parallelism: Parallelism) -> tuple[StepTimer, StepTimer]:
+        def timers(model: Model, parallelism: Parallelism) -> tuple[ForwardPassModel, ForwardPassModel]:
             shared = model, calibration, parallelism, deployment.kv_dtype, overheads.routing_skew
-            return StepTimer(*shared, factors.decoding, deployment.network), StepTimer(
+            return ForwardPassModel(*shared, factors.decoding, deployment.network), ForwardPassModel(
                 *shared, factors.prefilling, deployment.network
             )
 
-        self.stepper, self.prefiller = timers(model, parallelism)
-        self._model = PassTables(self.stepper, self.prefiller, self._ranks, 1 + self._drafts)
+        self.decode_pass, self.prefill_pass = timers(model, parallelism)
+        self._model = InterpolatedPassTimes(self.decode_pass, self.prefill_pass, self._ranks, 1 + self._drafts)
         drafter = speculation and speculation.drafter
-        self._drafter = drafter and PassTables(*timers(drafter, deployment.draft_parallelism), self._ranks)
+        self._drafter = drafter and InterpolatedPassTimes(*timers(drafter, deployment.draft_parallelism), self._ranks)
         self._launching, self._each_step = _launching(deployment, overheads), _each_step(deployment, overheads)
         self._each_peer = (parallelism.tp - 1) * overheads.peer_us / 1e6
         self._bubble = 1 + overheads.pipeline_bubble * (1 - 1 / parallelism.pp)
@@ -106,32 +106,39 @@ class StepTimes:
 
 def _launching(deployment: Deployment, overheads: Overheads) -> float:
     """The seconds in which the host can launch a pass, kernel by kernel."""
-    launches = len(deployment.model.layers) * overheads.launch_us + _biased(deployment) * overheads.routing_launch_us
-    launches *= overheads.launch_overlap_share if deployment.engine.sheet.policy.overlaps else 1
-    return (launches + bool(deployment.speculation) * _intricate(deployment) * overheads.speculating_launch_us) / 1e6
+    launches = (
+        len(deployment.model.layers) * overheads.launch_us
+        + _count_unfused_router_layers(deployment) * overheads.routing_launch_us
+    )
+    launches *= overheads.launch_overlap_share if deployment.engine.spec.policy.async_scheduling else 1
+    return (
+        launches
+        + bool(deployment.speculation) * _count_recurrent_or_sparse_layers(deployment) * overheads.speculating_launch_us
+    ) / 1e6
 
 
 def _each_step(deployment: Deployment, overheads: Overheads) -> float:
     parallelism = deployment.parallelism
     over_pcie = parallelism.width > 2 and not deployment.gpu.joins_by_nvlink(parallelism.width)
     in_layers = (
-        _biased(deployment) * overheads.routing_us + over_pcie * len(deployment.model.layers) * overheads.pcie_us
+        _count_unfused_router_layers(deployment) * overheads.routing_us
+        + over_pcie * len(deployment.model.layers) * overheads.pcie_us
     )
-    in_layers += _routed(deployment) * (parallelism.dp_attention - 1) * overheads.lockstep_us
+    in_layers += _count_moe_layers(deployment) * (parallelism.dp_attention - 1) * overheads.lockstep_us
     return overheads.step_ms / 1e3 + in_layers / 1e6
 
 
-def _intricate(deployment: Deployment) -> int:
+def _count_recurrent_or_sparse_layers(deployment: Deployment) -> int:
     """Layers that recur or have an indexer, either of which takes dozens of small kernels."""
     mixers = (mixer for layer in deployment.model.layers for mixer in layer.mixers if not isinstance(mixer, Attention))
     return sum(isinstance(mixer, Recurrent) or mixer.index_heads > 0 for mixer in mixers)
 
 
-def _routed(deployment: Deployment) -> int:
+def _count_moe_layers(deployment: Deployment) -> int:
     return sum(count for layer, count in deployment.model.kinds if layer.experts)
 
 
-def _biased(deployment: Deployment) -> int:
+def _count_unfused_router_layers(deployment: Deployment) -> int:
     """Layers whose routing takes kernels of its own."""
     if has_fused_experts(deployment):
         return 0

@@ -23,7 +23,7 @@ def check_support(deployment: Deployment) -> None:
     engine = deployment.engine
     for feature, flags in _features(deployment):
         if not engine.has(feature):
-            raise InfeasibleError(f"{engine.label} has no {flags}. {engine.sheet.arrival_of(feature)}")
+            raise InfeasibleError(f"{engine.label} has no {flags}. {engine.spec.arrival_of(feature)}")
     if deployment.parallelism.pp > 1 and (deployment.speculation or deployment.parallelism.dp_attention > 1):
         raise InfeasibleError("roofcast does not model --pp with --speculative or --dp-attention. Use more --tp.")
     if deployment.speculation and (drafter := deployment.speculation.drafter):
@@ -69,7 +69,7 @@ def _check_drafter(deployment: Deployment, drafter: Model) -> None:
 
 
 def _format(deployment: Deployment) -> str | None:
-    model, runs_gguf = deployment.model, deployment.engine.sheet.runs_gguf
+    model, runs_gguf = deployment.model, deployment.engine.spec.runs_gguf
     if model.gguf_type and not runs_gguf:
         return f"{model.gguf_type} is a GGUF type. Give --engine llama.cpp"
     if runs_gguf and not model.gguf_type:
@@ -78,37 +78,37 @@ def _format(deployment: Deployment) -> str | None:
 
 
 def _layout(deployment: Deployment) -> str | None:
-    model, sheet, way = deployment.model, deployment.engine.sheet, deployment.parallelism
+    model, spec, way = deployment.model, deployment.engine.spec, deployment.parallelism
     way.check(model)
     if group := cut_group(model, way):
         return (
             f"TP {way.tp} cuts through its quantisation groups of {group}, so the weights would not load. Lower --tp"
             " and add --pp, or leave both out"
         )
-    if (deployment.setup.max_num_seqs or 0) > sheet.most_sequences:
-        return f"it starts with at most {sheet.most_sequences:,} slots. Lower --max-num-seqs"
-    if model.family in sheet.forces_fp8_cache and deployment.kv_dtype != "fp8":
+    if (deployment.setup.max_num_seqs or 0) > spec.most_sequences:
+        return f"it starts with at most {spec.most_sequences:,} slots. Lower --max-num-seqs"
+    if model.family in spec.forces_fp8_cache and deployment.kv_dtype != "fp8":
         return "it keeps this family's cache in FP8. Leave out --kv-dtype"
     return None
 
 
 def _precision(deployment: Deployment) -> str | None:
-    model, sheet, capability = deployment.model, deployment.engine.sheet, deployment.gpu.compute_capability or (0, 0)
+    model, spec, capability = deployment.model, deployment.engine.spec, deployment.gpu.compute_capability or (0, 0)
     kind = model.weights.removesuffix("-block")
     if not deployment.engine.has(kind):
-        return f"it has no kernels for {model.weights} weights. {sheet.arrival_of(kind)}".removesuffix(".")
-    if capability < (least := sheet.least_capability.get(kind, (0, 0))):
+        return f"it has no kernels for {model.weights} weights. {spec.arrival_of(kind)}".removesuffix(".")
+    if capability < (least := spec.least_capability.get(kind, (0, 0))):
         return (
             f"{model.weights} weights need compute capability {least[0]}.{least[1]}, and the card has"
             f" {capability[0]}.{capability[1]}. Choose a newer card, or other --weights"
         )
-    majors = sheet.block_fp8_experts_on if model.is_moe else sheet.block_fp8_on
+    majors = spec.block_fp8_experts_on if model.is_moe else spec.block_fp8_on
     if model.weights == "fp8-block" and majors and capability[0] not in majors:
         return (
             f"it has no block-FP8 kernel for {'experts' if model.is_moe else 'matmuls'} on compute capability"
             f" {capability[0]}.{capability[1]}. Choose another --engine, or other --weights"
         )
-    if deployment.runs_in_fp16 and model.family in sheet.refuses_fp16:
+    if deployment.runs_in_fp16 and model.family in spec.refuses_fp16:
         cure = "Leave out --weights fp16" if deployment.gpu.has_bf16 else "Choose a card that has bf16"
         return f"it refuses this family in fp16, where its activations overflow. {cure}"
     return None
@@ -116,7 +116,7 @@ def _precision(deployment: Deployment) -> str | None:
 
 def _attention(deployment: Deployment) -> str | None:
     mixers = (mixer for layer, _ in deployment.model.kinds for mixer in layer.mixers)
-    majors = deployment.engine.sheet.sparse_attention_on
+    majors = deployment.engine.spec.sparse_attention_on
     if majors is None or not any(isinstance(mixer, LatentAttention) and mixer.index_top_k for mixer in mixers):
         return None
     if (major := (deployment.gpu.compute_capability or (0, 0))[0]) in majors:

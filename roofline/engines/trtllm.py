@@ -1,7 +1,7 @@
 """TensorRT-LLM."""
 
 from ...catalog.files import GIB
-from ..memory.footprint import Claims
+from ..memory.footprint import MemoryFootprint
 from .engine import Engine
 from .memory_budget import Memory
 from .setup import Deployment
@@ -14,12 +14,14 @@ _LONGEST_NGRAM = 2
 
 class Trtllm(Engine):
     across_nodes = "start this on all of them under MPI or Slurm, through trtllm-llmapi-launch"
-    split_router = "trtllm-serve disaggregated -c FILE, with their URLs under context_servers and generation_servers"
+    disaggregated_router = (
+        "trtllm-serve disaggregated -c FILE, with their URLs under context_servers and generation_servers"
+    )
     converts_at_load = False
 
-    def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
+    def pool_bytes(self, fraction: float, card: int, footprint: MemoryFootprint) -> float:
         """The fraction is of what is still free after warming up."""
-        return min(fraction * (card - claims.total), card - claims.total)
+        return min(fraction * (card - footprint.total), card - footprint.total)
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
         parallelism = deployment.parallelism
@@ -46,7 +48,7 @@ class Trtllm(Engine):
         cache = {"dtype": "fp8"} if memory.kv_dtype == "fp8" else {}
         cache_config = cache | ({"host_cache_size": host_bytes} if host_bytes else {})
         is_unoverlapped = deployment.role == "prefill" or deployment.setup.speculative in ("ngram", "draft")
-        balance = {"enable_balance": True, "batching_wait_iters": 0, "timeout_iters": self.sheet.policy.holds_steps}
+        balance = {"enable_balance": True, "batching_wait_iters": 0, "timeout_iters": self.spec.policy.holds_steps}
         return as_json(
             kv_cache_config=cache_config | {"free_gpu_memory_fraction": memory.memory_fraction}
             if cache_config

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ...catalog.files import GIB
 from ...catalog.models import Model
-from ..memory.footprint import Claims
+from ..memory.footprint import MemoryFootprint
 from .engine import PLAIN_DTYPES, Engine
 from .memory_budget import Memory
 from .setup import Deployment, Setup
@@ -38,16 +38,16 @@ class Vllm(Engine):
         return replace(text, checkpoint_bytes=on_disk)
 
     def graph_tokens(self, deployment: Deployment, memory: Memory) -> int:
-        return min(self.sheet.graph_tokens, 2 * memory.max_num_seqs)
+        return min(self.spec.graph_tokens, 2 * memory.max_num_seqs)
 
-    def pool_bytes(self, fraction: float, card: int, claims: Claims) -> float:
+    def pool_bytes(self, fraction: float, card: int, footprint: MemoryFootprint) -> float:
         """The fraction is of the whole card, and covers all but the CUDA context."""
-        pool = fraction * card - claims.weights - claims.activations - claims.buffers
+        pool = fraction * card - footprint.weights - footprint.activations - footprint.buffers
         if self.has("counts_graphs"):
-            pool -= claims.graphs
+            pool -= footprint.graphs
         if self.has("takes_all_memory"):
-            margin = max(_LEAST_MARGIN_BYTES, _MARGIN_OVER_ACTIVATIONS * claims.activations)
-            pool = min(pool, card - claims.total - margin)
+            margin = max(_LEAST_MARGIN_BYTES, _MARGIN_OVER_ACTIVATIONS * footprint.activations)
+            pool = min(pool, card - footprint.total - margin)
         return pool
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:

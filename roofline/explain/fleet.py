@@ -1,88 +1,93 @@
-"""What a plan says of its fleet: its size, its runners-up and its cost."""
+"""Fills in `Plan.fleet` and `Plan.cost`: the fleet's size, its outages, its runners-up and its bill."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict, replace
 
-from ..forecast.replica import ReplicaModel
 from ..frames import Rows
+from ..progress import report_progress
 from ..schema.cost import Cost, price_fleet
 from ..schema.job import Job
-from ..schema.plan import Fleet, FleetOption, Forecast, Layout
+from ..schema.plan import Fleet, FleetOption, Forecast, Layout, Outage
 from ..search.break_even import break_even
-from ..search.fleet_search import FleetSearch, Sized
-from ..search.sensitivity import gpu_range, room
+from ..search.fleet_search import Candidate, problems, sizer
+from ..search.sensitivity import gpu_range, minimum_gpus, spare_capacity
 
 _RUNNERS_UP = 4
 
 
-def describe_fleet(job: Job, search: FleetSearch, ranked: Sequence[Sized]) -> Fleet:
-    (best, *others), sizing = ranked, job.sizing
-    replica, option = best.candidate.replica, _option(job, best)
-    leaders = {sized.candidate.family: sized for sized in reversed(ranked)}
-    shown = [sized for rank, sized in enumerate(others) if rank < _RUNNERS_UP or sized in leaders.values()]
-    pools = [(replica, best.serving), *([(p.replica, p.workers)] if (p := best.candidate.prefill) else [])]
-    rate = best.binding.design_rate
-    low, high = option.gpus, option.gpus if job.has_ranges else None
-    if job.has_ranges and job.searches:
-        low, high = gpu_range(job, _same_card(ranked))
+def describe_fleet(job: Job, ranked: Sequence[Candidate]) -> Fleet:
+    best, *others = ranked
+    shown = [each for place, each in enumerate(others) if place < _RUNNERS_UP or each is each.alike(ranked)[0]]
+    rate, is_given, one_fewer = best.scenario.design_rate, job.has_fixed_size, best.replicas - 1
+    low, high = None, None
+    if job.has_ranges:
+        low, high = gpu_range(job, best.alike(ranked)) if job.searches else (best.gpus, best.gpus)
+    counts = [best.replicas] if is_given or not one_fewer else [best.replicas, one_fewer]
     return Fleet(
-        **asdict(option),
-        spare=sizing.spare,
+        **asdict(_option(job, best)),
+        spare=best.spare,
         router=job.router,
-        minimum_gpus=None if sizing.replicas else search.minimum_gpus(best, others),
-        gpus_low=low if job.has_ranges else None,
+        minimum_gpus=None if is_given else minimum_gpus(job, best.alike(ranked)),
+        gpus_low=low,
         gpus_high=high,
-        sized_by=search.sized_by(best),
-        is_close=search.is_close(best),
-        nodes=sum(_nodes(each, count + sizing.spare, sizing.in_a_node(each.deployment.gpu)) for each, count in pools),
-        sized_for_rate=rate / sizing.utilisation if rate and not sizing.replicas else None,
-        outages=Rows(search.outages(replica, option.replicas) if rate or option.replicas > 1 else ()),
-        runners_up=Rows(_option(job, sized) for sized in shown),
+        sized_by=None if is_given or not one_fewer else sizer(job, best).violation(one_fewer),
+        is_close=any(map(sizer(job, best).is_close, counts)),
+        nodes=sum(
+            pool.replica.deployment.nodes(pool.workers + best.spare, job.sizing.gpus_per_node) for pool in best.pools
+        ),
+        sized_for_rate=rate * job.headroom if rate and not is_given else None,
+        outages=Rows(_outages(job, best) if rate or best.replicas + best.spare > 1 else ()),
+        runners_up=Rows(_option(job, each) for each in shown),
     )
 
 
-def fleet_cost(job: Job, ranked: Sequence[Sized], usual: Forecast, by_rate: Job) -> Cost | None:
-    """The first scenario is taken to be the usual one. Retries and cancelled tokens are paid for either way.
+def fleet_cost(job: Job, ranked: Sequence[Candidate], usual: Forecast, by_rate: Job) -> Cost | None:
+    """The cost in the first scenario, which is taken to be the usual one. Retries and cancelled tokens are paid for.
 
     `by_rate` is the job with any clients turned into the rate that they make.
     """
-    best, workload, spare = ranked[0], job.scenarios[0], job.sizing.spare
+    best, workload = ranked[0], job.scenarios[0]
     if not job.prices.has_gpus:
         return None
     lengths = {"input_len": workload.mean_input, "output_len": usual.output_tok_s.mean / usual.requests_per_s}
     rate = min(workload.usual_rate or math.inf, usual.requests_per_s)
-    cost = price_fleet(best.candidate.cards(best.serving, spare), job.prices, rate=rate, **lengths)
+    cost = price_fleet(best.priced_gpus, job.prices, rate=rate, **lengths)
     if not job.prices.has_api or job.batch.batch_requests:
         return cost
-    even = break_even(by_rate, _same_card(ranked), job.prices.of_a_request(**lengths))
-    return replace(cost, break_even_rate=even and even.rate, break_even_gpus=even and even.gpus, breaks_even=bool(even))
+    even = break_even(by_rate, best.alike(ranked), job.prices.of_a_request(**lengths))
+    found = {"break_even_rate": even.rate, "break_even_gpus": even.gpus} if even else {}
+    return replace(cost, breaks_even=bool(even), **found)
 
 
-def _same_card(ranked: Sequence[Sized]) -> list[Sized]:
-    return [sized for sized in ranked if sized.candidate.family == ranked[0].candidate.family]
+def _outages(job: Job, fleet: Candidate) -> Iterator[Outage]:
+    replicas, replica = fleet.replicas + fleet.spare, fleet.replica
+    per_node = max(1, job.node_size(fleet.card) // replica.gpus)
+    for lost, count in {"one replica": 1, "one node": min(per_node, replicas)}.items():
+        if not (left := replicas - count):
+            yield Outage(lost=lost, replicas_left=0, holds=False, problems=("nothing is left to serve",))
+            continue
+        rest = replace(fleet, replicas=left)
+        worst = max((problems(job, rest, each, confirm=False) for each in job.scenarios), key=len)
+        load = max(replica.utilisation(each, left) or 0 for each in job.scenarios) or None
+        yield Outage(lost=lost, replicas_left=left, holds=not worst, utilisation=load, problems=tuple(worst))
 
 
-def _nodes(replica: ReplicaModel, count: int, gpus_per_node: int) -> int:
-    per_node = gpus_per_node / replica.gpus
-    return math.ceil(count / (int(per_node) or per_node))
-
-
-def _option(job: Job, sized: Sized) -> FleetOption:
-    candidate, workload, spare = sized.candidate, sized.binding, job.sizing.spare
-    replica = candidate.replica
-    served, error = replica.trials.serve(workload, sized.serving), replica.error(workload, sized.serving)
-    has_room = job.sweep and job.searches and not candidate.prefill and all(each.design_rate for each in job.scenarios)
+def _option(job: Job, fleet: Candidate) -> FleetOption:
+    replica, workload, count = fleet.replica, fleet.scenario, fleet.replicas
+    report_progress(f"Simulating a fleet of {replica}")
+    result, error = replica.simulator.run(workload, count), replica.error(workload, count)
+    has_curve = job.sweep and job.searches and not replica.upstream and all(each.design_rate for each in job.scenarios)
     return FleetOption(
         layout=Layout.of(replica.deployment),
         source=replica.source,
-        replicas=sized.serving + spare,
-        gpus=candidate.gpus(sized.serving, spare),
-        cost_per_hour=candidate.bill(sized.serving, spare) if job.prices.has_gpus else None,
-        replica_capacity=replica.trials.capacity(workload, sized.serving) if workload.design_rate else None,
-        utilisation=replica.utilisation(workload, sized.serving),
-        room=room(job, sized) if has_room else None,
-        ttft_ms=served.latency("ttft_ms", error.ttft),
-        tpot_ms=served.latency("tpot_ms", error.tpot),
+        replicas=count + fleet.spare,
+        gpus=fleet.gpus,
+        cost_per_hour=fleet.cost_per_hour if job.prices.has_gpus else None,
+        replica_capacity=replica.simulator.max_throughput(workload, count) if workload.design_rate else None,
+        utilisation=replica.utilisation(workload, count),
+        room=spare_capacity(job, fleet) if has_curve else None,
+        ttft_ms=result.latency("ttft_ms", error.ttft),
+        tpot_ms=result.latency("tpot_ms", error.tpot),
     )

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ..forecast.replica import HOST_TRANSFER, ReplicaModel
+from ..forecast.replica import ReplicaModel
+from ..forecast.scheduler_config import HOST_TRANSFER
 from ..workload.workload import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Workload
 
 
@@ -37,7 +38,7 @@ def server_notes(replica: ReplicaModel) -> Iterator[str]:
             " It depends on the text, so the range is wide: give --acceptance-length."
         )
     if size := deployment.setup.kv_offload:
-        rate, origin = replica.trials.server.pool.host_rate / 1e9, replica.calibration.origin_of(HOST_TRANSFER)
+        rate, origin = replica.config.pool.host_rate / 1e9, replica.calibration.origin_of(HOST_TRANSFER)
         origin = "datasheet" if origin == "spec" else origin
         yield f"{size:,.4g} GiB of host cache a replica, read at {rate:.0f} GB/s a GPU ({origin})."
 

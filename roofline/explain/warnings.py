@@ -1,10 +1,11 @@
 """What a reader should know before trusting a plan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from ..forecast.disaggregated import SplitModel
 from ..forecast.replica import ReplicaModel
+from ..schema.job import Job
 from ..schema.plan import Fleet, Forecast
+from ..search.fleet_search import Candidate
 from ..workload.slo import Targets
 from ..workload.workload import Workload
 
@@ -16,24 +17,17 @@ _MUCH_FASTER = 1.5
 _MUCH_LOST = 0.15  # of prompt tokens
 
 
-def caveats(
-    replica: ReplicaModel,
-    scenarios: Sequence[Workload],
-    binding: Workload,
-    targets: Targets,
-    fleet: Fleet,
-    forecast: Forecast,
-) -> Iterator[str]:
-    yield from _about_the_replica(replica)
-    for workload in scenarios:
-        yield from _about_traffic(replica, workload, fleet.replicas - fleet.spare)
+def plan_warnings(job: Job, chosen: Candidate, fleet: Fleet, forecast: Forecast) -> Iterator[str]:
+    yield from _about_the_replica(chosen.replica)
+    for workload in job.scenarios:
+        yield from _about_traffic(chosen.replica, workload, chosen.replicas)
     if forecast.preemptions_per_request > _FREQUENT_PREEMPTION:
         yield (
             f"The KV pool runs out: {100 * forecast.preemptions_per_request:.0f} preemptions in 100 requests, each"
             " recomputed. Try --kv-dtype fp8, more GPUs or a lower --max-num-seqs."
         )
-    yield from _about_the_cache(replica, binding, fleet, forecast)
-    yield from _about_the_fleet(fleet, targets)
+    yield from _about_the_cache(chosen, fleet, forecast)
+    yield from _about_the_fleet(fleet, job.targets)
 
 
 def _about_the_replica(replica: ReplicaModel) -> Iterator[str]:
@@ -41,7 +35,7 @@ def _about_the_replica(replica: ReplicaModel) -> Iterator[str]:
     yield from replica.warnings()
     if deployment.model.estimated:
         yield f"The architecture is estimated: {deployment.model.estimated}"
-    if unknown_version := deployment.engine.sheet.version_warning:
+    if unknown_version := deployment.engine.spec.version_warning:
         yield unknown_version
     if deployment.gpu.compute_capability is None:
         yield "This is a CPU, but the engine overheads and the ranges come from GPU servers."
@@ -64,10 +58,10 @@ def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> 
         )
     if workload.has_chats and replica.parallelism.dp_attention > 1:
         yield "Each rank has its own prefix cache. The hits here need a router that sends a chat back to its rank."
-    if workload.requests and replica.compile_seconds:
+    if workload.requests and replica.config.compile_seconds:
         yield (
-            f"By your fit, this benchmark includes {replica.compile_seconds:.0f} s in which a new server compiles its"
-            " recurrent kernels. One that has served such prompts before will have a lower TTFT."
+            f"By your fit, this benchmark includes {replica.config.compile_seconds:.0f} s in which a new server"
+            " compiles its recurrent kernels. One that has served such prompts before will have a lower TTFT."
         )
     if rejected := workload.share_longer_than(limit := replica.deployment.max_model_len):
         yield (
@@ -76,18 +70,18 @@ def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> 
         )
     running = replicas * replica.most_running(workload)
     if not (workload.design_rate or workload.think_time) and workload.clients > running:
-        by_pool = running < replicas * replica.trials.server.max_sequences or replica.memory_limits_sequences
+        by_pool = running < replicas * replica.config.max_sequences or replica.memory_limits_sequences
         cure = "A larger --tp or --kv-dtype fp8 would hold more" if by_pool else "--max-num-seqs is the limit"
         yield f"Only about {running:,} of {workload.clients:,} requests run at once; the rest queue. {cure}."
 
 
-def _about_the_cache(replica: ReplicaModel, workload: Workload, fleet: Fleet, forecast: Forecast) -> Iterator[str]:
-    offloaded = replica.trials.server.pool.host_capacity
-    if 0 < offloaded <= replica.trials.server.pool.capacity:
+def _about_the_cache(chosen: Candidate, fleet: Fleet, forecast: Forecast) -> Iterator[str]:
+    replica, workload = chosen.replica, chosen.scenario
+    offloaded = replica.config.pool.host_capacity
+    if 0 < offloaded <= replica.config.pool.capacity:
         yield "--kv-offload is no larger than the KV pool, whose blocks it copies, so it adds little or nothing."
     if workload.reusable_share - forecast.cache_hit_share > _MUCH_LOST:
-        caches = replica.workers if isinstance(replica, SplitModel) else fleet.replicas - fleet.spare
-        scattered = caches > 1 and fleet.router != "prefix"
+        scattered = chosen.pools[-1].workers > 1 and fleet.router != "prefix"
         cure = (
             "--router prefix keeps a chat on its replica" if scattered else "--kv-offload or --kv-dtype fp8 keeps more"
         )
@@ -95,7 +89,11 @@ def _about_the_cache(replica: ReplicaModel, workload: Workload, fleet: Fleet, fo
             f"{workload.reusable_share:.0%} of prompt tokens could be reused, but {forecast.cache_hit_share:.0%} are"
             f" found in a cache. {cure}."
         )
-        cold = (fleet.replicas - fleet.spare) * replica.trials.cold_capacity(workload) if workload.design_rate else 0
+        cold = (
+            (fleet.replicas - fleet.spare) * replica.simulator.max_throughput_uncached(workload)
+            if workload.design_rate
+            else 0
+        )
         if 0 < cold < (workload.design_rate or 0) and not forecast.overloaded:
             yield (
                 f"This fleet leans on caches that are already too small: with no hits it serves {cold:,.3g} requests/s."

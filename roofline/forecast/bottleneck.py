@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..engines.step_time import StepTimes
+from ..engines.step_time import EngineStepModel
 from ..operations import Collective
 from ..profiles.datasheet import ideal_times
 from ..schema.plan import Limit
-from ..simulation.scheduler import Totals
+from ..simulation.scheduler import SchedulerStats
 from ..step.stepper import Batch, Chunk
 from ..workload.workload import Workload
 
@@ -22,33 +22,33 @@ class TypicalSteps:
     passes: dict[Batch, float]  # a microbatch of each kind of step, and the share of busy time spent in that kind
 
 
-def typical_steps(totals: Totals, workload: Workload, lanes: int) -> TypicalSteps:
+def typical_steps(stats: SchedulerStats, workload: Workload, lanes: int) -> TypicalSteps:
     """A step is shared among `lanes`: pipeline stages, or ranks."""
-    decoding_seconds = totals.busy_seconds - totals.prefill_seconds
-    batch = max(1, round(totals.batch_integral / totals.busy_seconds))
-    context = round(totals.context_integral / totals.batch_integral if totals.batch_integral else workload.mean_input)
-    prompt_tokens = math.ceil(totals.prefill_tokens / totals.prefill_steps) if totals.prefill_steps else 1
+    decoding_seconds = stats.busy_seconds - stats.prefill_seconds
+    batch = max(1, round(stats.batch_integral / stats.busy_seconds))
+    context = round(stats.context_integral / stats.batch_integral if stats.batch_integral else workload.mean_input)
+    prompt_tokens = math.ceil(stats.prefill_tokens / stats.prefill_steps) if stats.prefill_steps else 1
     length = min(prompt_tokens, round(workload.mean_input))
     prompts = Chunk(length, count=max(1, round(prompt_tokens / length / lanes)))
     decodes = math.ceil(batch / lanes)
     passes = {
-        Batch(decodes, context): decoding_seconds / totals.busy_seconds,
-        Batch(decodes, context, (prompts,)): totals.prefill_seconds / totals.busy_seconds,
+        Batch(decodes, context): decoding_seconds / stats.busy_seconds,
+        Batch(decodes, context, (prompts,)): stats.prefill_seconds / stats.busy_seconds,
     }
     return TypicalSteps(batch, context, passes)
 
 
-def limiting_resource(totals: Totals, steps: TypicalSteps, times: StepTimes) -> Limit:
+def limiting_resource(stats: SchedulerStats, steps: TypicalSteps, step_model: EngineStepModel) -> Limit:
     """What kept requests waiting or, if nothing did, what took the largest share of the time."""
-    if totals.seconds_short_of_pool > _OFTEN_BLOCKED * totals.busy_seconds:
+    if stats.seconds_short_of_pool > _OFTEN_BLOCKED * stats.busy_seconds:
         return "KV pool"
-    if totals.seconds_short_of_slots > _OFTEN_BLOCKED * totals.busy_seconds:
+    if stats.seconds_short_of_slots > _OFTEN_BLOCKED * stats.busy_seconds:
         return "sequence limit"
     shares: dict[Limit, float] = defaultdict(float)
     for plain, share in steps.passes.items():
-        batch = times.as_checked(plain)
-        timer = times.prefiller if batch.chunks else times.stepper
-        whole = max(times.pass_seconds(batch), timer.seconds(batch))
+        batch = step_model.as_checked(plain)
+        timer = step_model.prefill_pass if batch.chunks else step_model.decode_pass
+        whole = max(step_model.pass_seconds(batch), timer.seconds(batch))
         shares["host"] += share
         for cost in timer.breakdown(batch):
             memory, compute = ideal_times(cost.op, timer.calibration.gpu)
@@ -58,10 +58,10 @@ def limiting_resource(totals: Totals, steps: TypicalSteps, times: StepTimes) -> 
     return max(shares, key=lambda limit: shares[limit])
 
 
-def joules_per_token(totals: Totals, steps: TypicalSteps, times: StepTimes) -> float | None:
-    stepper, watts = times.stepper, 0.0
+def joules_per_token(stats: SchedulerStats, steps: TypicalSteps, step_model: EngineStepModel) -> float | None:
+    forward_pass, watts = step_model.decode_pass, 0.0
     for batch, share in steps.passes.items():
-        if (joules := stepper.joules(batch)) is None:
+        if (joules := forward_pass.joules(batch)) is None:
             return None
-        watts += share * joules / stepper.seconds(batch) * min(len(stepper.stages), steps.batch)
-    return watts * totals.busy_seconds / totals.output_tokens
+        watts += share * joules / forward_pass.seconds(batch) * min(len(forward_pass.stages), steps.batch)
+    return watts * stats.busy_seconds / stats.output_tokens

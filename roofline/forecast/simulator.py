@@ -1,4 +1,4 @@
-"""Simulated runs of a fleet of like replicas. Each is remembered, since a search asks for the same one many times."""
+"""Simulates a fleet of like replicas, and keeps each result, since a search asks for the same run many times."""
 
 import math
 from collections.abc import Callable
@@ -6,227 +6,212 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from ..simulation.event_loop import Clock
+from ..simulation.event_loop import EventLoop
 from ..simulation.router import RouterName
-from ..simulation.scheduler import Server, Totals
-from ..workload.arrivals import FleetCell, Source, Traffic
+from ..simulation.scheduler import SchedulerConfig, SchedulerStats
+from ..workload.arrivals import ReplicaGroup, Traffic, TrafficGenerator
 from ..workload.lengths import GOLDEN_RATIO
 from ..workload.metrics import Metrics
-from ..workload.request import Request
 from ..workload.slo import Targets
 from ..workload.workload import Workload
+from .estimate import SteadyState
 
-# A large fleet is simulated as a cell of its replicas: enough to hold so many requests in flight, within these bounds.
-_IN_A_CELL = 192
-_CELL_REPLICAS = 3, 32
-_REPLICAS_SHARING_A_LOG = 64  # its rows cannot be told that their last turn ran elsewhere
-_DRAW_SIZES = 1, 2, 4  # a verdict that is not clear gets the next draw
-_CLEAR_BY = 3.0  # standard errors
-_SERVED_ALONE = 200
+# A group of a large fleet's replicas stands for all of them. It holds so many requests in flight, within these sizes.
+_REQUESTS_IN_A_GROUP = 192
+_GROUP_SIZES = 3, 32
+_REPLICAS_SHARING_A_LOG = 64  # more, because a log's rows cannot be told that their last turn ran outside the group
+_SAMPLE_SIZES = 1, 2, 4  # a run that is too close to a target gets the next sample of traffic
+_UNLOADED_REQUESTS = 200
 _BACKLOG = 1.25  # clients, over the requests that can run at once
 _QUEUED_SHARE = 0.05  # of their wait for a reply, which shows that there was a queue
-_LEAST_IDLE_SHARE = 0.05
+
+_Run = tuple[Workload, int, float]  # with its replicas and its headroom
 
 
-class Served(Metrics):
-    def __init__(self, clock: Clock, *draws: Traffic) -> None:
-        super().__init__(*draws)
-        self.totals, self.replicas = clock.totals, len(clock.replicas)
+class SimulationResult(Metrics):
+    def __init__(self, loop: EventLoop, *samples: Traffic) -> None:
+        super().__init__(*samples)
+        self.stats, self.replicas = loop.stats, len(loop.replicas)
 
 
-class Trials:
-    """`headroom` multiplies the rate of an open loop."""
+class FleetSimulator:
+    """In every method, `headroom` multiplies the rate of an open loop."""
 
     def __init__(
-        self, server: Server, max_length: int, router: RouterName, only_prompts: bool = False, luck: float = 0.0
+        self,
+        config: SchedulerConfig,
+        max_length: int,
+        router: RouterName,
+        prefill_only: bool = False,
+        acceptance_jitter: float = 0.0,
     ) -> None:
-        """With `only_prompts`, each request ends at its first token. A reply takes within `luck` of its usual steps."""
-        self.server, self.max_length, self.router = server, max_length, router
-        self._only_prompts, self.luck = only_prompts, luck
-        self._served: dict[tuple[Workload, int, float], Served] = {}
-        self._given_up: dict[tuple[Workload, int, float], Clock] = {}
-        self.serve_alone = cache(self._serve_alone)
-        self.cold_capacity = cache(self._cold_capacity)
-        self._capacity_with_hits = cache(self._measure_with_hits)
+        """Under speculative decoding, a reply's steps differ from their mean by up to `acceptance_jitter`."""
+        self.config, self.max_length, self.router = config, max_length, router
+        self.prefill_only, self.acceptance_jitter = prefill_only, acceptance_jitter
+        self.requests_simulated = 0
+        self._results: dict[_Run, SimulationResult] = {}
+        self._paused: dict[_Run, EventLoop] = {}
+        self.run_unloaded = cache(self._run_unloaded)
+        self._max_throughput_uncached = cache(self._measure_uncached)
+        self._max_throughput_with_hits = cache(self._measure_with_hits)
 
-    def serve(self, workload: Workload, replicas: int, headroom: float = 1.0) -> Served:
-        """All that has been drawn of this run so far."""
-        if (key := (workload, replicas, headroom)) not in self._served:
-            self._add_a_draw(*key)
-        return self._served[key]
+    def run(self, workload: Workload, replicas: int, headroom: float = 1.0) -> SimulationResult:
+        """The result of every sample of traffic that has been simulated for this run, which is at least one."""
+        if (key := (workload, replicas, headroom)) not in self._results:
+            self._add_sample(*key)
+        return self._results[key]
 
-    def seems_to_meet(self, targets: Targets, workload: Workload, replicas: int, headroom: float = 1.0) -> bool:
-        """On one draw, which is put aside as soon as too many requests have missed a target."""
-        if (key := (workload, replicas, headroom)) not in self._served and key not in self._given_up:
-            self._add_a_draw(*key, targets)
-        return key in self._served and not targets.misses(self._served[key])
+    def run_until_significant(
+        self, targets: Targets, workload: Workload, replicas: int, headroom: float = 1.0
+    ) -> SimulationResult:
+        """The result once the targets are clearly met or missed, or once the last sample has been added."""
+        result = self.run(workload, replicas, headroom)
+        while _can_resample(workload) and len(result.samples) < len(_SAMPLE_SIZES) and targets.is_close(result):
+            self._add_sample(workload, replicas, headroom)
+            result = self.run(workload, replicas, headroom)
+        return result
 
-    def settle(self, targets: Targets, workload: Workload, replicas: int, headroom: float = 1.0) -> Served:
-        """Draws more traffic until the verdict is clear, or is known to be too close to call."""
-        served = self.serve(workload, replicas, headroom)
-        while _can_be_redrawn(workload) and len(served.draws) < len(_DRAW_SIZES) and is_close(targets, served):
-            self._add_a_draw(workload, replicas, headroom)
-            served = self.serve(workload, replicas, headroom)
-        return served
+    def passes_once(self, targets: Targets, workload: Workload, replicas: int, headroom: float = 1.0) -> bool:
+        """Whether one sample meets the targets. The run is paused as soon as too many requests have missed one."""
+        if (key := (workload, replicas, headroom)) not in self._results and key not in self._paused:
+            self._add_sample(*key, targets)
+        return key in self._results and not targets.misses(self._results[key])
 
-    def capacity(self, workload: Workload, replicas: int, headroom: float = 1.0) -> float:
-        """Requests a second that saturate one replica. With chats, that depends on what the fleet finds cached."""
+    def max_throughput(self, workload: Workload, replicas: int, headroom: float = 1.0) -> float:
+        """The requests a second that saturate one replica. For chats, that depends on the fleet's cache hits."""
         if workload.has_chats and workload.design_rate:
-            return self._capacity_with_hits(workload, replicas, headroom)
-        return self.cold_capacity(workload)
+            return self._max_throughput_with_hits(workload, replicas, headroom)
+        return self.max_throughput_uncached(workload)
+
+    def max_throughput_uncached(self, workload: Workload) -> float:
+        """The same if no chat were ever found in a cache, which does not depend on how the requests arrive."""
+        return self._max_throughput_uncached(workload.as_closed_loop(1, think_time=0, seed=0, conversations=None))
 
     def is_saturated(self, workload: Workload, replicas: int, headroom: float) -> bool:
         each = (workload.design_rate or 0) * headroom / replicas
-        return bool(each) and each > self.cold_capacity(workload) and each > self.capacity(workload, replicas, headroom)
+        if not each or each <= self.max_throughput_uncached(workload):
+            return False
+        return each > self.max_throughput(workload, replicas, headroom)
 
-    def _clock(self, traffic: Traffic, simulated: int, replicas: int, totals: Totals | None) -> Clock:
-        return Clock(self.server, self._as_run(traffic), simulated, self.router, totals)
+    def max_throughput_as_in(self, result: SimulationResult, workload: Workload) -> float:
+        """The requests a second that saturate one replica if requests get the cache hits that they got in `result`."""
+        sample = result.samples[0]
+        requests = sorted(sample.requests[sample.scored], key=lambda request: request.replica)
 
-    def _as_run(self, traffic: Traffic) -> Traffic:
-        for request in traffic.requests if self._only_prompts else ():
-            request.reply = 1
-        for place, request in enumerate(traffic.requests if self.luck else ()):
-            most = min(self.luck * request.reply, self.max_length - request.prompt - request.reply)
-            request.reply += round(most * (2 * (place * GOLDEN_RATIO % 1) - 1))
-        return traffic
+        def replayed(clients: int) -> Traffic:
+            scored = slice(clients, clients + math.ceil(2 * clients / len(requests)) * len(requests))
+            places = range(-clients, scored.stop + 2 * clients)
+            return Traffic([requests[place % len(requests)].with_known_hit() for place in places], scored, clients)
 
-    def _add_a_draw(self, workload: Workload, replicas: int, headroom: float, targets: Targets | None = None) -> bool:
-        before = self._served.get(key := (workload, replicas, headroom))
-        draws = before.draws if before else ()
-        if not (clock := self._given_up.pop(key, None)):
-            simulated, traffic = self._traffic(workload, replicas, headroom, len(draws))
-            clock = self._clock(traffic, simulated, replicas, before.totals if before else None)
-        traffic = clock.traffic
-        if ended := clock.run(targets.watch(traffic.requests) if targets else None):
-            self._served[key] = Served(clock, *draws, traffic)
-        else:
-            self._given_up[key] = clock
-        return ended
+        return self._saturate(workload, replayed)
 
-    def _traffic(self, workload: Workload, replicas: int, headroom: float, draw: int) -> tuple[int, Traffic]:
-        """How many replicas to simulate, and what comes to them."""
-        rate = headroom * (workload.design_rate or 0) / replicas
-        in_flight = self._in_flight(workload, rate) if rate else workload.clients / replicas
-        simulated = min(replicas, self._cell_replicas(workload, in_flight, replicas))
-        sticks = self.router == "prefix" and workload.has_chats
-        cell = FleetCell(
-            share=simulated / replicas,
-            is_dealt_evenly=self.router != "random" and not sticks,
-            keeps_chats=sticks,
-            cache_tokens=self._cache_tokens(workload, simulated, replicas),
-        )
-        if simulated == 1 < replicas:
-            cell = FleetCell(share=1 / replicas)
-        source = Source(workload, self.max_length, cell, draw, _DRAW_SIZES[draw])
-        if rate:
-            return simulated, source.open_loop(rate * simulated, in_flight * simulated)
-        return simulated, source.closed_loop(-(-workload.clients * simulated // replicas))
-
-    def _cache_tokens(self, workload: Workload, simulated: int, replicas: int) -> float:
-        pool, token_bytes = self.server.pool, self._bytes(workload.mean_length) / workload.mean_length
+    def cache_tokens(self, workload: Workload, simulated: int, replicas: int) -> float:
+        """The tokens that the prefix caches of the simulated replicas hold between them."""
+        pool, tokens = self.config.pool, workload.mean_length
+        token_bytes = pool.sequence_bytes(math.ceil(tokens / pool.block_size), 0) / tokens
         return simulated * max(pool.capacity, pool.host_capacity) / token_bytes
 
-    def _cell_replicas(self, workload: Workload, in_flight: float, replicas: int) -> int:
+    def _event_loop(self, traffic: Traffic, simulated: int, replicas: int, stats: SchedulerStats | None) -> EventLoop:
+        return EventLoop(self.config, self._prepared(traffic), simulated, self.router, stats)
+
+    def _prepared(self, traffic: Traffic) -> Traffic:
+        """The traffic, with each reply's length turned into the steps that this kind of replica spends on it."""
+        self.requests_simulated += len(traffic.requests)
+        for request in traffic.requests if self.prefill_only else ():
+            request.output_len = 1
+        for place, request in enumerate(traffic.requests if self.acceptance_jitter else ()):
+            room = self.max_length - request.input_len - request.output_len
+            most = min(self.acceptance_jitter * request.output_len, room)
+            request.output_len += round(most * (2 * (place * GOLDEN_RATIO % 1) - 1))
+        return traffic
+
+    def _add_sample(self, workload: Workload, replicas: int, headroom: float, targets: Targets | None = None) -> None:
+        before = self._results.get(key := (workload, replicas, headroom))
+        samples = before.samples if before else ()
+        if not (loop := self._paused.pop(key, None)):
+            simulated, traffic = self._traffic(workload, replicas, headroom, len(samples))
+            loop = self._event_loop(traffic, simulated, replicas, before.stats if before else None)
+        if loop.run(targets.watch(loop.traffic.requests) if targets else None):
+            self._results[key] = SimulationResult(loop, *samples, loop.traffic)
+        else:
+            self._paused[key] = loop
+
+    def _traffic(self, workload: Workload, replicas: int, headroom: float, sample: int) -> tuple[int, Traffic]:
+        """The number of replicas to simulate, and the traffic that they get."""
+        rate = headroom * (workload.design_rate or 0) / replicas
+        in_flight = self._estimate(workload).in_flight(rate) if rate else workload.clients / replicas
+        simulated = min(replicas, self._group_size(workload, in_flight, replicas))
+        keeps_chats = self.router == "prefix" and workload.has_chats
+        group = ReplicaGroup(
+            share=simulated / replicas,
+            is_dealt_evenly=self.router != "random" and not keeps_chats,
+            keeps_chats=keeps_chats,
+            cache_tokens=self.cache_tokens(workload, simulated, replicas),
+        )
+        if simulated == 1 < replicas:
+            group = ReplicaGroup(share=1 / replicas)
+        generator = TrafficGenerator(workload, self.max_length, group, sample, _SAMPLE_SIZES[sample])
+        if rate:
+            return simulated, generator.open_loop(rate * simulated, in_flight * simulated)
+        return simulated, generator.closed_loop(math.ceil(workload.clients * simulated / replicas))
+
+    def _estimate(self, workload: Workload) -> SteadyState:
+        return SteadyState(self.config, workload, workload.shared_prefix, self.prefill_only)
+
+    def _group_size(self, workload: Workload, in_flight: float, replicas: int) -> int:
         if workload.follows_ids and workload.has_chats:
             return _REPLICAS_SHARING_A_LOG
         # A client that sends again at once finds its own replica the least busy, so replicas do not interact.
         if not (workload.design_rate or workload.think_time) and self.router in ("least-busy", "prefix"):
             return 1
-        return self._crowd_replicas(in_flight)
+        return usual_group_size(in_flight)
 
-    def _crowd_replicas(self, in_flight: float) -> int:
-        return min(max(_CELL_REPLICAS[0], math.ceil(_IN_A_CELL / in_flight)), _CELL_REPLICAS[1])
+    def _run_unloaded(self, workload: Workload) -> SimulationResult:
+        """The result of sending one request at a time, which no number of replicas can improve on."""
+        generator = TrafficGenerator(replace(workload, think_time=0), self.max_length, ReplicaGroup())
+        traffic = generator.benchmark_loop(1, workload.turns * math.ceil(_UNLOADED_REQUESTS / workload.turns))
+        return _finished(self._event_loop(traffic, 1, 1, None))
 
-    def _in_flight(self, workload: Workload, rate: float) -> float:
-        """Roughly, on one replica, by Little's law."""
-        step_time, prompt = self.server.step_time, round(workload.mean_input)
-        context, most = prompt + workload.mean_output / 2, self._most_running(workload)
-        known = workload.shared_prefix
-        prefill = step_time(0, 0, [(prompt - known, known)])
-        added = 0 if self.server.receives_caches else max(0, prefill - step_time(0, 0, [(1, 0)])) / self.server.ranks
-        reply = 0 if self._only_prompts else workload.mean_output
-        idle_share, batch = max(_LEAST_IDLE_SHARE, 1 - rate * added), 1.0
-        for _ in range(6):
-            batch = min(most, rate * (prefill + reply * step_time(math.ceil(batch), context, ())) / idle_share)
-        return batch
+    def _measure_uncached(self, workload: Workload) -> float:
+        generator = TrafficGenerator(workload, self.max_length, ReplicaGroup())
 
-    def _most_running(self, workload: Workload) -> int:
-        """When they are, on average, half way through their replies."""
-        pool, tokens = self.server.pool, round(workload.mean_input + workload.mean_output / 2)
-        prefix = workload.shared_prefix // pool.block_size
-        common = pool.prefix_bytes(prefix)
-        own = max(1, pool.sequence_bytes(max(-(-tokens // pool.block_size), prefix + 1), prefix) - common)
-        most = self.server.max_sequences
-        if self._only_prompts:  # those of two steps
-            most = min(most, 2 * self.server.ranks * math.ceil(self.server.max_tokens / workload.mean_input))
-        return max(1, min((pool.capacity - common) // own, most))
-
-    def _bytes(self, tokens: int) -> int:
-        return self.server.pool.sequence_bytes(-(-tokens // self.server.pool.block_size), 0)
-
-    def _serve_alone(self, workload: Workload) -> Served:
-        """One request at a time: what no number of replicas can improve on."""
-        source = Source(replace(workload, think_time=0), self.max_length, FleetCell())
-        traffic = source.benchmark_loop(1, workload.turns * math.ceil(_SERVED_ALONE / workload.turns))
-        clock = self._clock(traffic, 1, 1, None)
-        clock.run()
-        return Served(clock, traffic)
-
-    def _cold_capacity(self, workload: Workload) -> float:
-        """If no chat were ever found in a cache."""
-        source = Source(replace(workload, think_time=0, seed=0), self.max_length, FleetCell())
-
-        def cold(clients: int) -> Traffic:
-            traffic = source.steady_loop(clients, in_step=False)
+        def uncached(clients: int) -> Traffic:
+            traffic = generator.steady_loop(clients, in_step=False)
             for request in traffic.requests if workload.has_chats else ():
                 request.content, request.has_history = traffic.common, False
             return traffic
 
-        return self._saturate(self._most_running(workload), cold)
+        return self._saturate(workload, uncached)
 
     def _measure_with_hits(self, workload: Workload, replicas: int, headroom: float) -> float:
-        return self.capacity_as_in(self.serve(workload, replicas, headroom), workload)
+        return self.max_throughput_as_in(self.run(workload, replicas, headroom), workload)
 
-    def capacity_as_in(self, served: Served, workload: Workload) -> float:
-        """Each replica's requests in turn, each again finding what it found."""
-        requests = sorted(served.draws[0].requests[served.draws[0].scored], key=lambda request: request.replica)
-
-        def again(clients: int) -> Traffic:
-            laps = math.ceil(2 * clients / len(requests))
-            scored = slice(clients, clients + laps * len(requests))
-            places = range(-clients, scored.stop + 2 * clients)
-            return Traffic([_again(requests[place % len(requests)]) for place in places], scored, clients)
-
-        return self._saturate(self._most_running(workload), again)
-
-    def _saturate(self, running: int, traffic_of: Callable[[int], Traffic]) -> float:
-        """With always a queue. The first replies are cut to all lengths, as if the run had long been under way."""
+    def _saturate(self, workload: Workload, traffic_of: Callable[[int], Traffic]) -> float:
+        """The requests a second of one replica with enough clients to keep a queue."""
+        running, most = self._estimate(workload).max_batch, self.config.max_sequences
         while True:
-            traffic = traffic_of(clients := min(math.ceil(_BACKLOG * running) + 1, self.server.max_sequences + 1))
+            traffic = traffic_of(clients := min(math.ceil(_BACKLOG * running), most) + 1)
+            # The first replies are cut to all lengths, as if the run had long been under way.
             for place, request in enumerate(traffic.requests[:clients], start=1):
-                request.reply = math.ceil(request.reply * place / clients)
-            served = self._run(traffic)
-            queued = served.statistic("queue_ms", "mean") / served.statistic("latency_ms", "mean")
-            if queued > _QUEUED_SHARE or clients > self.server.max_sequences:
-                return served.requests_per_s
+                request.output_len = math.ceil(request.output_len * place / clients)
+            result = _finished(EventLoop(self.config, self._prepared(traffic)))
+            queued = result.statistic("queue_ms", "mean") / result.statistic("latency_ms", "mean")
+            if queued > _QUEUED_SHARE or clients > most:
+                return result.requests_per_s
             running *= 2  # they share more blocks than was foreseen
 
-    def _run(self, traffic: Traffic) -> Served:
-        clock = Clock(self.server, self._as_run(traffic))
-        clock.run()
-        return Served(clock, traffic)
+
+def usual_group_size(in_flight: float) -> int:
+    return min(max(_GROUP_SIZES[0], math.ceil(_REQUESTS_IN_A_GROUP / in_flight)), _GROUP_SIZES[1])
 
 
-def is_close(targets: Targets, served: Served) -> bool:
-    return not targets.is_clear(served, _CLEAR_BY)
+def _finished(loop: EventLoop) -> SimulationResult:
+    loop.run()
+    return SimulationResult(loop, loop.traffic)
 
 
-def _can_be_redrawn(workload: Workload) -> bool:
-    """A benchmark or a log is what it is, and equal requests in a closed loop leave nothing to chance."""
+def _can_resample(workload: Workload) -> bool:
+    """Whether another sample would differ. A benchmark or a log is fixed, as are equal requests in a closed loop."""
     if workload.requests or (workload.trace and workload.trace.rate and workload.design_rate):
         return False
     return bool(workload.design_rate) or workload.is_varied
-
-
-def _again(request: Request) -> Request:
-    return Request(request.prompt, request.reply, 0.0, request.content, known_hit=request.cached, loaded=request.loaded)

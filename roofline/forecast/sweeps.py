@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from msgspec.structs import replace
-
 from ..frames import Rows
 from ..schema.plan import Forecast, RatePoint, SweepPoint
 from ..workload.workload import Workload
@@ -12,7 +10,6 @@ from .replica import ReplicaModel
 _MOST_CLIENTS = 2048  # of a replica
 _SHARES_OF_CAPACITY = 0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95
 _APART = 0.05  # of capacity, between the plan's own point and any other
-_NO_ARRIVALS = {"rate": None, "peak_rate": None, "burst": 0, "burstiness": 1.0, "retries": 0.0, "growth": 0.0}
 
 
 def by_clients(replica: ReplicaModel, workload: Workload, replicas: int) -> Rows[SweepPoint]:
@@ -22,7 +19,7 @@ def by_clients(replica: ReplicaModel, workload: Workload, replicas: int) -> Rows
     for power in range(_MOST_CLIENTS.bit_length()):
         if active > most:
             break
-        clients = replace(workload, **_NO_ARRIVALS, requests=None, concurrency=replicas * 2**power)
+        clients = workload.as_closed_loop(replicas * 2**power)
         forecast = replica.forecast(clients, replicas)
         points.append(SweepPoint(concurrency=clients.clients, replicas=replicas, **_figures(forecast)))
         active = 2**power / (1 + 1e3 * workload.think_time / forecast.latency_ms.mean)

@@ -5,7 +5,7 @@ from math import ceil, prod, sqrt
 import msgspec
 
 from ...catalog.dtypes import BYTES_PER_ELEMENT
-from ...catalog.engines import EngineSheet
+from ...catalog.engines import EngineSpec
 from ...catalog.files import GIB, read_data
 from ...catalog.gpus import Gpu
 from ...catalog.models import Attention, DenseMlp, LatentAttention, Layer, Model
@@ -24,7 +24,7 @@ _STAGE_HIDDEN_STATES = 2  # the hidden state and the residual that pass between 
 _ENCODER_BLOCKS, _ENCODER_WIDTHS = 27, 12
 
 
-class Claims(msgspec.Struct, frozen=True):
+class MemoryFootprint(msgspec.Struct, frozen=True):
     weights: int
     activations: int
     context: int = 0
@@ -40,17 +40,17 @@ class Claims(msgspec.Struct, frozen=True):
         return self.weights + self.activations + self.runtime
 
 
-def claims_on(
+def memory_footprint(
     gpu: Gpu,
     model: Model,
     stage: Stage,
     parallelism: Parallelism,
-    engine: EngineSheet,
+    engine: EngineSpec,
     *,
     tokens: int,
     sequences: int,
     reads_media: bool,
-) -> Claims:
+) -> MemoryFootprint:
     """`tokens` and `sequences` are the most in one step."""
     if engine.runs_gguf:
         return _gguf_claims(gpu, model, stage, engine, tokens)
@@ -62,16 +62,16 @@ def claims_on(
     others_tokens = (parallelism.dp_attention - 1) * tokens  # on their way to the experts and back
     activations += round(2 * others_tokens * model.hidden * BYTES_PER_ELEMENT[model.dtype])
     if gpu.compute_capability is None:
-        return Claims(weights, activations)
+        return MemoryFootprint(weights, activations)
     collectives = engine.collectives_gib if gpu.joins_by_nvlink(parallelism.width) else engine.pcie_collectives_gib
     buffers = engine.buffers_gib + (parallelism.width > 1) * collectives
     graphs = (
         (_GRAPH_POOL_GIB + _GRAPH_GIB_PER_LAYER * len(stage.layers)) * _graphs(2 * sequences) / _graphs(_LARGEST_GRAPH)
     )
-    return Claims(weights, activations, CUDA_CONTEXT_BYTES, round(buffers * GIB), round(graphs * GIB))
+    return MemoryFootprint(weights, activations, CUDA_CONTEXT_BYTES, round(buffers * GIB), round(graphs * GIB))
 
 
-def _gguf_claims(gpu: Gpu, model: Model, stage: Stage, engine: EngineSheet, tokens: int) -> Claims:
+def _gguf_claims(gpu: Gpu, model: Model, stage: Stage, engine: EngineSpec, tokens: int) -> MemoryFootprint:
     """The embedding stays on the host. A pass has 32-bit activations, and room for the logits of every token."""
     weights = sum(count * layer.weight_bytes for layer, count in stage.kinds) + (stage.head.bytes if stage.head else 0)
     widths = (
@@ -81,7 +81,7 @@ def _gguf_claims(gpu: Gpu, model: Model, stage: Stage, engine: EngineSheet, toke
         min(tokens, _GGUF_PASS) * max(*widths, model.hidden + model.vocab * bool(stage.head)) * engine.logit_bytes
     )
     real = round(weights * model.weight_bytes / model.computed_bytes)
-    return Claims(real, round(activations), CUDA_CONTEXT_BYTES * bool(gpu.compute_capability))
+    return MemoryFootprint(real, round(activations), CUDA_CONTEXT_BYTES * bool(gpu.compute_capability))
 
 
 def _graphs(largest: int) -> float:
@@ -98,14 +98,14 @@ def _rotary_bytes(model: Model) -> int:
     return int((model.max_context or 0) * max(widths, default=0) * BYTES_PER_ELEMENT[model.dtype])
 
 
-def _copied_expert_bytes(model: Model, stage: Stage, engine: EngineSheet, tp: int) -> int:
+def _copied_expert_bytes(model: Model, stage: Stage, engine: EngineSpec, tp: int) -> int:
     """An engine that runs the shared expert among the routed ones may keep a copy of it for each GPU."""
     if model.family not in engine.copies_shared_expert_of:
         return 0
     return (tp - 1) * sum(count * linear.bytes for layer, count in stage.kinds for linear in layer.expert_linears)
 
 
-def _padded_expert_bytes(stage: Stage, engine: EngineSheet) -> int:
+def _padded_expert_bytes(stage: Stage, engine: EngineSpec) -> int:
     """What rounding MXFP4 experts up to a kernel's tiles adds."""
     added = 0.0
     for layer, count in stage.kinds:
@@ -116,7 +116,7 @@ def _padded_expert_bytes(stage: Stage, engine: EngineSheet) -> int:
     return round(added)
 
 
-def _activation_bytes(model: Model, stage: Stage, engine: EngineSheet, *, tokens: int, sequences: int, pp: int) -> int:
+def _activation_bytes(model: Model, stage: Stage, engine: EngineSpec, *, tokens: int, sequences: int, pp: int) -> int:
     """The peak of the largest step: in an MLP, or in sampling. The experts' workspace is held through both."""
     per_element = tokens * BYTES_PER_ELEMENT[model.dtype]
     layers = [layer for layer, _ in stage.kinds]
@@ -127,7 +127,7 @@ def _activation_bytes(model: Model, stage: Stage, engine: EngineSheet, *, tokens
     return round(max(forward, sampling) + held)
 
 
-def _encoder_bytes(model: Model, engine: EngineSheet, step_tokens: int, tp: int) -> int:
+def _encoder_bytes(model: Model, engine: EngineSpec, step_tokens: int, tp: int) -> int:
     """The peak of encoding a step's worth of images or the largest one, with their embeddings."""
     by_family = read_data("models/data/media.toml")
     media = next((facts for name, facts in by_family.items() if model.family.startswith(name)), by_family["usual"])

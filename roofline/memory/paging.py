@@ -30,7 +30,7 @@ class Paging(msgspec.Struct, frozen=True):
         blocks = ceil(tokens / self.block_size) - min(shared_prefix, tokens) // self.block_size
         return sum(group.bytes_of(blocks) for group in self.groups) + self.state_bytes
 
-    def passing_bytes(self, blocks: int, step_blocks: int) -> int:
+    def transient_prefill_bytes(self, blocks: int, step_blocks: int) -> int:
         """What windowed layers hold beyond their windows while a prompt of `blocks` goes through."""
         windowed = [(group.block_bytes, group.most_blocks) for group in self.groups if group.most_blocks]
         return sum(size * min(max(0, blocks - window), step_blocks) for size, window in windowed)

@@ -15,7 +15,7 @@ from ..workload.workload import Workload
 REST = "the rest"
 
 
-def own_share(job: Job) -> Job | None:
+def unrouted(job: Job) -> Job | None:
     """The job, for the requests that no route takes."""
     scenarios = _divided(job)[-1]
     return replace(job, scenarios=scenarios, routes=()) if scenarios else None
@@ -42,7 +42,7 @@ def mix(job: Job, single: Plan | None, plan: Callable[[Job], Plan]) -> Mixed:
 
 
 def check(job: Job) -> None:
-    if job.sizing.replicas:
+    if job.has_fixed_size:
         raise InputError("Routes get fleets of their own, which a given size cannot describe. Leave out the count.")
     if any(route.api for route in job.routes) and not job.prices.has_api:
         raise InputError("A route goes to an API: give its --api-price and --api-input-price.")

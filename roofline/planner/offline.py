@@ -1,8 +1,7 @@
-"""A batch job: so many requests, at full throughput, by a deadline."""
+"""Plans a batch job: a number of requests that are served at full throughput, by a deadline."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace as changed
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from ...catalog.errors import InfeasibleError, InputError
 from ..schema.job import Job
 from ..schema.plan import BatchRun, Plan
-from ..search.fleet_search import Sized
+from ..search.fleet_search import Candidate
 from ..search.sensitivity import FAST, SLOW
 from ..workload.limits import MAX_RATE, MIN_RATE
 from ..workload.trace import in_words
@@ -26,25 +25,24 @@ class Pace(NamedTuple):
         return (requests - 1) / self.rate + self.last_reply_s
 
 
-def pace(sized: Sized) -> Pace:
-    trials, workload = sized.candidate.replica.trials, sized.binding
-    rate = _JUST_UNDER * sized.serving * trials.capacity(workload, sized.serving)
-    return Pace(rate, trials.serve_alone(workload).statistic("latency_ms", "mean") / 1e3)
+def pace(fleet: Candidate) -> Pace:
+    simulator, workload = fleet.replica.simulator, fleet.scenario
+    rate = _JUST_UNDER * fleet.replicas * simulator.max_throughput(workload, fleet.replicas)
+    return Pace(rate, simulator.run_unloaded(workload).statistic("latency_ms", "mean") / 1e3)
 
 
-def best_of(job: Job, ranked: Sequence[Sized]) -> Sized:
-    """Each card's fewest GPUs, and of those the soonest done. Between cards, prices decide if there are any."""
-    requests, spare = job.batch.batch_requests or 1, job.sizing.spare
+def best_of(job: Job, ranked: Sequence[Candidate]) -> Candidate:
+    """The fleet with the fewest GPUs, and of those the soonest done. Between cards, prices decide if there are any."""
+    requests = job.batch.batch_requests or 1
 
-    def size(sized: Sized) -> tuple[bool, int, float]:
-        is_late = bool(job.sizing.replicas) and not is_on_time(job, pace(sized))
-        return is_late, sized.candidate.gpus(sized.serving, spare), pace(sized).seconds(requests)
+    def size(fleet: Candidate) -> tuple[bool, int, float]:
+        return job.has_fixed_size and not is_on_time(job, pace(fleet)), fleet.gpus, pace(fleet).seconds(requests)
 
-    def cost(sized: Sized) -> tuple[bool, float]:
-        is_late, _, seconds = size(sized)
-        return is_late, sized.candidate.bill(sized.serving, spare) * seconds
+    def cost(fleet: Candidate) -> tuple[bool, float]:
+        is_late, _, seconds = size(fleet)
+        return is_late, fleet.cost_per_hour * seconds
 
-    leaders = {sized.candidate.family: sized for sized in sorted(ranked, key=size, reverse=True)}.values()
+    leaders = {fleet.card_and_precision: fleet for fleet in sorted(ranked, key=size, reverse=True)}.values()
     return min(leaders, key=cost) if job.prices.has_gpus and job.sizing.objective != "gpus" else min(leaders, key=size)
 
 
@@ -62,37 +60,37 @@ def check(job: Job) -> None:
         )
 
 
-def in_time(job: Job, last_reply_s: float = 0) -> Job:
-    """As a steady rate that would just finish it."""
+def as_a_rate(job: Job, last_reply_s: float) -> Job:
+    """The job as the steady rate that would just finish it in time."""
     requests, deadline = job.batch.batch_requests or 1, job.batch.deadline
     if deadline and deadline <= last_reply_s:
         raise InfeasibleError(f"One request alone takes {in_words(last_reply_s)}. Give a later --deadline.")
     if (rate := requests / (deadline - last_reply_s) if deadline else MIN_RATE) > MAX_RATE:
         raise InputError(f"That is {rate:,.0f} requests a second, and the limit is {MAX_RATE:,}. Allow more time.")
-    return at_rate(job, max(rate, MIN_RATE))
-
-
-def at_rate(job: Job, rate: float) -> Job:
     workload = job.scenarios[0]
     untimed = workload.trace and workload.trace.without_times()
-    return replace(
-        job,
-        scenarios=[replace(workload, rate=rate, concurrency=None, trace=untimed)],
-        sizing=replace(job.sizing, utilisation=1),
-    )
+    steady = replace(workload, rate=max(rate, MIN_RATE), concurrency=None, trace=untimed)
+    return replace(job.with_sizing(utilisation=1), scenarios=[steady])
 
 
-def finished(job: Job, plan: Plan, sized: Sized, gpu_range: tuple[int, int | None] | None) -> Plan:
-    """`plan` is of that fleet at its full speed."""
+def at_full_speed(job: Job, fleet: Candidate) -> tuple[Job, Candidate]:
+    """The job and its fleet, at the rate that keeps that fleet busy."""
+    workload = replace(fleet.scenario, rate=pace(fleet).rate)
+    fixed = replace(job.with_sizing(replicas=fleet.replicas), scenarios=[workload])
+    return fixed, replace(fleet, scenario=workload)
+
+
+def with_duration(job: Job, plan: Plan, fleet: Candidate, gpu_range: tuple[int, int | None] | None) -> Plan:
+    """The plan of that fleet at its full speed, with the job's hours and cost."""
     requests, deadline = job.batch.batch_requests or 1, job.batch.deadline
-    hours = pace(sized).seconds(requests) / 3600
+    hours = pace(fleet).seconds(requests) / 3600
     run = BatchRun(
         requests=requests,
         deadline_hours=deadline and deadline / 3600,
         hours=hours,
-        hours_low=min(hours, _seconds_at_an_end(sized, requests, FAST) / 3600),
-        hours_high=max(hours, _seconds_at_an_end(sized, requests, SLOW) / 3600),
-        output_tok_s=requests * sized.binding.mean_output / (3600 * hours),
+        hours_low=min(hours, _seconds_at(FAST, fleet, requests) / 3600),
+        hours_high=max(hours, _seconds_at(SLOW, fleet, requests) / 3600),
+        output_tok_s=requests * fleet.scenario.mean_output / (3600 * hours),
         gpu_hours=hours * plan.fleet.gpus,
         cost=hours * plan.cost.per_hour if plan.cost else None,
         api_cost=job.prices.of_a_request(plan.load.input_len, plan.load.output_len) * requests or None,
@@ -102,15 +100,15 @@ def finished(job: Job, plan: Plan, sized: Sized, gpu_range: tuple[int, int | Non
         problems.append(f"it takes {in_words(3600 * hours)}, and the deadline is {in_words(deadline)}")
     elif deadline and 3600 * run.hours_high > deadline:
         warnings = ["At the slow end of its range, this fleet would miss the deadline.", *warnings]
-    fleet = replace(plan.fleet, outages=[], sized_for_rate=None, minimum_gpus=None, sized_by=None)
+    described = replace(plan.fleet, outages=[], sized_for_rate=None, minimum_gpus=None, sized_by=None)
     if gpu_range:
-        fleet = replace(fleet, gpus_low=gpu_range[FAST], gpus_high=gpu_range[SLOW])
-    return replace(plan, batch=run, fleet=fleet, problems=problems, warnings=warnings)
+        described = replace(described, gpus_low=gpu_range[FAST], gpus_high=gpu_range[SLOW])
+    return replace(plan, batch=run, fleet=described, problems=problems, warnings=warnings)
 
 
-def _seconds_at_an_end(sized: Sized, requests: int, end: int) -> float:
-    replica = sized.candidate.replica.at_each_end()[end]
-    error = replica.error(sized.binding, sized.serving)
-    ratios = replica.reply_error(sized.binding, sized.serving)[end], 1 / error.throughput[1 - end]
-    there = changed(sized, candidate=changed(sized.candidate, replica=replica))
-    return pace(there).seconds(requests) * (min(ratios) if end == FAST else max(ratios))
+def _seconds_at(end: int, fleet: Candidate, requests: int) -> float:
+    """The job's duration at one end of the forecast's range."""
+    replica, run = fleet.replica.at_acceptance_bounds()[end], (fleet.scenario, fleet.replicas)
+    ratios = replica.reply_error(*run)[end], 1 / replica.error(*run).throughput[1 - end]
+    seconds = pace(replace(fleet, replica=replica)).seconds(requests)
+    return seconds * (min(ratios) if end == FAST else max(ratios))

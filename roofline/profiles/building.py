@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ...catalog.errors import InputError
 from ...catalog.files import GIB, open_text
 from ...catalog.gpus import find_gpu, lookup_gpu
+from ..arguments import FilePath, checked
 from ..operations import is_cache_hit
 from .datasheet import datasheet_of, ideal_seconds, pin_bandwidth
 from .profile import Device, Measurement, Profile
@@ -20,12 +21,13 @@ _LAUNCH_SECONDS = 10e-6
 _ABSURDLY_SLOW = 50
 
 
+@checked
 def build_profile(
-    inputs: Sequence[Path], gpu: str | None = None, memory_gib: float | None = None, credits: Sequence[str] = ()
+    inputs: Sequence[FilePath], gpu: str | None = None, memory_gib: float | None = None, credits: Sequence[str] = ()
 ) -> Profile:
     """`inputs` are tables of timings, or profiles. The result holds no host name or UUID."""
-    profiles = [load_profile(path) for path in inputs if is_profile_file(path)]
-    tables = {path: read_timings(path) for path in inputs if not is_profile_file(path)}
+    profiles = [load_profile(path) for path in map(Path, inputs) if is_profile_file(path)]
+    tables = {path: read_timings(path) for path in map(Path, inputs) if not is_profile_file(path)}
     device = _device(gpu, memory_gib, profiles)
     for path, rows in tables.items():
         _check_unit(path, rows, device)

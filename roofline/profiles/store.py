@@ -13,6 +13,7 @@ from ... import catalog
 from ...catalog.errors import InputError
 from ...catalog.files import home, read_json, read_text, write_atomic
 from ...catalog.gpus import slug
+from ..arguments import FilePath, checked
 from .profile import FORMAT_VERSION, Device, Profile
 from .validity import device_problem, measurement_problem
 
@@ -41,8 +42,9 @@ class _Heading(msgspec.Struct):
     device: Device
 
 
-def load_profile(path: Path) -> Profile:
-    text = read_text(path)
+@checked
+def load_profile(path: FilePath) -> Profile:
+    text = read_text(path := Path(path))
     try:
         version = msgspec.json.decode(text, type=_Versioned, strict=False).format_version
         if version > FORMAT_VERSION:
@@ -56,7 +58,8 @@ def load_profile(path: Path) -> Profile:
     return profile
 
 
-def save_profile(profile: Profile, path: Path) -> None:
+@checked
+def save_profile(profile: Profile, path: FilePath) -> None:
     """Write atomically, with one measurement to a line so that two profiles can be compared with `diff`."""
 
     def entry(key: str, value: object) -> bytes:
@@ -66,7 +69,7 @@ def save_profile(profile: Profile, path: Path) -> None:
         return b'"%s": %s' % (key.encode(), encoded)
 
     entries = [entry(key, value) for key, value in msgspec.structs.asdict(profile).items()]
-    write_atomic(path, b"{\n" + b",\n".join(entries) + b"\n}\n")
+    write_atomic(Path(path), b"{\n" + b",\n".join(entries) + b"\n}\n")
 
 
 def store_folder() -> Path:

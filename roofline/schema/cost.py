@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ..frames import Rows
-from .prices import HOURS_A_MONTH, Prices, Tariff
+from .prices import HOURS_A_MONTH, GpuPrice, Prices
 
 Way = Literal["own", "rent", "api"]
 
@@ -15,7 +15,7 @@ class PricedGpus(NamedTuple):
     """So many GPUs of one kind."""
 
     gpus: int
-    tariff: Tariff
+    price: GpuPrice
     watts: float
     power_source: str  # probed or datasheet
 
@@ -54,8 +54,8 @@ class Cost(msgspec.Struct, frozen=True, kw_only=True):
 def hourly(fleet: Sequence[PricedGpus]) -> dict[Way, float]:
     """By each way of having them that has a price."""
     bills: dict[Way, float] = {
-        "own": sum(cards.gpus * (cards.tariff.owning(cards.watts) or 0) for cards in fleet),
-        "rent": sum(cards.gpus * (cards.tariff.rent or 0) for cards in fleet),
+        "own": sum(cards.gpus * (cards.price.owning(cards.watts) or 0) for cards in fleet),
+        "rent": sum(cards.gpus * (cards.price.rent or 0) for cards in fleet),
     }
     return {way: bill for way, bill in bills.items() if bill}
 
@@ -95,8 +95,8 @@ def price_fleet(
 
 
 def _with_payback(cost: Cost, fleet: Sequence[PricedGpus], bills: dict[Way, float]) -> Cost:
-    purchase = sum(cards.gpus * (cards.tariff.purchase or 0) for cards in fleet)
-    running = sum(cards.gpus * cards.tariff.running(cards.watts) for cards in fleet)
+    purchase = sum(cards.gpus * (cards.price.purchase or 0) for cards in fleet)
+    running = sum(cards.gpus * cards.price.running(cards.watts) for cards in fleet)
     return msgspec.structs.replace(
         cost,
         purchase=purchase,

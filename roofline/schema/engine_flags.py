@@ -10,7 +10,7 @@ from ..options import Count, Options
 _WHOLE_REPLICA_LIMITS = "max_num_seqs", "max_num_batched_tokens"
 
 
-class EngineSpellings(Options, frozen=True, kw_only=True):
+class EngineFlags(Options, frozen=True, kw_only=True):
     data_parallel_size: Annotated[
         int | None,
         Count(

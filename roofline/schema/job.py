@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
+from msgspec.structs import replace
+
 from ...catalog.errors import InputError
-from ...catalog.gpus import Gpu
 from ...catalog.models.quantization import precisions
+from ..arguments import FilePath
+from ..calibration import Calibration
 from ..engines.setup import MAX_GPUS, Setup, usual_engine
 from ..options import Amount, Choice, Count, Flag, Options, Seconds, Text, options_of, typed
 from ..parallel.parallelism import GPUS_PER_HOST
 from ..simulation.router import RouterName
-from ..traces.options import LogFormat, TrafficFiles
+from ..traces.log_options import LogFormat
+from ..traces.options import TrafficFiles
 from ..workload.routes import Route
 from ..workload.slo import Targets
 from ..workload.workload import Workload
-from .engine_flags import EngineSpellings
+from .engine_flags import EngineFlags
 from .prices import Prices
 
 Objective = Literal["gpus", "cost"]
@@ -71,15 +75,16 @@ class Sizing(Options, frozen=True, kw_only=True):
         float, Amount("--max-rejected", help="Share of requests that may be too long for the context.", most=0.5)
     ] = 0.0
 
-    def in_a_node(self, gpu: Gpu) -> int:
-        return min(self.gpus_per_node, gpu.per_host or MAX_GPUS)
+    def ordered(self, cost: float, gpus: float) -> tuple[float, float]:
+        """A fleet's cost and its GPUs, with the one that is to be minimised first."""
+        return (gpus, cost) if self.objective == "gpus" else (cost, gpus)
 
 
 class Split(Options, frozen=True, kw_only=True):
     """Workers of their own for prefill. The set-up and the count of replicas then describe the decode workers."""
 
     disaggregate: Annotated[
-        bool, Flag("--disaggregate", help="Search for prefill and decode workers, and compare with the ordinary fleet.")
+        bool, Flag("--disaggregate", help="Search for prefill and decode workers, and compare with a colocated fleet.")
     ] = False
     prefill_replicas: Annotated[
         int | None, Count("--prefill-replicas", help="Workers that only read prompts.", most=MAX_REPLICAS)
@@ -128,16 +133,15 @@ class Job(Options, frozen=True):
     ] = False
     batch: BatchJob = BatchJob()
     routes: Sequence[Route] = ()
+    exact_gpus: int | None = None  # that the fleet must use, in whichever layout does best
 
     @classmethod
-    def of(cls, model: str, **options: Any) -> Self:
+    def of(cls, model: FilePath, **options: Any) -> Self:
         """From flat options, named as the fields of its parts or as flags are. None stands for the default."""
-        options = typed(options, OPTIONS)
+        model, options = str(model), typed(options, OPTIONS)
         precision = options.get("weights") or next(iter(options.get("precisions") or ()), None)
         options["engine"] = options.get("engine") or usual_engine(model, precision)
-        options = EngineSpellings(**{name: options.get(name) for name in options_of(EngineSpellings)}).applied(
-            model, options
-        )
+        options = EngineFlags(**{name: options.get(name) for name in options_of(EngineFlags)}).applied(model, options)
 
         def given(part: type[Options]) -> dict[str, Any]:
             return {name: options[name] for name in options_of(part) if options.get(name) is not None}
@@ -149,13 +153,35 @@ class Job(Options, frozen=True):
         scenarios = files.scenarios(untimed | given(Workload), LogFormat(**given(LogFormat)))
         return cls(model, scenarios, **parts, **given(Job), routes=files.routes())
 
+    def with_setup(self, **changes: object) -> Self:
+        return replace(self, setup=replace(self.setup, **changes))
+
+    def with_sizing(self, **changes: object) -> Self:
+        return replace(self, sizing=replace(self.sizing, **changes))
+
+    def with_traffic_scaled(self, factor: float, **changes: object) -> Self:
+        """The job with every open loop's rate multiplied by `factor`."""
+        scenarios = [each.scaled(factor) if each.design_rate else each for each in self.scenarios]
+        return replace(self, scenarios=scenarios, **changes)
+
+    def node_size(self, card: Calibration) -> int:
+        return min(self.sizing.gpus_per_node, card.gpu.per_host or MAX_GPUS)
+
+    @property
+    def mean_length(self) -> int:
+        return max(each.mean_length for each in self.scenarios)
+
+    @property
+    def longest(self) -> int:
+        return max(each.longest for each in self.scenarios)
+
     @property
     def has_ranges(self) -> bool:
         return self.ranges or self.sweep or self.prices.has_gpus
 
     @property
     def router(self) -> RouterName:
-        """As given, or else the one that suits the traffic. Only `prefix` sends a chat back to its history."""
+        """The given router, or else the first to try. Only `prefix` sends a chat back to its history."""
         return self.sizing.router or ("prefix" if any(each.has_chats for each in self.scenarios) else "least-busy")
 
     @property
@@ -163,15 +189,27 @@ class Job(Options, frozen=True):
         return self.sizing.precisions or (self.setup.weights,)
 
     @property
+    def has_fixed_size(self) -> bool:
+        return bool(self.sizing.replicas or self.exact_gpus)
+
+    @property
+    def headroom(self) -> float:
+        """The multiple of its peak rate that a fleet must carry. One of a given size is judged at that rate itself."""
+        return 1.0 if self.has_fixed_size else 1 / self.sizing.utilisation
+
+    @property
     def searches(self) -> bool:
-        """Whether layouts and counts are tried, rather than the smallest that fits."""
-        return (self.has_goal or self.optimize) and not self.sizing.replicas
+        """Whether the number of replicas is to be found."""
+        return (self.has_goal or self.optimize) and not self.has_fixed_size
+
+    @property
+    def has_rate(self) -> bool:
+        return any(each.design_rate for each in self.scenarios)
 
     @property
     def has_goal(self) -> bool:
-        """With a rate or a target, every fleet that holds does the same job. Without, a faster one does more."""
-        has_rate = any(workload.design_rate for workload in self.scenarios)
-        return bool(self.targets.limits or has_rate or self.batch.batch_requests)
+        """Whether every fleet that holds does the same job. With no rate or target, a faster one does more."""
+        return bool(self.targets.limits or self.has_rate or self.batch.batch_requests)
 
 
 _PARTS: dict[str, Any] = {
@@ -195,7 +233,7 @@ OPTIONS = {
         Split,
         BatchJob,
         Prices,
-        EngineSpellings,
+        EngineFlags,
     )
     for name, option in options_of(part).items()
 }

@@ -52,7 +52,7 @@ class Outage(msgspec.Struct, frozen=True, kw_only=True):
     problems: tuple[str, ...] = ()
 
 
-class Basis(msgspec.Struct, frozen=True, kw_only=True):
+class TimingSource(msgspec.Struct, frozen=True):
     """Where the timings came from."""
 
     source: str  # probed, published, borrowed or spec
@@ -160,7 +160,7 @@ class Instructions(msgspec.Struct, frozen=True):
     files: dict[str, str] = {}  # that the commands read, by name
 
 
-class Speculating(msgspec.Struct, frozen=True, kw_only=True):
+class SpeculationSummary(msgspec.Struct, frozen=True, kw_only=True):
     method: str
     draft_tokens: int
     acceptance_length: float
@@ -182,7 +182,7 @@ class PrefillWorkers(msgspec.Struct, frozen=True, kw_only=True):
     network_gbps: float
 
 
-class Versus(msgspec.Struct, frozen=True, kw_only=True):
+class ColocatedBaseline(msgspec.Struct, frozen=True, kw_only=True):
     """A disaggregated fleet against the best ordinary one, if there is any."""
 
     ordinary: FleetOption | None
@@ -255,7 +255,7 @@ class Plan(Forecast, frozen=True, kw_only=True):
     engine: str
     engine_version: str
     layout: Layout
-    calibration: Basis
+    calibration: TimingSource
     load: Load
     targets: Targets
     max_model_len: int
@@ -271,10 +271,10 @@ class Plan(Forecast, frozen=True, kw_only=True):
     problems: list[str]  # only a fleet of a given size can have any
     notes: list[str]  # what was assumed
     warnings: list[str]
-    speculation: Speculating | None = None
+    speculation: SpeculationSummary | None = None
     # Beside prefill workers, `layout`, `memory` and `fleet.replicas` are the decode workers'.
     prefill: PrefillWorkers | None = None
-    versus: Versus | None = None
+    versus: ColocatedBaseline | None = None
     optimized: Optimized | None = None
     rate_sweep: list[RatePoint] = msgspec.field(default_factory=Rows)
     batch: BatchRun | None = None

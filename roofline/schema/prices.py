@@ -40,7 +40,7 @@ def _price(flag: str, help: str, least: float = 0) -> Amount:
     return Amount(flag, help=help, least=least, most=MAX_PRICE)
 
 
-class Tariff(NamedTuple):
+class GpuPrice(NamedTuple):
     """Of one GPU."""
 
     rent: float | None = None  # an hour
@@ -92,13 +92,13 @@ class Prices(Options, frozen=True, kw_only=True):
         return bool(self.api_input or self.api_output)
 
     @property
-    def tariff(self) -> Tariff:
+    def gpu_price(self) -> GpuPrice:
         """Of the first card."""
         rent, purchase = (next(iter(self._listed(name)), None) for name in _EACH_CARD)
-        return Tariff(rent, purchase, self.lifetime_years * HOURS_A_YEAR, self.electricity_price)
+        return GpuPrice(rent, purchase, self.lifetime_years * HOURS_A_YEAR, self.electricity_price)
 
-    def prefill_tariff(self, is_same_card: bool) -> Tariff:
-        own = self.tariff
+    def prefill_gpu_price(self, is_same_card: bool) -> GpuPrice:
+        own = self.gpu_price
         rent = self.prefill_gpu_hour or (own.rent if is_same_card else None)
         purchase = self.prefill_purchase_price or (own.purchase if is_same_card else None)
         if bool(rent) != bool(own.rent):
@@ -120,10 +120,6 @@ class Prices(Options, frozen=True, kw_only=True):
                     f" {_EACH_CARD[name]}."
                 )
         return [replace(self, **{name: prices[card] for name, prices in lists.items()}) for card in range(cards)]
-
-    def for_cards(self, cards: int) -> tuple[float | None, ...]:
-        """The rent of each."""
-        return tuple(prices.tariff.rent for prices in self.of_each(cards))
 
     def _listed(self, name: str) -> tuple[float, ...]:
         value = getattr(self, name)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from ..arguments import checked
 from ..frames import Rows
 from ..options import Options, options_of
 from .job import Job
@@ -29,6 +30,7 @@ class Assumption(msgspec.Struct, frozen=True, kw_only=True):
     meaning: str
 
 
+@checked
 def assumptions(job: Job) -> Rows[Assumption]:
     found: Rows[Assumption] = Rows()
     for name in sorted(job.__struct_fields__, key=lambda name: [*_GROUPS, name].index(name)):

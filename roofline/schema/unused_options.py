@@ -37,15 +37,15 @@ def _in_the_traffic(job: Job) -> Iterator[str]:
 
 
 def _in_the_sizing(job: Job) -> Iterator[str]:
-    sizing, has_rate = job.sizing, any(each.design_rate for each in job.scenarios)
+    sizing = job.sizing
     if job.targets.statistic != Targets().statistic and not job.targets.limits:
         yield "--slo-percentile says what the targets apply to, and there are none. Add one, such as --ttft-slo 1s."
     if sizing.utilisation not in (Sizing().utilisation, 1):
-        if sizing.replicas:
+        if job.has_fixed_size:
             yield "--utilisation is headroom for a search, and a given fleet is judged at its load. Leave it out."
-        elif job.batch.batch_requests or not has_rate:
+        elif job.batch.batch_requests or not job.has_rate:
             yield "--utilisation is headroom over a rate, and this plan has none. Leave it out, or add --growth."
-    has_several = job.searches or (sizing.replicas or 1) + sizing.spare > 1 or job.split.is_asked
+    has_several = job.searches or (sizing.replicas or job.exact_gpus or 1) + sizing.spare > 1 or job.split.is_asked
     if sizing.router and not has_several:
         yield "--router changes nothing for one replica. Add --replicas, a rate or a target."
     if (job.prices.prefill_gpu_hour or job.prices.prefill_purchase_price) and not job.split.is_asked:
@@ -59,6 +59,6 @@ def _in_the_setup(job: Job) -> Iterator[str]:
     if setup.language_model_only and not load_model(job.model).towers:
         yield f"{job.model} has no vision or audio encoder to turn off. Leave out --language-model-only."
     if setup.state_ratio and not (
-        find_engine(setup.engine, setup.engine_version).sheet.state_ratio and load_model(job.model).state_bytes
+        find_engine(setup.engine, setup.engine_version).spec.state_ratio and load_model(job.model).state_bytes
     ):
         yield "--mamba-full-memory-ratio is for a model with recurrent layers under SGLang. Leave it out."

@@ -1,61 +1,59 @@
-"""How sure a fleet's size is, and how much more traffic it would carry."""
+"""How a fleet's size would change with the forecast's error, with no headroom, and with more traffic."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
-from ..schema.job import MAX_REPLICAS, Job
-from .fleet_search import Sized
-from .replica_count import Need
+from ..schema.job import Job
+from .fleet_search import Candidate, sized, suffices
 
-FAST, SLOW = 0, 1  # the ends of a range
+FAST, SLOW = 0, 1  # the ends of an error range
 
-_HALVINGS = 4
-_MOST_ROOM = 8.0  # that is looked for
+_BISECTIONS = 4
+_MOST_SPARE_CAPACITY = 8.0  # that is looked for
 
 
-def gpu_range(job: Job, layouts: Sequence[Sized]) -> tuple[int, int | None]:
-    """If steps are as fast, or as slow, as their range allows. None if no fleet would then meet the targets.
+def gpu_range(job: Job, layouts: Sequence[Candidate]) -> tuple[int, int | None]:
+    """The GPUs needed if steps are as fast, and as slow, as their range allows. None if no fleet would then do.
 
-    `layouts` are those of one card, the chosen one first.
+    `layouts` are the fleets of one card, starting with the chosen one.
     """
     best = layouts[0]
-    gpus = best.candidate.gpus(best.serving, job.sizing.spare)
-    high = next(filter(None, (_gpus_at_an_end(job, sized, SLOW) for sized in layouts)), None)
-    return min(gpus, _gpus_at_an_end(job, best, FAST) or gpus), high and max(gpus, high)
+    high = next(filter(None, (_gpus_at(SLOW, job, fleet) for fleet in layouts)), None)
+    return min(best.gpus, _gpus_at(FAST, job, best) or best.gpus), high and max(best.gpus, high)
 
 
-def room(job: Job, sized: Sized) -> float:
+def minimum_gpus(job: Job, layouts: Sequence[Candidate]) -> int:
+    """The GPUs needed with no headroom and no spares, on whichever of the layouts then needs fewest."""
+    gpus, bare = layouts[0].replicas * layouts[0].replica.gpus, job.with_sizing(utilisation=1)
+    for fleet in layouts if job.headroom > 1 else ():
+        guess = replace(fleet, replicas=math.ceil(fleet.replicas / job.headroom))
+        if smaller := sized(bare, guess, most=(gpus - 1) // fleet.replica.gpus):
+            gpus = smaller.replicas * fleet.replica.gpus
+    return gpus + sum(pool.min_workers * pool.replica.gpus for pool in layouts[0].replica.upstream)
+
+
+def spare_capacity(job: Job, fleet: Candidate) -> float:
     """The traffic that the fleet would carry with its headroom intact, over the traffic that it was sized for."""
-    replica, count, headroom = sized.candidate.replica, sized.serving, 1 / job.sizing.utilisation
-    used = max(replica.utilisation(workload, count) or 0 for workload in job.scenarios)
-    low, high = 1.0, min(1 / (used * headroom), count / (count - 1) if count > 1 else _MOST_ROOM)
+    count = fleet.replicas
+    used = max(fleet.replica.utilisation(workload, count) or 0 for workload in job.scenarios)
+    low, high = 1.0, min(1 / (used * job.headroom), count / (count - 1) if count > 1 else _MOST_SPARE_CAPACITY)
     if not job.targets.limits or high <= low:
         return max(low, high)
-    for _ in range(_HALVINGS):
+    for _ in range(_BISECTIONS):
         middle = math.sqrt(low * high)
-        needs = (Need(replica, workload.scaled(middle), job.targets, headroom) for workload in job.scenarios)
-        low, high = (middle, high) if all(need.holds(count) for need in needs) else (low, middle)
+        low, high = (middle, high) if suffices(job.with_traffic_scaled(middle), fleet) else (low, middle)
     return low
 
 
-def _gpus_at_an_end(job: Job, sized: Sized, end: int) -> int | None:
-    """Slower steps are, on a stretched clock, the same steps under more traffic and tighter targets."""
-    candidate, replica = sized.candidate, sized.candidate.replica.at_each_end()[end]
-    ratio = replica.reply_error(sized.binding, sized.serving)[end]
-    if pool := candidate.prefill:  # each kind of worker in proportion, since their search is long
-        fed = changed(candidate, prefill=changed(pool, workers=math.ceil(ratio * pool.workers)))
-        decoding = candidate.replica.reply_error(sized.binding, sized.serving)[end]
-        return fed.gpus(math.ceil(decoding * sized.serving), job.sizing.spare)
-    targets = replace(job.targets, **{metric: limit / ratio for metric, limit in job.targets.limits.items()})
-    count = 1
-    for workload in job.scenarios:
-        stretched = workload.scaled(ratio) if workload.design_rate else workload
-        need = Need(replica, stretched, targets, 1 / job.sizing.utilisation)
-        rough = need.roughly(count, MAX_REPLICAS)
-        if not (sure := rough and need.surely(rough)):
-            return None
-        count = max(count, sure)
-    return candidate.gpus(count, job.sizing.spare)
+def _gpus_at(end: int, job: Job, fleet: Candidate) -> int | None:
+    """Slower steps are the same as more traffic and tighter targets, on a clock that is stretched by their ratio."""
+    replica = fleet.replica.at_acceptance_bounds()[end]
+    ratio = replica.reply_error(fleet.scenario, fleet.replicas)[end]
+    if replica.upstream:  # a search over several pools is long, so each is taken in proportion
+        own = math.ceil(fleet.replica.reply_error(fleet.scenario, fleet.replicas)[end] * fleet.replicas)
+        return replace(fleet, replicas=own, replica=replica.with_upstream_scaled(ratio)).gpus
+    stretched = job.with_traffic_scaled(ratio, targets=job.targets.scaled(1 / ratio))
+    there = sized(stretched, replace(fleet, replica=replica, replicas=0))
+    return there.gpus if there else None

@@ -1,52 +1,56 @@
 """A fleet in which some workers read prompts, and pass each cache to another that only decodes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from heapq import heappush
+from typing import NamedTuple
 
 from ..workload.arrivals import Traffic
 from ..workload.request import Content, Request
-from .event_loop import Clock
+from .event_loop import EventLoop
 from .router import ROUTERS, RouterName
-from .scheduler import Replica, Server, Totals
+from .scheduler import Replica, SchedulerConfig, SchedulerStats
 
 
-@dataclass(frozen=True)
-class Prefill:
-    server: Server
+class PrefillConfig(NamedTuple):
+    config: SchedulerConfig
     workers: int
     transfer_seconds: Callable[[int], float]  # of the cache of so many tokens; each rank sends one at a time
 
 
-class SplitClock(Clock):
+class DisaggregatedEventLoop(EventLoop):
     """The router deals prompts to the prefill workers. Each cache then goes to the least busy decode worker."""
 
     def __init__(
         self,
-        server: Server,
+        config: SchedulerConfig,
         traffic: Traffic,
         replicas: int,
         router: RouterName,
-        totals: Totals | None,
-        prefill: Prefill,
+        stats: SchedulerStats | None,
+        prefill: PrefillConfig,
     ) -> None:
         self._prefill, self._first_worker = prefill, replicas
         self._prompt_router = ROUTERS[router](prefill.workers, traffic.seed)
-        self._workers = [Replica(prefill.server, Totals(), traffic.is_benchmark) for _ in range(prefill.workers)]
+        self._workers = [
+            Replica(prefill.config, SchedulerStats(), traffic.is_benchmark) for _ in range(prefill.workers)
+        ]
         self._links_free = [0.0] * prefill.workers
         self._whole: dict[Request, Request] = {}  # by the request for its prompt alone
         self._prompts: dict[Request, Request] = {}  # the other way round, once that has been read
-        super().__init__(replace(server, compile_seconds=0), traffic, replicas, "least-busy", totals)
+        super().__init__(replace(config, compile_seconds=0), traffic, replicas, "least-busy", stats)
         self._engines = [*self.replicas, *self._workers]
 
     def _send(self, request: Request, time: float) -> None:
-        if not request.reply:
-            self._workers[self._prompt_router.chose_earlier(request)].pool.remember(request.content, request.prompt)
+        if not request.output_len:
+            self._workers[self._prompt_router.chose_earlier(request)].pool.remember(request.content, request.input_len)
         elif request in self._prompts:
             self._submit(request, time, self._router.choose(request))
             self._router.loads[request.replica] += 1
         else:
-            prompt = Request(request.prompt, 1, time, request.content, request.has_history, known_hit=request.known_hit)
+            prompt = Request(
+                request.input_len, 1, time, request.content, request.has_history, known_hit=request.known_hit
+            )
             self._whole[prompt], worker = request, self._prompt_router.choose(prompt)
             self._prompt_router.loads[worker] += 1
             self._submit(prompt, time, self._first_worker + worker)
@@ -64,9 +68,9 @@ class SplitClock(Clock):
         return super()._leave(ended, time, index)
 
     def _hand_over(self, prompt: Request, time: float, worker: int) -> None:
-        request, seconds = self._whole.pop(prompt), self._prefill.transfer_seconds(prompt.prompt)
+        request, seconds = self._whole.pop(prompt), self._prefill.transfer_seconds(prompt.input_len)
         start = max(time, self._links_free[worker])
-        self._links_free[worker] = start + seconds / self._prefill.server.ranks
+        self._links_free[worker] = start + seconds / self._prefill.config.ranks
         self._prompt_router.loads[worker] -= 1
         self._prompts[request], request.content, request.has_history = prompt, self.traffic.common, False
         heappush(self._sends, (start + seconds, next(self._order), request))

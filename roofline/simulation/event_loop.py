@@ -8,27 +8,27 @@ from itertools import count
 from ..workload.arrivals import Traffic
 from ..workload.request import Content, Request
 from .router import ROUTERS, RouterName
-from .scheduler import Replica, Server, Totals
+from .scheduler import Replica, SchedulerConfig, SchedulerStats
 
 
-class Clock:
+class EventLoop:
     """Sends each request at its time or, in a closed loop, when its client is ready."""
 
     def __init__(
         self,
-        server: Server,
+        config: SchedulerConfig,
         traffic: Traffic,
         replicas: int = 1,
         router: RouterName = "least-busy",
-        totals: Totals | None = None,
+        stats: SchedulerStats | None = None,
     ) -> None:
-        self.totals = totals or Totals()
-        self.replicas = [Replica(server, self.totals, traffic.is_benchmark) for _ in range(replicas)]
+        self.stats = stats or SchedulerStats()
+        self.replicas = [Replica(config, self.stats, traffic.is_benchmark) for _ in range(replicas)]
         self._engines = self.replicas
         self.traffic, self._router = traffic, ROUTERS[router](replicas, traffic.seed)
         self._order = count()
         first = traffic.requests[: traffic.clients]
-        self._unsent = iter(() if first[0].then else traffic.requests[len(first) :])
+        self._unsent = iter(() if first[0].next_turn else traffic.requests[len(first) :])
         self._sends = [(each.sent, next(self._order), each) for each in (*traffic.earlier, *first)]
         self._sends.append((math.inf, 0, first[0]))
         heapify(self._sends)
@@ -58,7 +58,7 @@ class Clock:
                     left -= request.scored
                     if gives_up and gives_up(request):
                         given_up = True
-                    if is_closed and (following := request.then or next(self._unsent, None)):
+                    if is_closed and (following := request.next_turn or next(self._unsent, None)):
                         self._follow(following, time, request.replica)
             replica.begin()
             if replica.due < math.inf:
@@ -67,8 +67,8 @@ class Clock:
         return not left
 
     def _send(self, request: Request, time: float) -> None:
-        if not request.reply:
-            self.replicas[self._router.chose_earlier(request)].pool.remember(request.content, request.prompt)
+        if not request.output_len:
+            self.replicas[self._router.chose_earlier(request)].pool.remember(request.content, request.input_len)
             return
         index = self._router.choose(request) if len(self.replicas) > 1 else 0
         self._router.loads[index] += 1

@@ -16,7 +16,9 @@ class PoolShape:
     block_size: int
     sequence_bytes: Callable[[int, int], int]  # of so many blocks, of which so many were found in the cache
     prefix_bytes: Callable[[int], int]  # of the first so many blocks, kept for others to find
-    passing_bytes: Callable[[int], int] | None = None  # more, only while so many blocks of a prompt are computed
+    transient_prefill_bytes: Callable[[int], int] | None = (
+        None  # more, only while so many blocks of a prompt are computed
+    )
     host_capacity: int = 0
     host_rate: float = math.inf  # bytes a second, to the GPU
 
@@ -34,16 +36,16 @@ class KvPool:
         self.cache = PrefixCache(shape.block_size, shape.prefix_bytes)
         self._host = PrefixCache(shape.block_size, shape.prefix_bytes) if shape.host_capacity else None
         self.used = 0
-        self.owed = 0  # what the running requests will yet take
+        self.future_bytes = 0  # what the running requests will yet take
         self.step = 0  # decoding steps so far
         self.next_growth = 0
-        self._due = [0] * shape.block_size
-        self._due_in_a_cycle = 0
+        self._growth_by_phase = [0] * shape.block_size
+        self._growth_per_cycle = 0
 
     def admit(self, request: Request, reply_tokens: int, for_others: float) -> bool:
         """Gives it the blocks that it finds, if its prompt, `reply_tokens` and what is kept `for_others` all fit."""
         size, bytes_of = self._block_size, self.shape.sequence_bytes
-        length, total = request.prompt + request.generated, request.prompt + request.reply - 1
+        length, total = request.input_len + request.generated, request.input_len + request.output_len - 1
         known_hit = request.known_hit if math.isnan(request.started) else None
         found = shared = 0
         if request.content:
@@ -52,17 +54,17 @@ class KvPool:
         if (final := bytes_of(-(-total // size), found)) > self.capacity:  # a hit's own window or state is on top
             found, shared, final = 0, 0, bytes_of(-(-total // size), 0)
         needed = bytes_of(-(-min(length + reply_tokens, total) // size), found) - shared
-        if self.used and self.shape.passing_bytes:
-            needed += self.shape.passing_bytes(-(-length // size) - found)
+        if self.used and self.shape.transient_prefill_bytes:
+            needed += self.shape.transient_prefill_bytes(-(-length // size) - found)
         if self.used + needed + max(self.next_growth, for_others) > self.capacity:
             return False
         request.hit_blocks = request.findable_blocks = found
-        request.held, request.final, request.computed = 0, final, found * size
-        self.owed += final
+        request.kv_bytes, request.final_kv_bytes, request.computed = 0, final, found * size
+        self.future_bytes += final
         if found:
-            request.held = self.shape.prefix_bytes(found)
-            self.owed -= request.held
-            self.used += request.held - self.cache.hold(request.content, 0, found)
+            request.kv_bytes = self.shape.prefix_bytes(found)
+            self.future_bytes -= request.kv_bytes
+            self.used += request.kv_bytes - self.cache.hold(request.content, 0, found)
         if known_hit is not None:
             request.computed = known_hit
         elif self._host:
@@ -72,31 +74,31 @@ class KvPool:
     def extend(self, request: Request, tokens: int, steps: int = 1) -> bool:
         """Takes the blocks for its first `tokens`, unless the decoding requests need them within `steps`."""
         size = self._block_size
-        more = self.shape.sequence_bytes(-(-tokens // size), request.hit_blocks) - request.held
+        more = self.shape.sequence_bytes(-(-tokens // size), request.hit_blocks) - request.kv_bytes
         if self.used + more + (self.next_growth if steps == 1 else self._growth(steps)) > self.capacity:
             return False
-        request.held += more
+        request.kv_bytes += more
         self.used += more
-        self.owed -= more
+        self.future_bytes -= more
         if request.content:
             self._make_findable(request, tokens // size)
         return True
 
     def start_growing(self, request: Request) -> None:
         size = self._block_size
-        blocks = (request.prompt + request.reply - 2) // size - (request.computed - 1) // size
+        blocks = (request.input_len + request.output_len - 2) // size - (request.computed - 1) // size
         request.joined = self.step
-        request.block_bytes = (request.final - request.held) // blocks if blocks else 0
+        request.block_bytes = (request.final_kv_bytes - request.kv_bytes) // blocks if blocks else 0
         self._schedule(request, request.block_bytes)
 
     def steps_that_fit(self, steps: int) -> int:
         """Of the next `steps`."""
         room, size = self.capacity - self.used, self._block_size
-        if (steps // size + 1) * self._due_in_a_cycle <= room or self._growth(steps) <= room:
+        if (steps // size + 1) * self._growth_per_cycle <= room or self._growth(steps) <= room:
             return steps
-        cycles, room = divmod(room, self._due_in_a_cycle)
+        cycles, room = divmod(room, self._growth_per_cycle)
         steps = cycles * size
-        while (room := room - self._due[(self.step + steps) % size]) >= 0:
+        while (room := room - self._growth_by_phase[(self.step + steps) % size]) >= 0:
             steps += 1
         return steps
 
@@ -104,16 +106,18 @@ class KvPool:
         """Gives the bytes that were taken."""
         grown = self.next_growth if steps == 1 else self._growth(steps)
         self.used += grown
-        self.owed -= grown
+        self.future_bytes -= grown
         self.step += steps
-        self.next_growth = self._due[self.step % self._block_size]
+        self.next_growth = self._growth_by_phase[self.step % self._block_size]
         return grown
 
     def stop_growing(self, request: Request) -> None:
         """Brings the request's own figures up to date."""
         size, steps = self._block_size, self.step - request.joined
         self._schedule(request, -request.block_bytes)
-        request.held += request.block_bytes * ((request.computed + steps - 1) // size - (request.computed - 1) // size)
+        request.kv_bytes += request.block_bytes * (
+            (request.computed + steps - 1) // size - (request.computed - 1) // size
+        )
         request.computed += steps
         request.generated += steps
 
@@ -124,14 +128,14 @@ class KvPool:
         is_all_named = request.content and request.content[-1][1] == TO_THE_END
         if (preempted or self.cache.idle_bytes or self._host) and not is_all_named:
             request.content += ((object(), TO_THE_END),)
-        self.owed -= request.final - request.held
+        self.future_bytes -= request.final_kv_bytes - request.kv_bytes
         if request.content:
             self._make_findable(request, blocks := request.computed // self._block_size)
             self.used += self.cache.release(request.content, blocks)
             self._copy_to_host(request.content, blocks)
             if request.has_history and not preempted:  # the next turn's history is about to take its place
                 self._forget_history(request.content)
-        self.used -= request.held
+        self.used -= request.kv_bytes
 
     def remember(self, content: Content, tokens: int) -> None:
         """Of a request that is taken to have just finished here."""
@@ -164,13 +168,13 @@ class KvPool:
             cache.forget(key)
 
     def _schedule(self, request: Request, change: int) -> None:
-        self._due[(request.joined - request.computed) % self._block_size] += change
-        self._due_in_a_cycle += change
-        self.next_growth = self._due[self.step % self._block_size]
+        self._growth_by_phase[(request.joined - request.computed) % self._block_size] += change
+        self._growth_per_cycle += change
+        self.next_growth = self._growth_by_phase[self.step % self._block_size]
 
     def _growth(self, steps: int) -> int:
-        due, size = self._due, self._block_size
+        due, size = self._growth_by_phase, self._block_size
         first = self.step % size
         last = first + steps % size
         wrapped = sum(due[: last - size]) if last > size else 0
-        return steps // size * self._due_in_a_cycle + sum(due[first:last]) + wrapped
+        return steps // size * self._growth_per_cycle + sum(due[first:last]) + wrapped

@@ -18,9 +18,9 @@ class ReplyReserve:
 
     def admit(self, request: Request) -> bool:
         pool, most = self._pool, self._rule.tokens
-        owed = pool.owed - sum(map(self._uncounted, self._long))
+        owed = pool.future_bytes - sum(map(self._uncounted, self._long))
         admitted = pool.admit(request, most, self._current_share() * owed)
-        if admitted and request.reply > most:
+        if admitted and request.output_len > most:
             self._long.add(request)
         return admitted
 
@@ -33,7 +33,7 @@ class ReplyReserve:
         """The bet was too bold, and is made afresh from how far the replies have got."""
         step = self._pool.step
         expected = sum(each.generated + step - each.joined + self._rule.steps_ahead for each in running)
-        self._share, self._share_since = min(1, expected / (sum(each.reply for each in running) + 1)), step
+        self._share, self._share_since = min(1, expected / (sum(each.output_len for each in running) + 1)), step
 
     def _current_share(self) -> float:
         if not self._bets:
@@ -44,6 +44,6 @@ class ReplyReserve:
 
     def _uncounted(self, request: Request) -> float:
         """The bytes of what is left of its reply, beyond the tokens that are counted."""
-        left = request.reply - request.generated
-        decoded = self._pool.step - request.joined if request.computed < request.prompt + request.generated else 0
-        return max(0, left - decoded - self._rule.tokens) * (request.final - request.held) / left
+        left = request.output_len - request.generated
+        decoded = self._pool.step - request.joined if request.computed < request.input_len + request.generated else 0
+        return max(0, left - decoded - self._rule.tokens) * (request.final_kv_bytes - request.kv_bytes) / left

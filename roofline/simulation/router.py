@@ -69,7 +69,7 @@ class _Prefix(_LeastBusy):
             self._homes.setdefault(key, {})[replica] = end
 
     def _send(self, request: Request, replica: int) -> int:
-        length = request.prompt + request.reply
+        length = request.input_len + request.output_len
         self.note(tuple((key, min(end, length)) for key, end in request.content), replica)
         return replica
 
@@ -77,7 +77,7 @@ class _Prefix(_LeastBusy):
         homes = next((self._homes[key] for key, _ in reversed(request.content) if key in self._homes), {})
         longest = max(homes.values(), default=0)
         best = [replica for replica, tokens in homes.items() if tokens == longest]
-        if longest <= _MATCH_SHARE * request.prompt or len(best) == len(self.loads):
+        if longest <= _MATCH_SHARE * request.input_len or len(best) == len(self.loads):
             return None
         return min(best, key=self.loads.__getitem__)
 

@@ -17,13 +17,13 @@ from ..workload.request import Request
 from .kv_cache import KvPool, PoolShape
 from .reserve import ReplyReserve
 
-Chunk = tuple[int, int]  # the prompt tokens to compute, and the tokens already in the cache before them
-StepTime = Callable[[int, float, Sequence[Chunk]], float]  # of decoding sequences, their mean context, and chunks
+PromptChunk = tuple[int, int]  # the prompt tokens to compute, and the tokens already in the cache before them
+StepTime = Callable[[int, float, Sequence[PromptChunk]], float]  # of decoding sequences, their mean context, and chunks
 _Obstacle = Literal["KV pool", "sequence limit"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Server:
+class SchedulerConfig:
     """All that the scheduler knows of model, card and engine."""
 
     step_time: StepTime
@@ -40,7 +40,7 @@ class Server:
 
 
 @dataclass(slots=True)
-class Totals:
+class SchedulerStats:
     """What the replicas did, together. The integrals are over busy time."""
 
     busy_seconds: float = 0.0
@@ -60,9 +60,9 @@ class Totals:
 class Replica:
     """Stepped from outside: `begin` a stretch of equal steps, and `finish` it when it is `due`."""
 
-    def __init__(self, server: Server, totals: Totals, is_benchmark: bool = False) -> None:
-        self.server, self.totals, policy = server, totals, server.policy
-        self.pool = KvPool(server.pool)
+    def __init__(self, config: SchedulerConfig, stats: SchedulerStats, is_benchmark: bool = False) -> None:
+        self.config, self.stats, policy = config, stats, config.policy
+        self.pool = KvPool(config.pool)
         self.due = math.inf
         self._reserve = policy.reserve and ReplyReserve(policy.reserve, self.pool, fixed_lengths=is_benchmark)
         self._arriving: deque[Request] = deque()
@@ -77,15 +77,15 @@ class Replica:
         self._held_until: int | None = None  # the step up to which prompts wait for others
         # The stretch under way.
         self._steps = self._decodes = 0
-        self._step_seconds, self._stall_seconds = 0.0, is_benchmark * server.compile_seconds
+        self._step_seconds, self._stall_seconds = 0.0, is_benchmark * config.compile_seconds
         self._prompts: Sequence[Request] = ()
 
     def submit(self, request: Request, time: float) -> None:
         """In order of time. It may bring `due` forward."""
         request.sent = time
         taken_up = time if time > self._intake_free else self._intake_free
-        self._intake_free = taken_up + self.server.intake_seconds
-        request.queued = self._intake_free + self.server.delay_seconds
+        self._intake_free = taken_up + self.config.intake_seconds
+        request.queued = self._intake_free + self.config.delay_seconds
         self._arriving.append(request)
         if self.due == math.inf:
             self.due = request.queued
@@ -96,7 +96,7 @@ class Replica:
         # An engine that overlaps host and device chose this step's batch while the last one ran.
         arriving, pool = self._arriving, self.pool
         if arriving:
-            horizon = self._last_step_began if self.server.policy.overlaps else self._now
+            horizon = self._last_step_began if self.config.policy.async_scheduling else self._now
             while arriving and arriving[0].queued <= horizon:
                 self._waiting.append(arriving.popleft())
         self._obstacle = None
@@ -104,9 +104,9 @@ class Replica:
             self._preempt()
             if self._unfinished:
                 self._prefilling = self._unfinished.pop()
-        if self._waiting and self.server.receives_caches:
+        if self._waiting and self.config.receives_caches:
             self._receive()
-        held = self._steps_to_hold() if self._waiting and self.server.ranks > 1 else 0
+        held = self._steps_to_hold() if self._waiting and self.config.ranks > 1 else 0
         if (self._prefilling or self._waiting) and not held and self._begin_prefill():
             return
         if self._finishing and self._finishing[0][0] <= pool.step:  # it came with its only token
@@ -137,40 +137,40 @@ class Replica:
 
     def _time_the_decoding(self) -> None:
         decodes, steps = self._decodes, self._steps
-        self._step_seconds = self.server.step_time(decodes, self._context / decodes + (steps - 1) / 2, ())
+        self._step_seconds = self.config.step_time(decodes, self._context / decodes + (steps - 1) / 2, ())
         self.due = self._now + steps * self._step_seconds
 
     def _stop_for_an_arrival(self) -> None:
         """Behind a request that cannot be admitted, it changes nothing."""
         if not self._obstacle:
             until = (self._arriving[0].queued - self._now) / self._step_seconds
-            if (steps := math.ceil(until) + self.server.policy.overlaps) < self._steps:
+            if (steps := math.ceil(until) + self.config.policy.async_scheduling) < self._steps:
                 self._steps = steps if steps > 1 else 1
                 self._time_the_decoding()
 
     def _steps_to_hold(self) -> int:
         """A prompt on one rank stalls all, so an engine may wait a while for every rank to have one."""
-        if len(self._waiting) >= self.server.ranks or len(self._decoding) < self.server.ranks or self._obstacle:
+        if len(self._waiting) >= self.config.ranks or len(self._decoding) < self.config.ranks or self._obstacle:
             return 0
         if self._held_until is None:
-            self._held_until = self.pool.step + self.server.policy.holds_steps
+            self._held_until = self.pool.step + self.config.policy.holds_steps
         return max(0, self._held_until - self.pool.step)
 
     def _receive(self) -> None:
         """Only a request that was preempted is computed here."""
         while self._waiting and not self._waiting[0].generated and (request := self._admit(0)):
-            self.pool.extend(request, request.prompt)
-            request.computed = request.prompt
+            self.pool.extend(request, request.input_len)
+            request.computed = request.input_len
             self._start_decoding(request)
 
     def _begin_prefill(self) -> bool:
         """First come, first served, within the token budget. False if no prompt can be taken on."""
-        server = self.server
-        decodes = -(-len(self._decoding) // server.ranks) if server.policy.mixes else 0
-        budget = server.max_tokens * server.microbatches - decodes
+        config = self.config
+        decodes = -(-len(self._decoding) // config.ranks) if config.policy.mixed_batches else 0
+        budget = config.max_tokens * config.microbatches - decodes
         prompts: list[Request] = []
-        chunks: list[Chunk] = []
-        if server.ranks == 1:
+        chunks: list[PromptChunk] = []
+        if config.ranks == 1:
             self._fill(budget, prompts, chunks)
         else:
             self._fill_ranks(budget, prompts, chunks)
@@ -179,11 +179,11 @@ class Replica:
             self._time_the_prefill(prompts, chunks)
         return bool(prompts)
 
-    def _fill_ranks(self, budget: int, prompts: list[Request], chunks: list[Chunk]) -> None:
+    def _fill_ranks(self, budget: int, prompts: list[Request], chunks: list[PromptChunk]) -> None:
         """An unfinished prompt goes on where it is, so each rank has one at most."""
         carried = [*self._unfinished, *filter(None, [self._prefilling])]
         left: list[Request] = []
-        for _ in range(self.server.ranks):
+        for _ in range(self.config.ranks):
             self._prefilling = carried.pop(0) if carried else None
             self._unfinished = carried
             self._fill(budget, prompts, chunks)
@@ -192,12 +192,12 @@ class Replica:
                 break
         self._prefilling, self._unfinished = left.pop() if left else None, left
 
-    def _fill(self, budget: int, prompts: list[Request], chunks: list[Chunk]) -> None:
-        server, policy, before = self.server, self.server.policy, len(prompts)
+    def _fill(self, budget: int, prompts: list[Request], chunks: list[PromptChunk]) -> None:
+        config, policy, before = self.config, self.config.policy, len(prompts)
         while budget > 0 and (request := self._prefilling or self._next(len(prompts), len(prompts) > before, budget)):
-            tokens = needed = request.prompt + request.generated - request.computed
-            if policy.chunks and (needed > budget or needed > server.max_tokens):
-                tokens = min(budget, server.max_tokens)
+            tokens = needed = request.input_len + request.generated - request.computed
+            if policy.chunked_prefill and (needed > budget or needed > config.max_tokens):
+                tokens = min(budget, config.max_tokens)
             if not self.pool.extend(request, request.computed + tokens):
                 if not prompts:
                     self._preempt()
@@ -208,10 +208,12 @@ class Replica:
             chunks.append((tokens, request.computed))
             request.computed += tokens
             budget -= tokens
-            self.totals.prefill_tokens += tokens
+            self.stats.prefill_tokens += tokens
 
     def _next(self, prompts: int, is_begun: bool, budget: int) -> Request | None:
-        if not self._waiting or (is_begun and self._waiting[0].prompt > budget and not self.server.policy.chunks):
+        if not self._waiting or (
+            is_begun and self._waiting[0].input_len > budget and not self.config.policy.chunked_prefill
+        ):
             return None
         return self._admit(prompts + len(self._unfinished))
 
@@ -220,75 +222,75 @@ class Replica:
         if self._obstacle:
             return None
         request, running = self._waiting[0], len(self._decoding) + prompts
-        if running >= self.server.max_sequences:
+        if running >= self.config.max_sequences:
             self._obstacle = "sequence limit"
             return None
         if not (self._reserve.admit(request) if self._reserve else self.pool.admit(request, 0, 0)):
             self._obstacle = "KV pool"
             if not running:
-                raise ValueError(f"a request of {request.prompt + request.reply} tokens can never fit the pool")
+                raise ValueError(f"a request of {request.input_len + request.output_len} tokens can never fit the pool")
             return None
         if request.loaded:
-            self._stall_seconds += request.loaded / self.server.pool.host_rate
+            self._stall_seconds += request.loaded / self.config.pool.host_rate
         if math.isnan(request.started):
             request.started, request.cached = self._now, request.computed
         return self._waiting.popleft()
 
-    def _time_the_prefill(self, prompts: list[Request], chunks: list[Chunk]) -> None:
-        decodes = len(self._decoding) if self.server.policy.mixes else 0
+    def _time_the_prefill(self, prompts: list[Request], chunks: list[PromptChunk]) -> None:
+        decodes = len(self._decoding) if self.config.policy.mixed_batches else 0
         steps = 1
-        if prompts[0] is prompts[-1] is self._prefilling and not (self._stall_seconds or self.server.ranks > 1):
+        if prompts[0] is prompts[-1] is self._prefilling and not (self._stall_seconds or self.config.ranks > 1):
             steps, chunks = self._repeat(self._prefilling, chunks, decodes)
         context = self._context / decodes + (steps - 1) / 2 if decodes else 0.0
-        self._step_seconds = self.server.step_time(decodes, context, chunks) + self._stall_seconds
+        self._step_seconds = self.config.step_time(decodes, context, chunks) + self._stall_seconds
         self._stall_seconds = 0.0
         self._prompts, self._steps, self._decodes = prompts, steps, decodes
         self.due = self._now + steps * self._step_seconds
-        self.totals.prefill_seconds += steps * self._step_seconds
-        self.totals.prefill_steps += steps
+        self.stats.prefill_seconds += steps * self._step_seconds
+        self.stats.prefill_steps += steps
 
-    def _repeat(self, request: Request, chunks: list[Chunk], decodes: int) -> tuple[int, list[Chunk]]:
+    def _repeat(self, request: Request, chunks: list[PromptChunk], decodes: int) -> tuple[int, list[PromptChunk]]:
         """One prompt fills this step. Gives how many such steps run in a row, and the chunks of the middle one."""
         each = sum(tokens for tokens, _ in chunks)
-        more = (request.prompt + request.generated - request.computed - 1) // each
+        more = (request.input_len + request.generated - request.computed - 1) // each
         if decodes:
             more = min(more, self._finishing[0][0] - self.pool.step - 1)
         while more and not self.pool.extend(request, request.computed + more * each, 1 + more if decodes else 1):
             more //= 2
         request.computed += more * each
-        self.totals.prefill_tokens += more * each
+        self.stats.prefill_tokens += more * each
         return 1 + more, [(tokens, cached + more * each // 2) for tokens, cached in chunks]
 
     def _elapse(self) -> None:
-        steps, decodes, totals, pool = self._steps, self._decodes, self.totals, self.pool
+        steps, decodes, stats, pool = self._steps, self._decodes, self.stats, self.pool
         seconds, self._steps = steps * self._step_seconds, 0
         grown = 0
         if decodes:
             grown = pool.grow(steps)
             self._context += steps * decodes
-            totals.output_tokens += steps * decodes
-        totals.busy_seconds += seconds
-        totals.batch_integral += seconds * len(self._decoding)
-        totals.context_integral += seconds * (self._context - steps * decodes / 2)
-        totals.pool_integral += seconds * (pool.used - grown / 2)
-        if pool.used > totals.peak_pool:
-            totals.peak_pool = pool.used
+            stats.output_tokens += steps * decodes
+        stats.busy_seconds += seconds
+        stats.batch_integral += seconds * len(self._decoding)
+        stats.context_integral += seconds * (self._context - steps * decodes / 2)
+        stats.pool_integral += seconds * (pool.used - grown / 2)
+        if pool.used > stats.peak_pool:
+            stats.peak_pool = pool.used
         if self._obstacle == "KV pool":
-            totals.seconds_short_of_pool += seconds
+            stats.seconds_short_of_pool += seconds
         elif self._obstacle:
-            totals.seconds_short_of_slots += seconds
+            stats.seconds_short_of_slots += seconds
 
     def _start_decoding(self, request: Request) -> None:
         """The step that completes a prompt also yields a token."""
         if not request.generated:
             request.first_token = self._now
         request.generated += 1
-        self.totals.output_tokens += 1
-        self._context += request.prompt + request.generated
+        self.stats.output_tokens += 1
+        self._context += request.input_len + request.generated
         self.pool.start_growing(request)
         self._tickets += 1
         self._decoding[self._tickets] = request
-        heapq.heappush(self._finishing, (request.joined + request.reply - request.generated, self._tickets))
+        heapq.heappush(self._finishing, (request.joined + request.output_len - request.generated, self._tickets))
 
     def _retire(self) -> list[Request]:
         finished = []
@@ -312,11 +314,11 @@ class Replica:
             self._reserve.note_preemption(self._decoding.values())
         self._waiting.appendleft(request)
         self._obstacle = "KV pool"
-        self.totals.preemptions += 1
+        self.stats.preemptions += 1
 
     def _stop_decoding(self, request: Request) -> None:
         self.pool.stop_growing(request)
-        self._context -= request.prompt + request.generated
+        self._context -= request.input_len + request.generated
 
     def _release(self, request: Request, preempted: bool) -> None:
         self.pool.release(request, preempted)

@@ -37,7 +37,7 @@ class Speculation(msgspec.Struct, frozen=True):
         return self.likely_lengths[1]
 
     @property
-    def luck(self) -> float:
+    def acceptance_jitter(self) -> float:
         """How far one reply's steps may be from the mean. So equal requests do not stay in lock step."""
         return min(_LUCK, self.acceptance_length - 1)
 

@@ -8,6 +8,7 @@ import msgspec
 
 from ...catalog.dtypes import MATH_UNIT, Dtype
 from ...catalog.models import Layer, Model
+from ..arguments import checked
 from ..calibration import Calibration, Provenance
 from ..operations import PROBE_ROUTING_SKEW, Gemm, Moe, Operation
 from ..parallel.parallelism import GPUS_PER_HOST, ONE_GPU, Parallelism
@@ -15,7 +16,7 @@ from ..parallel.sharding import Stage, shard
 from .forward import Chunk, Work, chunk_work, decode_work, expert_work, handover_work, head_work, token_work
 from .network import USUAL_NETWORK, Network
 
-__all__ = ["Batch", "Chunk", "OperationTime", "StepTimer", "Stepper"]
+__all__ = ["Batch", "Chunk", "ForwardPassModel", "OperationTime", "Stepper", "is_much_borrowed"]
 
 # Timed alone, a tiny kernel repeats with its code and parameters cached. Between others it takes about this long.
 SHORTEST_KERNEL = 2.5e-6
@@ -57,7 +58,11 @@ class OperationTime(msgspec.Struct, frozen=True):
     source: Provenance
 
 
-class StepTimer:
+def is_much_borrowed(costs: Iterable[OperationTime]) -> bool:
+    return sum(cost.seconds * ((cost.source == "borrowed") - _MUCH_BORROWED) for cost in costs) > 0
+
+
+class ForwardPassModel:
     """Times batches of one model on one group of GPUs. `routing_skew` is the Zipf exponent of experts' popularity.
 
     A batch is that of each rank of data-parallel attention. A pass is the sum of five remembered parts, for callers
@@ -125,8 +130,7 @@ class StepTimer:
         if self.model.gguf_type and not self.calibration.spec:
             return "borrowed"
         matmuls = (cost for cost in self.breakdown(batch) if isinstance(cost.op, Gemm | Moe))
-        much = sum(cost.seconds * ((cost.source == "borrowed") - _MUCH_BORROWED) for cost in matmuls) > 0
-        return "borrowed" if much else self.calibration.source
+        return "borrowed" if is_much_borrowed(matmuls) else self.calibration.source
 
     def description(self, batch: Batch) -> str:
         partly = self.source(batch) != self.calibration.source
@@ -218,9 +222,10 @@ class StepTimer:
         return seconds if self.calibration.spec else max(seconds, SHORTEST_KERNEL)
 
 
-class Stepper(StepTimer):
-    """For programs, with the parallelism spelt out."""
+class Stepper(ForwardPassModel):
+    """A ForwardPassModel for the API, which takes the sizes of its parallelism one by one."""
 
+    @checked
     def __init__(
         self,
         model: Model,

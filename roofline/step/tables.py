@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from .interpolation import curve, lines
-from .stepper import Chunk, StepTimer
+from .stepper import Chunk, ForwardPassModel
 
 PromptChunk = tuple[int, int]  # the tokens to compute, and those already cached before them
 
 
-class PassTables:
+class InterpolatedPassTimes:
     """`decodes` are those of all ranks, each with `queries` tokens. The rank with most sets the pace."""
 
-    def __init__(self, decoding: StepTimer, prefilling: StepTimer, ranks: int, queries: int = 1) -> None:
+    def __init__(self, decoding: ForwardPassModel, prefilling: ForwardPassModel, ranks: int, queries: int = 1) -> None:
         self._ranks, self._queries = ranks, queries
         self._sharing = decoding.parallelism.dp_attention / ranks  # below 1 where each rank has experts of its own
         self._tokens, self._tokens_with_prompts = curve(decoding.token_seconds), curve(prefilling.token_seconds)

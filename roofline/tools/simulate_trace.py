@@ -1,24 +1,24 @@
 """A request log through the scheduler alone: a formula stands in for the model and the card."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from ...catalog.engines import find_sheet
+from ...catalog.engines import find_engine_spec
 from ...catalog.errors import InputError
+from ..arguments import FilePath, checked
 from ..frames import Record
-from ..options import Count, Options, Text, number
-from ..simulation.event_loop import Clock
+from ..options import Count, Options, Text, check_names, number
+from ..simulation.event_loop import EventLoop
 from ..simulation.kv_cache import PoolShape
 from ..simulation.router import RouterName
-from ..simulation.scheduler import Chunk, Server
+from ..simulation.scheduler import PromptChunk, SchedulerConfig
 from ..workload.arrivals import Traffic
 from ..workload.limits import MAX_REQUESTS, MAX_TOKENS
 from ..workload.metrics import METRIC_NAMES, Latency, Metrics
-from ..workload.sampling import Drawer
+from ..workload.sampling import RequestSampler
 from ..workload.trace import Trace
 from ..workload.workload import Workload
 
@@ -77,61 +77,64 @@ class SimulatedLog(Record, frozen=True, kw_only=True):
     warnings: list[str]
 
 
-def simulate(trace: Trace | str | Path, scheduler: Scheduler) -> SimulatedLog:
-    """Scheduling is synchronous, and nothing but steps takes time."""
+@checked
+def simulate(trace: Trace | FilePath, scheduler: Scheduler | None = None, **options: Any) -> SimulatedLog:
+    """Runs a request log through a Scheduler, given whole or as its fields. Nothing but its steps takes time."""
+    check_names(options, () if scheduler else Scheduler.__struct_fields__)
+    scheduler = scheduler or Scheduler(**options)
     if not isinstance(trace, Trace):
         from ..traces.read import read_trace
 
         trace = read_trace(trace, times="ignored" if scheduler.concurrency else "as written")
-    server = _server(scheduler)
+    config = _config(scheduler)
     if (rows := len(trace.prompts)) > MAX_REQUESTS:
         raise InputError(
             f"{trace.name} has {rows:,} requests, and a replay holds {MAX_REQUESTS:,}. Keep its busiest part."
         )
-    if trace.longest - 1 > server.pool.capacity * scheduler.block_size:
+    if trace.longest - 1 > config.pool.capacity * scheduler.block_size:
         raise InputError(
             f"{trace.name} has a request of {trace.longest:,} tokens, too long for the pool: raise --kv-pool-tokens."
         )
     traffic = _traffic(trace, scheduler.concurrency)
-    clock = Clock(server, traffic, scheduler.replicas, scheduler.router)
-    clock.run()
-    served, totals = Metrics(traffic), clock.totals
+    loop = EventLoop(config, traffic, scheduler.replicas, scheduler.router)
+    loop.run()
+    served, stats = Metrics(traffic), loop.stats
     seconds = max(request.finished for request in traffic.requests)
     untimed = [] if scheduler.concurrency or trace.arrivals is not None else ["All requests are sent at once."]
     return SimulatedLog(
         requests=rows,
         **{metric: served.latency(metric, (1, 1)) for metric in METRIC_NAMES},
-        output_tok_s=totals.output_tokens / seconds,
+        output_tok_s=stats.output_tokens / seconds,
         cache_hit_share=served.cache_hit_share,
-        preemptions=totals.preemptions,
+        preemptions=stats.preemptions,
         duration_s=seconds,
-        peak_pool_use=totals.peak_pool / server.pool.capacity,
+        peak_pool_use=stats.peak_pool / config.pool.capacity,
         notes=[trace.summary, *untimed],
         warnings=list(trace.notes),
     )
 
 
-def _server(scheduler: Scheduler) -> Server:
+def _config(scheduler: Scheduler) -> SchedulerConfig:
     base, per_token = (ms / 1e3 for ms in scheduler.step_ms)
 
-    def step_time(decodes: int, _context: float, chunks: Sequence[Chunk]) -> float:
+    def step_time(decodes: int, _context: float, chunks: Sequence[PromptChunk]) -> float:
         return base + per_token * (decodes + sum(tokens for tokens, _ in chunks))
 
     blocks = (scheduler.kv_pool_tokens or 0) // scheduler.block_size - 1  # the first is never handed out
-    return Server(
+    return SchedulerConfig(
         step_time=step_time,
         pool=PoolShape.of_blocks(blocks, scheduler.block_size),
         max_sequences=scheduler.max_num_seqs,
         max_tokens=scheduler.max_num_batched_tokens,
-        policy=msgspec.structs.replace(find_sheet(scheduler.engine).policy, overlaps=False),
+        policy=msgspec.structs.replace(find_engine_spec(scheduler.engine).policy, async_scheduling=False),
     )
 
 
 def _traffic(trace: Trace, clients: int | None) -> Traffic:
     """Where a log says only how many tokens were cached, that is taken at its word."""
     rows = np.arange(len(trace.prompts))
-    drawer = Drawer(Workload(trace=trace, concurrency=1), 2 * MAX_TOKENS, np.random.default_rng(0))
-    requests = drawer.from_trace(trace, rows)
+    sampler = RequestSampler(Workload(trace=trace, concurrency=1), 2 * MAX_TOKENS, np.random.default_rng(0))
+    requests = sampler.from_trace(trace, rows)
     times = np.zeros(len(rows)) if clients or trace.arrivals is None else trace.arrivals
     for request, time in zip(requests, times.tolist(), strict=True):
         request.sent = time

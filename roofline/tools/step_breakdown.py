@@ -7,59 +7,61 @@ import msgspec
 from ...catalog.errors import InputError
 from ...catalog.files import GIB
 from ...catalog.models import load_model
-from ..calibration import Calibration
+from ..arguments import FilePath, checked
+from ..cards.lookup import GpuName, calibrate
 from ..engines.setup import Setup
 from ..frames import Rows
 from ..operations import Collective
 from ..profiles.datasheet import ideal_seconds, ideal_times
 from ..step.network import Network
-from ..step.stepper import Batch, Chunk, OperationTime, StepTimer
+from ..step.stepper import Batch, Chunk, ForwardPassModel, OperationTime
 
 Phase = Literal["decode", "prefill"]
 
 
+@checked
 def time_step(
-    model: str, calibration: Calibration, phase: Phase, batch: int, context: int, setup: Setup | None = None
+    model: FilePath, calibration: GpuName, phase: Phase, batch: int, context: int, setup: Setup | None = None
 ) -> dict[str, Any]:
     """What `step --json` prints. `context` is the tokens that each sequence has cached, or has in its prompt."""
-    setup = setup or Setup()
-    calibration = calibration.of(setup.install(calibration.gpu))
-    stepper = StepTimer(
+    setup, calibration = setup or Setup(), calibrate(calibration)
+    calibration = calibration.of(setup.apply_link_and_ecc(calibration.gpu))
+    forward_pass = ForwardPassModel(
         load_model(model, setup.weights),
         calibration,
         setup.parallelism,
         setup.kv_dtype,
         network=Network(setup.network_gbps),
     )
-    if stepper.model.gguf_type:
+    if forward_pass.model.gguf_type:
         raise InputError("`step` adds up kernels that the probes time, and GGUF's are not among them. Use `plan`.")
     work = Batch(batch, context) if phase == "decode" else Batch(chunks=(Chunk(context, count=batch),))
-    costs = stepper.breakdown(work)
+    costs = forward_pass.breakdown(work)
     seconds = sum(cost.seconds for cost in costs)
     return {
-        "model": stepper.model.name,
+        "model": forward_pass.model.name,
         "gpu": calibration.gpu.id,
         "phase": phase,
         "batch": batch,
         "context": context,
-        "tp": stepper.tp,
-        "dp_attention": stepper.parallelism.dp_attention,
-        "pp": len(stepper.stages),
-        "weights": stepper.model.weights,
-        "kv_dtype": stepper.kv_dtype,
+        "tp": forward_pass.tp,
+        "dp_attention": forward_pass.parallelism.dp_attention,
+        "pp": len(forward_pass.stages),
+        "weights": forward_pass.model.weights,
+        "kv_dtype": forward_pass.kv_dtype,
         "step_ms": seconds * 1e3,
         "spec_ms": sum(cost.count * ideal_seconds(cost.op, calibration.gpu) for cost in costs) * 1e3,
-        "tokens_per_s": work.tokens * stepper.parallelism.dp_attention / seconds,
-        "joules": stepper.joules(work),
-        "estimated": stepper.model.estimated is not None,
-        "calibration": {"source": stepper.source(work), "description": stepper.description(work)},
-        "ops": Rows(_describe(cost, stepper) for cost in costs),
-        "warnings": [*calibration.warnings, *stepper.caveats(work), *_doubts(stepper, batch, context)],
+        "tokens_per_s": work.tokens * forward_pass.parallelism.dp_attention / seconds,
+        "joules": forward_pass.joules(work),
+        "estimated": forward_pass.model.estimated is not None,
+        "calibration": {"source": forward_pass.source(work), "description": forward_pass.description(work)},
+        "ops": Rows(_describe(cost, forward_pass) for cost in costs),
+        "warnings": [*calibration.warnings, *forward_pass.caveats(work), *_warnings(forward_pass, batch, context)],
     }
 
 
-def _describe(cost: OperationTime, stepper: StepTimer) -> dict[str, Any]:
-    memory, compute = ideal_times(cost.op, stepper.calibration.gpu)
+def _describe(cost: OperationTime, forward_pass: ForwardPassModel) -> dict[str, Any]:
+    memory, compute = ideal_times(cost.op, forward_pass.calibration.gpu)
     return {
         "name": cost.name,
         **msgspec.to_builtins(cost.op),
@@ -73,19 +75,20 @@ def _describe(cost: OperationTime, stepper: StepTimer) -> dict[str, Any]:
     }
 
 
-def _doubts(stepper: StepTimer, batch: int, context: int) -> list[str]:
-    model = stepper.model
-    doubts = [f"The architecture is estimated: {model.estimated}"] if model.estimated else []
+def _warnings(forward_pass: ForwardPassModel, batch: int, context: int) -> list[str]:
+    model = forward_pass.model
+    warnings = [f"The architecture is estimated: {model.estimated}"] if model.estimated else []
     if model.max_context and context > model.max_context:
-        doubts.append(f"{context:,} tokens is beyond the trained length, {model.max_context:,}.")
+        warnings.append(f"{context:,} tokens is beyond the trained length, {model.max_context:,}.")
     needed = max(
         stage.weight_bytes
-        + batch * sum(n * (layer.kv_bytes(context, stepper.kv_dtype) + layer.state_bytes) for layer, n in stage.kinds)
-        for stage in stepper.stages
+        + batch
+        * sum(n * (layer.kv_bytes(context, forward_pass.kv_dtype) + layer.state_bytes) for layer, n in stage.kinds)
+        for stage in forward_pass.stages
     )
-    if needed > (memory := stepper.calibration.gpu.memory_bytes):
-        doubts.append(
+    if needed > (memory := forward_pass.calibration.gpu.memory_bytes):
+        warnings.append(
             f"This does not fit: weights and cache need {needed / GIB:,.2f} GiB"
             f" on a GPU that has {memory / GIB:,.2f} GiB."
         )
-    return doubts
+    return warnings

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...catalog.errors import InputError
-from ..workload.arrivals import FleetCell, Source
+from ..arguments import checked
+from ..workload.arrivals import ReplicaGroup, TrafficGenerator
 from ..workload.limits import MAX_REQUESTS, MAX_TOKENS
 from ..workload.request import Request
 from ..workload.workload import DEFAULT_INPUT_LEN, Workload
@@ -60,12 +61,13 @@ def load_facts(workload: Workload, replicas: int) -> dict[str, float]:
     }
 
 
+@checked
 def trace_records(workload: Workload, replicas: int = 1, max_length: int | None = None) -> Iterator[dict[str, Any]]:
     """One replica's even share, at the peak rate."""
     size, rate = benchmark_size(workload, replicas), (workload.design_rate or 0) / replicas
     if size * workload.mean_input > MOST_TOKENS:
         raise InputError(f"That is over {MOST_TOKENS:,} prompt tokens. Ask for fewer with --requests.")
-    source = Source(workload, max_length or 2 * MAX_TOKENS, FleetCell(share=1 / replicas))
+    source = TrafficGenerator(workload, max_length or 2 * MAX_TOKENS, ReplicaGroup(share=1 / replicas))
     if rate:
         requests = source.sample(size, rate, in_flight=rate * workload.mean_output * _USUAL_TOKEN_SECONDS)
     else:
@@ -74,8 +76,8 @@ def trace_records(workload: Workload, replicas: int = 1, max_length: int | None 
     for index, request in enumerate(requests):
         yield {
             "timestamp": round(1e3 * (request.sent - requests[0].sent)),
-            "input_length": request.prompt,
-            "output_length": request.reply,
+            "input_length": request.input_len,
+            "output_length": request.output_len,
             "hash_ids": [ids.setdefault(block, len(ids)) for block in _blocks(request, index)],
         }
 
@@ -87,7 +89,7 @@ def _blocks(request: Request, index: int) -> Iterator[Hashable]:
         spans[-1] = ("user", index % _RETURNING_USERS), spans[-1][1]
     block = 0
     for key, end in spans:
-        while (block + 1) * BLOCK_SIZE <= min(end, request.prompt):
+        while (block + 1) * BLOCK_SIZE <= min(end, request.input_len):
             yield key, block
             block += 1
-    yield from (("own", index, rest) for rest in range(block, math.ceil(request.prompt / BLOCK_SIZE)))
+    yield from (("own", index, rest) for rest in range(block, math.ceil(request.input_len / BLOCK_SIZE)))

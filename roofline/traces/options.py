@@ -1,60 +1,23 @@
 """The options that name files from which traffic is read."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from ...catalog.errors import InputError
-from ..options import Choice, File, Files, Options, Seconds, Text
+from ..arguments import FilePath
+from ..options import File, Files, Options, Seconds
 from ..workload.routes import Route
-from ..workload.trace import Trace
 from ..workload.workload import LENGTH_FIELDS, Workload
-
-if TYPE_CHECKING:
-    from .read import Times
-
-
-def _columns(text: str) -> dict[str, str]:
-    pairs = [pair.partition("=") for pair in text.split(",")]
-    if not all(name.strip() for _, _, name in pairs):
-        raise ValueError(f"it takes pairs such as input=tokens_sent,output=tokens_got, not {text!r}.")
-    return {role.strip().casefold(): name.strip() for role, _, name in pairs}
-
-
-class LogFormat(Options, frozen=True, kw_only=True):
-    """What a request log does not say of itself."""
-
-    trace_columns: Annotated[
-        dict[str, str] | None,
-        Text(
-            "--trace-columns",
-            metavar="PAIRS",
-            parse=_columns,
-            help="The log's names: input=NAME,output=NAME,time=NAME.",
-        ),
-    ] = None
-    time_unit: Annotated[
-        str | None,
-        Choice(
-            "--time-unit",
-            among=("s", "ms", "us", "ns", "min", "h", "days"),
-            spellings={"sec": "s", "seconds": "s", "milliseconds": "ms", "minutes": "min", "d": "days", "day": "days"},
-            help="Of the log's times. A spreadsheet's dates are in days.",
-        ),
-    ] = None
-    trace_model: Annotated[
-        str | None, Text("--trace-model", metavar="NAME,...", help="Keep only the log's rows of these models.")
-    ] = None
-
-    def read(self, path: str | Path, times: "Times") -> Trace:
-        from .read import read_trace
-
-        return read_trace(path, self.trace_columns, self.time_unit, times, self.trace_model)
+from .log_options import LogFormat
 
 
 class TrafficFiles(Options, frozen=True, kw_only=True):
-    workload: Annotated[Path | None, File("--workload", help="TOML scenarios, which must all hold, and routes.")] = None
+    workload: Annotated[
+        FilePath | None, File("--workload", help="TOML scenarios, which must all hold, and routes.")
+    ] = None
     metrics: Annotated[
-        tuple[Path, ...], Files("--metrics", help="Saved Prometheus scrapes of a vLLM or SGLang server.")
+        Sequence[FilePath], Files("--metrics", help="Saved Prometheus scrapes of a vLLM or SGLang server.")
     ] = ()
     metrics_interval: Annotated[
         float | None, Seconds("--metrics-interval", help="Between scrapes; by default, from the files' times.")

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_text
+from ..arguments import checked
 from ..workload.lengths import Lengths
 from ..workload.trace import in_words
 
@@ -52,6 +53,7 @@ class _Scrape:
         return self.counters.get(("requests", "total", 0)) or self.counters.get(("output", "count", 0), 0)
 
 
+@checked
 def read_scrapes(paths: Sequence[str | Path], interval: float | None = None, timed: bool = True) -> dict[str, Any]:
     """Fields of a Workload, for what one server did between its first scrape and its last, `interval` seconds apart.
 

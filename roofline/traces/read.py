@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...catalog.errors import InputError
+from ..arguments import checked
 from ..workload.prefixes import BlockIds, Sessions
 from ..workload.trace import PEAK_WINDOW_SECONDS, Trace, in_words
 from .columns import NONE, LogColumns
@@ -27,6 +28,7 @@ _EXPLAINED = 0.8
 _LONG_SILENCE = 0.5  # of the span
 
 
+@checked
 def read_trace(
     path: str | Path,
     columns: Mapping[str, str] | None = None,

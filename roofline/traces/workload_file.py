@@ -9,10 +9,11 @@ import msgspec
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import read_toml
 from ...catalog.tables import column_key
+from ..arguments import checked
 from ..options import Amount, Options, options_of
 from ..workload.routes import Route
 from ..workload.workload import LENGTH_FIELDS, Workload
-from .options import LogFormat
+from .log_options import LogFormat
 from .read import Times
 
 FORMAT_VERSION = 1
@@ -20,6 +21,7 @@ MAX_SCENARIOS = 20
 MAX_ROUTES = 8
 
 
+@checked
 def read_scenarios(
     path: str | Path, overrides: Mapping[str, Any] | None = None, log: LogFormat | None = None
 ) -> list[Workload]:
@@ -50,6 +52,7 @@ def read_scenarios(
     return scenarios
 
 
+@checked
 def read_routes(path: str | Path) -> list[Route]:
     """Written as [routes.short], in the order in which they take requests."""
     named = [

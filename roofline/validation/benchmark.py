@@ -1,6 +1,6 @@
 """A measured run, joined to the set-up that it ran on, so that it can be forecast."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,17 @@ import msgspec
 from ...catalog.errors import InputError, RoofcastError
 from ...catalog.models import load_model
 from ...catalog.overheads import Overheads
+from ..arguments import FilePath, checked
 from ..calibration import Calibration
 from ..cards.lookup import calibrate
 from ..engines.fit_store import Means
 from ..engines.layouts import smallest_layout
 from ..engines.setup import Deployment, Setup
 from ..forecast.replica import ReplicaModel
+from ..frames import Rows
+from ..options import check_names, options_of
 from ..workload.metrics import Latency, Throughput
-from .results import MeasuredRun
+from .results import MeasuredRun, read_runs
 
 _WILDLY_OFF = 2.0
 
@@ -50,7 +53,7 @@ class Benchmark:
     assumed: tuple[str, ...] = ()
 
     def predict(self, overheads: Overheads) -> Means:
-        served = ReplicaModel(self.deployment, self.calibration, overheads).trials.serve(self.run.workload, 1)
+        served = ReplicaModel(self.deployment, self.calibration, overheads).simulator.run(self.run.workload, 1)
         latencies = served.statistic("ttft_ms", "mean"), served.statistic("tpot_ms", "mean")
         return Means(*latencies, served.requests_per_s * served.mean_reply)
 
@@ -89,6 +92,15 @@ class Benchmark:
         )
 
 
+@checked
+def validate(results: FilePath | Sequence[FilePath], **server: Any) -> Rows[Validation]:
+    """Forecasts beside the runs in benchmark files. `server` holds `model`, `gpu` and fields of Setup."""
+    check_names(server, ["model", "gpu", *options_of(Setup)])
+    paths = [results] if isinstance(results, FilePath) else results
+    return Rows(benchmark_of(run, server).validate() for path in paths for run in read_runs(path))
+
+
+@checked
 def benchmark_of(run: MeasuredRun, given: Mapping[str, Any]) -> Benchmark:
     """`given` holds `model`, `gpu` and fields of Setup. It outranks the file; between them they must name both."""
     facts = run.server | dict(given)
@@ -99,7 +111,7 @@ def benchmark_of(run: MeasuredRun, given: Mapping[str, Any]) -> Benchmark:
         )
     try:
         setup = msgspec.convert(facts, Setup, strict=False)
-        calibration = calibrate(str(facts["gpu"]))
+        calibration = calibrate(facts["gpu"])
         deployment = setup.deploy(load_model(str(facts["model"]), setup.weights), calibration.gpu, run.workload.longest)
         deployment = smallest_layout(deployment)
     except msgspec.ValidationError as error:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ...catalog.errors import InputError
 from ...catalog.files import check_writable
 from ...catalog.overheads import Overheads
+from ..arguments import checked
 from ..engines.fit_store import FittedRun, Means, StoredFit, new_fit_path, save_fit
 from ..engines.fits import subject_of
 from .benchmark import Benchmark
@@ -63,6 +64,7 @@ def by_deployment(benchmarks: Sequence[Benchmark]) -> list[list[Benchmark]]:
     return list(groups.values())
 
 
+@checked
 def fit_and_store(benchmarks: Sequence[Benchmark]) -> tuple[Fit, Path]:
     """Stores a new fit of one deployment's runs. The file's stem is its name."""
     deployment = benchmarks[0].deployment
@@ -124,7 +126,7 @@ class _Problem:
 
     def __init__(self, benchmarks: Sequence[Benchmark]) -> None:
         self.benchmarks = benchmarks
-        self.shipped = benchmarks[0].deployment.engine.sheet.overheads
+        self.shipped = benchmarks[0].deployment.engine.spec.overheads
         self.start = np.array([getattr(self.shipped, name) for name in _FREE])
         everything = np.arange(len(benchmarks))
         self.first_misses = self.misses(self.start, everything)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_json, read_text
+from ..arguments import FilePath, checked
 from ..engines.fit_store import Means
 from ..options import Count, options_of
 from ..traces.export import LOAD_PREFIX
@@ -67,7 +68,9 @@ class MeasuredRun(msgspec.Struct, frozen=True):
     assumed: tuple[str, ...] = ()  # sentences on what the file left to be inferred
 
 
-def read_runs(path: Path) -> list[MeasuredRun]:
+@checked
+def read_runs(path: FilePath) -> list[MeasuredRun]:
+    path = Path(path)
     runs: list[MeasuredRun] = []
     documents = _documents(path)
     try:

@@ -47,13 +47,15 @@ class Throughput(msgspec.Struct, frozen=True):
 class Metrics:
     """Of one or more draws of traffic that have been served."""
 
-    def __init__(self, *draws: Traffic) -> None:
-        self.draws, self.clients = draws, draws[0].clients
-        self.requests = [request for draw in draws for request in draw.requests[draw.scored]]
+    def __init__(self, *samples: Traffic) -> None:
+        self.samples, self.clients = samples, samples[0].clients
+        self.requests = [request for sample in samples for request in sample.requests[sample.scored]]
 
     @cached_property
     def _columns(self) -> NDArray[np.float64]:
-        return np.array([(r.sent, r.queued, r.started, r.first_token, r.finished, r.reply) for r in self.requests]).T
+        return np.array(
+            [(r.sent, r.queued, r.started, r.first_token, r.finished, r.output_len) for r in self.requests]
+        ).T
 
     @cached_property
     def milliseconds(self) -> dict[Metric, NDArray[np.float64]]:
@@ -74,14 +76,14 @@ class Metrics:
     def requests_per_s(self) -> float:
         """Of a steady closed loop, by Little's law; otherwise as a benchmark counts, from first send to last reply."""
         sent, *_, finished, _ = self._columns
-        if self.clients and self.draws[0].scored.start:
+        if self.clients and self.samples[0].scored.start:
             pauses = sum(request.pause for request in self.requests)
             return float(self.clients * len(sent) / ((finished - sent).sum() + pauses))
         return float(len(sent) / (finished.max() - sent.min()))
 
     @property
     def cache_hit_share(self) -> float:
-        return sum(request.cached for request in self.requests) / sum(request.prompt for request in self.requests)
+        return sum(request.cached for request in self.requests) / sum(request.input_len for request in self.requests)
 
     def statistic(self, metric: Metric, statistic: Statistic) -> float:
         return _statistic(self.milliseconds[metric], statistic)
@@ -103,7 +105,7 @@ class Metrics:
 def milliseconds_of(request: Request, metric: Metric) -> float:
     """One request's part in `Metrics.milliseconds`."""
     if metric == "tpot_ms":
-        return 1e3 * (request.finished - request.first_token) / max(request.reply - 1, 1)
+        return 1e3 * (request.finished - request.first_token) / max(request.output_len - 1, 1)
     if metric == "queue_ms":
         return 1e3 * (request.started - request.queued)
     return 1e3 * ((request.first_token if metric == "ttft_ms" else request.finished) - request.sent)

@@ -10,14 +10,21 @@ from .trace import Trace
 from .workload import Workload
 
 
-class Drawer:
+class RequestSampler:
     """No request is longer than `max_length`.
 
     `strays` is the chance that a chat's last turn ran on a replica that is not simulated, and so left nothing to find.
     """
 
-    def __init__(self, workload: Workload, max_length: int, random: np.random.Generator, strays: float = 0.0) -> None:
-        self.workload, self.max_length, self.random, self.strays = workload, max_length, random, strays
+    def __init__(
+        self, workload: Workload, max_length: int, random: np.random.Generator, p_other_replica: float = 0.0
+    ) -> None:
+        self.workload, self.max_length, self.random, self.p_other_replica = (
+            workload,
+            max_length,
+            random,
+            p_other_replica,
+        )
         self.common: Content = (("prefix", workload.shared_prefix),) if workload.shared_prefix else ()
         self._keys = count()
         self._next_row = 0
@@ -52,8 +59,8 @@ class Drawer:
     def new_key(self) -> tuple[str, int]:
         return "chat", next(self._keys)
 
-    def has_strayed(self) -> bool:
-        return bool(self.strays) and self.random.random() < self.strays
+    def ran_on_another_replica(self) -> bool:
+        return bool(self.p_other_replica) and self.random.random() < self.p_other_replica
 
     def _requests(self, prompts: NDArray[np.int64], replies: NDArray[np.int64]) -> list[Request]:
         if cancellations := self.workload.cancellations:
@@ -67,7 +74,7 @@ class Drawer:
         """A reusable share says nothing of where the tokens came from: they are taken for the user's earlier turns."""
         prefix, share = self.workload.shared_prefix, self.workload.cache_hit
         if share or np.any(logged):
-            prompts = np.array([request.prompt for request in requests])
+            prompts = np.array([request.input_len for request in requests])
             ends = np.minimum(np.maximum(logged, prefix + share * (prompts - prefix)), prompts - 1).astype(np.int64)
             for request, end in zip(requests, ends.tolist(), strict=True):
                 if end > prefix:
@@ -78,20 +85,22 @@ class Drawer:
 class User:
     """Holds one chat after another."""
 
-    def __init__(self, drawer: Drawer, turn: int = 0) -> None:
-        self._drawer, self._turn = drawer, turn
-        self._context = round(turn * drawer.workload.mean_turn)
-        self._key = drawer.new_key()
+    def __init__(self, sampler: RequestSampler, turn: int = 0) -> None:
+        self._sampler, self._turn = sampler, turn
+        self._context = round(turn * sampler.workload.mean_turn)
+        self._key = sampler.new_key()
 
     def send(self, request: Request) -> None:
         """Makes a drawn request the next turn, by putting the chat so far before its own tokens."""
-        drawer = self._drawer
-        if self._turn == drawer.workload.turns:
+        sampler = self._sampler
+        if self._turn == sampler.workload.turns:
             self._turn = self._context = 0
-        room = drawer.max_length - request.prompt - request.reply
-        if not self._turn or self._context > room or drawer.has_strayed():  # cutting a history changes its start
-            self._key = drawer.new_key()
-        request.prompt += min(self._context, room)
-        request.content = (*drawer.common, (self._key, TO_THE_END))
+        room = sampler.max_length - request.input_len - request.output_len
+        if (
+            not self._turn or self._context > room or sampler.ran_on_another_replica()
+        ):  # cutting a history changes its start
+            self._key = sampler.new_key()
+        request.input_len += min(self._context, room)
+        request.content = (*sampler.common, (self._key, TO_THE_END))
         self._turn += 1
-        self._context = request.prompt + request.reply - drawer.workload.shared_prefix
+        self._context = request.input_len + request.output_len - sampler.workload.shared_prefix

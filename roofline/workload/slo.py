@@ -11,6 +11,7 @@ from .metrics import METRIC_NAMES, Metric, Metrics, Statistic, milliseconds_of
 from .request import Request
 
 _ROOM_ABOVE_IDLE = 1.05
+_CLEAR_BY = 3.0  # standard errors
 
 
 class Miss(msgspec.Struct, frozen=True):
@@ -64,20 +65,26 @@ class Targets(Options, frozen=True, kw_only=True):
             if (value := served.statistic(metric, self.statistic)) > limit
         ]
 
-    def is_clear(self, served: Metrics, errors: float) -> bool:
-        """Whether one is missed, or all are met, by so many standard errors."""
+    def scaled(self, factor: float) -> "Targets":
+        return msgspec.structs.replace(self, **{metric: factor * limit for metric, limit in self.limits.items()})
+
+    def is_close(self, served: Metrics) -> bool:
+        """Whether the noise of the simulation leaves it open that all the targets are met."""
         margins = [
-            (limit - served.statistic(metric, self.statistic), errors * served.standard_error(metric, self.statistic))
+            (
+                limit - served.statistic(metric, self.statistic),
+                _CLEAR_BY * served.standard_error(metric, self.statistic),
+            )
             for metric, limit in self.limits.items()
         ]
-        return any(margin < -doubt for margin, doubt in margins) or all(margin >= doubt for margin, doubt in margins)
+        return all(margin >= -noise for margin, noise in margins) and any(margin < noise for margin, noise in margins)
 
     def watch(self, requests: Sequence[Request]) -> Callable[[Request], bool]:
         """To be shown each of `requests` as it ends. It says when a target is lost, however fast the rest may be."""
         limits, is_mean = self.limits, self.statistic == "mean"
         slack: dict[Metric, float] = {}  # milliseconds in all for a mean; slow requests for a percentile
         for metric, limit in limits.items():
-            count = sum(request.reply > 1 for request in requests) if metric == "tpot_ms" else len(requests)
+            count = sum(request.output_len > 1 for request in requests) if metric == "tpot_ms" else len(requests)
             slack[metric] = count * limit if is_mean else count - int((count - 1) * int(self.statistic[1:]) / 100)
 
         def is_lost(request: Request) -> bool:

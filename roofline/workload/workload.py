@@ -18,6 +18,7 @@ DEFAULT_OUTPUT_LEN = 256
 LENGTH_FIELDS = ("input_len", "input_p95", "input_p99", "output_len", "output_p95", "output_p99", "length_spread")
 
 _SAMPLED = 20_000
+_SLOW_OUTPUT_SECONDS, _SLOW_INPUT_SECONDS, _CHANCE_ARRIVALS = 0.15, 0.001, 4
 
 
 def _tokens(*flags: str, help: str, least: int = 1) -> Count:
@@ -192,6 +193,18 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def clients(self) -> int:
         """In a closed loop."""
         return round((self.concurrency or self.conversations or 1) * (1 + self.growth))
+
+    def most_in_flight(self, headroom: float) -> int:
+        """A generous bound on the requests that are under way at once, by Little's law for a slow server."""
+        if not self.design_rate:
+            return self.clients
+        seconds = _SLOW_OUTPUT_SECONDS * self.mean_output + _SLOW_INPUT_SECONDS * self.mean_input
+        return math.ceil(headroom * self.design_rate * seconds) + self.burst + _CHANCE_ARRIVALS
+
+    def as_closed_loop(self, clients: int, **changes: object) -> "Workload":
+        """The same requests, sent without end by so many clients."""
+        no_arrivals = {"rate": None, "peak_rate": None, "burst": 0, "burstiness": 1.0, "retries": 0.0, "growth": 0.0}
+        return replace(self, **no_arrivals, requests=None, concurrency=clients, **changes)
 
     def scaled(self, times: float) -> "Workload":
         """So many times the traffic of an open loop, with its peak in proportion."""

@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from roofcast.catalog.errors import InputError
 from roofcast.catalog.tables import open_table, to_csv

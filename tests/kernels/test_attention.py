@@ -6,8 +6,7 @@ from hardware import DEVICE
 from tensors import HALF_DTYPES, assert_close, randn
 from torch.nn.functional import scaled_dot_product_attention
 
-from roofcast.kernels import mla_decode as mla
-from roofcast.kernels import paged_decode as paged
+from roofcast.kernels import mla_decode as mla, paged_decode as paged
 from roofcast.kernels.formats import FP8
 
 

@@ -14,7 +14,7 @@ from roofcast.cli.app import main
 from roofcast.cli.report.output import CHARTS
 from roofcast.cli.report.reports import comparison_charts
 from roofcast.roofline.api import Workload
-from roofcast.roofline.cards.compare import compare
+from roofcast.roofline.cards.compare import compare_figures
 from roofcast.roofline.cards.lookup import card_named
 from roofcast.roofline.compare.gpus import Offer, SideBySide, outcome_of
 from roofcast.roofline.operations import Read
@@ -164,7 +164,8 @@ def test_the_charts_plot_what_was_measured():
     job = Job("Qwen3-8B", [Workload(input_len=2048, output_len=8)], sweep=True)
     outcome = outcome_of(job, Offer(card))
     charts = {
-        chart.name: chart.plots for chart in comparison_charts(SideBySide([card], compare([card]), job, [outcome]))
+        chart.name: chart.plots
+        for chart in comparison_charts(SideBySide([card], compare_figures([card]), job, [outcome]))
     }
     lines = {line.label: line for line in charts["roofline"][0].lines}
     roof = lines["measured"]

@@ -23,8 +23,7 @@ from roofcast.kernels.footprint import Footprint
 from roofcast.kernels.launch import Chip, rehearse
 from roofcast.kernels.providers import TRITON, find_provider
 from roofcast.kernels.settings import Regime, using
-from roofcast.probes.harness import devices
-from roofcast.probes.harness import worker as workers
+from roofcast.probes.harness import devices, worker as workers
 from roofcast.probes.harness.bench import Bench
 from roofcast.probes.harness.case import Case
 from roofcast.probes.harness.measure import Rig

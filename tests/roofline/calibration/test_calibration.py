@@ -3,8 +3,7 @@
 import math
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from made_up import H100, ROWS, SHAPES, gemms, profile_of, timed
 from msgspec.structs import replace
 
@@ -15,7 +14,7 @@ from roofcast.roofline.calibration.borrowing import shipped_evidence
 from roofcast.roofline.calibration.providers import grouped
 from roofcast.roofline.calibration.surface import Law, Surface
 from roofcast.roofline.cards.lookup import calibrate
-from roofcast.roofline.cards.summary import summarize_card
+from roofcast.roofline.cards.summary import card_figures
 from roofcast.roofline.operations import DecodeAttention, Gemm
 from roofcast.roofline.profiles.datasheet import ideal_seconds, ideal_times
 from roofcast.roofline.profiles.profile import Measurement, Telemetry
@@ -220,4 +219,4 @@ timings = st.builds(
 def test_any_readable_profile_gives_finite_answers(rows, op):
     calibration = calibrated(rows)
     assert all(0 < calibration.seconds(each) < math.inf for each in (op, *(row.op for row in rows)))
-    assert all(0 < figure.measured < math.inf for figure in summarize_card(calibration))
+    assert all(0 < figure.measured < math.inf for figure in card_figures(calibration))

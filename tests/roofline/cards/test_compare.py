@@ -6,7 +6,7 @@ from roofcast.catalog.errors import InputError
 from roofcast.roofline import api
 from roofcast.roofline.api import Calibration, Prices, Setup, Sizing, Targets, Workload, plan
 from roofcast.roofline.cards.card import Card
-from roofcast.roofline.cards.compare import compare
+from roofcast.roofline.cards.compare import compare_figures
 from roofcast.roofline.cards.curves import curve
 from roofcast.roofline.cards.lookup import card_named
 from roofcast.roofline.compare.gpus import Offer, outcome_of, ranked
@@ -31,7 +31,7 @@ def rows(comparison):
 
 def test_each_figure_stands_against_datasheet_baseline_power_and_price():
     fast, slow = card("fast"), card("slow", 0.6, 0.25, power_limit_w=350)
-    found = rows(compare([fast, slow], [2.0, 0.5], baseline=slow))
+    found = rows(compare_figures([fast, slow], [2.0, 0.5], baseline=slow))
     bandwidth = found["bandwidth"]["fast"]
     assert (bandwidth.datasheet, bandwidth.efficiency, bandwidth.ratio) == pytest.approx((3350e9, 0.9, 1.5))
     assert (bandwidth.per_watt, bandwidth.per_dollar) == pytest.approx((3015e9 / 700, 3015e9 / 2))
@@ -42,7 +42,7 @@ def test_each_figure_stands_against_datasheet_baseline_power_and_price():
 
 
 def test_only_what_a_profile_measured_is_called_probed():
-    found = rows(compare([card("own"), card_named("l40s"), card_named("l4")]))
+    found = rows(compare_figures([card("own"), card_named("l40s"), card_named("l4")]))
     assert [value.source for value in found["bandwidth"].values()] == ["probed", "published", "borrowed"]
     assert found["matmul.fp8"]["own"].source != "probed"
     assert found["ridge.fp8"]["own"].source != "probed"
@@ -59,7 +59,7 @@ def test_unlike_conditions_are_pointed_out():
     one = card("one", ecc=True, power_limit_w=700, versions={"driver": "580", "torch": "2.11"})
     hot = Telemetry(throttle=("thermal",))
     two = card("two", telemetry=hot, ecc=False, power_limit_w=500, versions={"driver": "590", "torch": "2.11"})
-    unlike = "\n".join(compare([one, two]).unlike)
+    unlike = "\n".join(compare_figures([one, two]).unlike)
     for remark in ("on for one; off for two", "500 W, not 700 W", "580 for one; 590 for two", "two: The card slowed"):
         assert remark in unlike
     assert "torch" not in unlike
@@ -67,12 +67,12 @@ def test_unlike_conditions_are_pointed_out():
 
 def test_different_cards_may_differ_in_power_limit_without_remark():
     other = card("other", gpu_id="h100-pcie", power_limit_w=350)
-    assert compare([card("one", power_limit_w=700), other]).unlike == []
+    assert compare_figures([card("one", power_limit_w=700), other]).unlike == []
 
 
 def test_a_thin_profile_of_an_unknown_card_is_compared_on_what_it_has():
     thin = card_named(str(stored(profile_of([timed(READ, 0.45)], Device(name="Z9000")))))
-    value = rows(compare([card("known"), thin]))["bandwidth"]["Z9000"]
+    value = rows(compare_figures([card("known"), thin]))["bandwidth"]["Z9000"]
     assert (value.ratio, value.datasheet, value.per_watt) == (pytest.approx(0.5), None, None)
     assert "too thin" in outcome_of(Job("Qwen3-8B"), Offer(thin)).problems[0]
 
@@ -132,20 +132,23 @@ def test_the_winner_is_the_cheapest_that_does_the_job(targets, prices, winner):
 
 def test_the_winner_at_another_load_is_the_one_that_a_comparison_at_that_load_finds():
     question = {"tp": 1, "pp": 1, "input_len": 700, "output_len": 300, "gpu_hour": [2.5, 0.9]}
-    spans = api.compare(["h100-sxm", "l40s"], "Qwen3-8B", rate=8, sweep=True, **question).winners
+    spans = api.compare_figures(["h100-sxm", "l40s"], "Qwen3-8B", rate=8, sweep=True, **question).winners
     assert spans.to_frame().winners.str[0].nunique() == 2
     for span in spans[:3]:
-        there = api.compare(["h100-sxm", "l40s"], "Qwen3-8B", rate=(span.start + span.end) / 2, **question)
+        there = api.compare_figures(["h100-sxm", "l40s"], "Qwen3-8B", rate=(span.start + span.end) / 2, **question)
         assert span.winners == (there.ranked[0].offer.card.name,)
 
 
 @pytest.mark.parametrize(("price", "tied"), [(2.0, 2), (2.1, 2), (5.0, 1)])
 def test_cards_tie_where_their_ranges_overlap(price, tied):
-    assert len(api.compare(["h100-sxm", "h100-sxm"], "Qwen3-8B", concurrency=4, gpu_hour=[2.0, price]).tied) == tied
+    assert (
+        len(api.compare_figures(["h100-sxm", "h100-sxm"], "Qwen3-8B", concurrency=4, gpu_hour=[2.0, price]).tied)
+        == tied
+    )
 
 
 def test_a_card_that_another_is_sure_to_beat_is_not_tied_through_a_doubtful_leader(monkeypatch):
-    result = api.compare(["h100-sxm"] * 3, "Qwen3-8B", price=[1, 2, 3])
+    result = api.compare_figures(["h100-sxm"] * 3, "Qwen3-8B", price=[1, 2, 3])
     scores = dict(zip(result.ranked, (Score(5, 4, 30), Score(7, 6, 8), Score(15, 14, 16)), strict=True))
     monkeypatch.setattr(type(result), "score", lambda self, outcome: scores[outcome])
     assert result.tied == result.ranked[:2]

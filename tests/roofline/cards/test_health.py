@@ -1,13 +1,12 @@
 from itertools import permutations
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from made_up import DEVICE, gemms, profile_of, timed
 from msgspec.structs import replace
 
 from roofcast.catalog.errors import InputError
-from roofcast.roofline.cards.health import check
+from roofcast.roofline.cards.health import check_health
 from roofcast.roofline.cards.outliers import check_many
 from roofcast.roofline.operations import Gemm, HostToDevice, PeerCopy, Read
 from roofcast.roofline.profiles.datasheet import datasheet_of
@@ -46,13 +45,13 @@ def shortfalls(health):
 
 @given(st.floats(0.96, 1.1), st.floats(0.93, 1.3), st.floats(0.8, 1.1))
 def test_the_spread_between_healthy_cards_passes_without_remark(memory, compute, link):
-    health = check(probe(memory, compute, link), probe())
+    health = check_health(probe(memory, compute, link), probe())
     assert (health.healthy, health.causes) == (True, [])
     assert not any("power" in remark for remark in health.remarks)
 
 
 def test_a_sustained_shortfall_is_found_although_bursts_keep_up():
-    assert shortfalls(check(probe(compute=0.8), probe())) == {("matmul.bf16", "sustained"): -0.2}
+    assert shortfalls(check_health(probe(compute=0.8), probe())) == {("matmul.bf16", "sustained"): -0.2}
 
 
 @pytest.mark.parametrize(
@@ -73,36 +72,36 @@ def test_a_sustained_shortfall_is_found_although_bursts_keep_up():
     ],
 )
 def test_the_likely_cause_is_named_first(sick, cause, evidence):
-    health = check(sick, probe())
+    health = check_health(sick, probe())
     assert (health.healthy, health.causes[0].name) == (False, cause)
     assert evidence in health.causes[0].evidence
 
 
 def test_a_fault_is_not_blamed_for_what_it_cannot_slow():
-    health = check(probe(memory=0.8, pcie_width=8), probe())
+    health = check_health(probe(memory=0.8, pcie_width=8), probe())
     assert (health.healthy, health.causes) == (False, [])
     assert "The PCIe link is x8, not x16." in health.remarks
 
 
 def test_more_is_allowed_against_a_published_or_noisy_reference_unless_a_tolerance_is_given():
     slow = probe(memory=0.93)
-    assert not check(slow, probe()).healthy
-    assert check(slow, probe(source="published")).healthy
-    assert check(slow, probe(spread=0.03)).healthy
-    assert check(slow, probe(), tolerance=0.1).healthy
-    assert not check(probe(memory=0.97), probe(source="published"), tolerance=0.02).healthy
+    assert not check_health(slow, probe()).healthy
+    assert check_health(slow, probe(source="published")).healthy
+    assert check_health(slow, probe(spread=0.03)).healthy
+    assert check_health(slow, probe(), tolerance=0.1).healthy
+    assert not check_health(probe(memory=0.97), probe(source="published"), tolerance=0.02).healthy
 
 
 def test_only_the_same_shapes_kernels_and_timings_are_compared():
     small = gemms(0.4, shapes=[(2048, 2048)], rows=[256])
     others = [*gemms(0.7, rows=[8192]), *gemms(0.9, impl="better"), *gemms(0.8, timing="burst")]
-    [finding] = check(profile_of(small), profile_of(small + others)).findings
+    [finding] = check_health(profile_of(small), profile_of(small + others)).findings
     assert (finding.change, finding.match) == (0, "same kernel")
 
 
 def test_one_slow_kernel_is_not_hidden_by_a_faster_one():
     fast = gemms(0.8, rows=[8192], impl="fast")
-    health = check(*(profile_of(fast + gemms(share, rows=[8192])) for share in (0.3, 0.6)))
+    health = check_health(*(profile_of(fast + gemms(share, rows=[8192])) for share in (0.3, 0.6)))
     assert [finding.provider for finding in health.findings if finding.short] == ["library"]
 
 
@@ -110,7 +109,7 @@ def test_one_slow_kernel_is_not_hidden_by_a_faster_one():
 def test_a_reference_timed_with_other_kernels_judges_only_what_saturates_the_card(slowdown, healthy):
     shipped = shipped_profile("l40s")
     rows = [replace(row, impl="ours", source="probed", seconds=slowdown * row.seconds) for row in shipped.measurements]
-    health = check(replace(shipped, measurements=rows))
+    health = check_health(replace(shipped, measurements=rows))
     assert health.healthy == healthy
     assert {finding.match for finding in health.findings} == {"other kernel"}
     assert "MoE bf16, M ≤ 64" in health.not_compared
@@ -119,24 +118,24 @@ def test_a_reference_timed_with_other_kernels_judges_only_what_saturates_the_car
 @pytest.mark.parametrize(("bandwidth", "healthy"), [(250e9, True), (120e9, False)])
 def test_a_card_with_no_shipped_profile_is_held_against_borrowed_figures(bandwidth, healthy):
     read = Measurement(op=Read("fp32", 2**32), impl="triton", seconds=2**32 / bandwidth, source="probed")
-    health = check(profile_of([read], Device(name="NVIDIA L4", gpu_id="l4")))  # 300 GB/s on its datasheet
+    health = check_health(profile_of([read], Device(name="NVIDIA L4", gpu_id="l4")))  # 300 GB/s on its datasheet
     assert (health.healthy, health.findings[0].source) == (healthy, "borrowed")
 
 
 def test_a_halved_link_fails_even_if_the_reference_never_timed_one():
-    assert shortfalls(check(probe(link=0.5), profile_of(gemms(0.7)))).keys() == {("host_to_device", None)}
+    assert shortfalls(check_health(probe(link=0.5), profile_of(gemms(0.7)))).keys() == {("host_to_device", None)}
 
 
 def test_a_kernel_that_stops_working_fails_the_check():
     skip = Skip(op=Gemm("bf16", 8192, 4096, 4096), impl="library", cause="wrong result", reason="off by 40%")
-    health = check(replace(probe(), skips=[skip]), probe())
+    health = check_health(replace(probe(), skips=[skip]), probe())
     assert (health.healthy, health.broken) == (False, ["bf16 gemm by library (wrong result: off by 40%)"])
-    assert check(replace(probe(), skips=[replace(skip, cause="out of memory")]), probe()).healthy
+    assert check_health(replace(probe(), skips=[replace(skip, cause="out of memory")]), probe()).healthy
 
 
 def test_a_pass_says_when_it_proves_little():
     unfinished = replace(probe(), run=Run(quick=True, probes=[]))
-    remarks = " ".join(check(unfinished, probe()).remarks)
+    remarks = " ".join(check_health(unfinished, probe()).remarks)
     assert "did not finish" in remarks
     assert "its own reference" in remarks
 
@@ -144,12 +143,12 @@ def test_a_pass_says_when_it_proves_little():
 def test_what_cannot_be_judged_is_refused_rather_than_passed():
     unknown = profile_of(gemms(), Device(name="Z9000"))
     with pytest.raises(InputError, match="--against"):
-        check(unknown)
+        check_health(unknown)
     with pytest.raises(InputError, match="not the same card"):
-        check(unknown, probe())
+        check_health(unknown, probe())
     with pytest.raises(InputError, match="no figure in common"):
-        check(profile_of([]), probe())
-    assert check(unknown, unknown).healthy
+        check_health(profile_of([]), probe())
+    assert check_health(unknown, unknown).healthy
 
 
 @pytest.mark.parametrize("device", [CARD, Device(name="NVIDIA L4", gpu_id="l4"), Device(name="Z9000")])
@@ -157,14 +156,14 @@ def test_a_wrong_result_fails_whatever_the_reference_ran(device):
     skip = Skip(op=Gemm("int8", 3, 5, 7), impl="obscure", cause="wrong result", reason="off by 40%")
     profile = replace(probe(), device=device, skips=[skip])
     for against in (None, replace(probe(), device=device)):
-        health = check(profile, against)
+        health = check_health(profile, against)
         assert (health.healthy, health.broken) == (False, ["int8 gemm by obscure (wrong result: off by 40%)"])
 
 
 @pytest.mark.parametrize(("cause", "healthy"), [("crashed", False), ("hung", False), ("interrupted", True)])
 def test_a_lost_worker_fails_a_kernel_that_ran_before(cause, healthy):
     skip = Skip(op=Gemm("bf16", 8192, 4096, 4096), impl="library", cause=cause, reason="")
-    health = check(replace(probe(), skips=[skip]), probe())
+    health = check_health(replace(probe(), skips=[skip]), probe())
     assert health.healthy == healthy
     assert f"Timings skipped as {cause!r}: 1" in " ".join(health.remarks)
 
@@ -172,13 +171,13 @@ def test_a_lost_worker_fails_a_kernel_that_ran_before(cause, healthy):
 @pytest.mark.parametrize(("crashes", "healthy"), [(1, True), (5, False)])
 def test_a_card_on_which_much_crashes_fails_whatever_its_reference_ran(crashes, healthy):
     skips = [Skip(op=Gemm("int8", m + 1, 5, 7), impl="obscure", cause="crashed", reason="") for m in range(crashes)]
-    assert check(replace(probe(1.05), skips=skips)).healthy == healthy
+    assert check_health(replace(probe(1.05), skips=skips)).healthy == healthy
 
 
 def test_a_crash_of_a_case_that_the_shipped_profile_ran_fails():
     skip = Skip(op=Gemm("bf16", 16, 4096, 4096), impl="torch.matmul", cause="crashed", reason="")
-    assert not check(replace(probe(1.05), skips=[skip])).healthy
-    assert check(replace(probe(1.05), skips=[replace(skip, cause="failed")])).healthy
+    assert not check_health(replace(probe(1.05), skips=[skip])).healthy
+    assert check_health(replace(probe(1.05), skips=[replace(skip, cause="failed")])).healthy
 
 
 def test_a_card_is_not_blamed_for_lacking_its_references_tuning():
@@ -186,33 +185,33 @@ def test_a_card_is_not_blamed_for_lacking_its_references_tuning():
         run = Run(quick=True, probes=[], finished=True, tuning=Tuning(source="tuned", settings={"a": {"warps": warps}}))
         return profile_of(gemms(efficiency, impl="triton"), CARD, run=run)
 
-    assert [check(tuned(0.63, warps), tuned(0.7, 8)).healthy for warps in (4, 8)] == [True, False]
-    assert check(tuned(0.5, 4), tuned(0.7, 8)).causes[0].name == "tuning"
+    assert [check_health(tuned(0.63, warps), tuned(0.7, 8)).healthy for warps in (4, 8)] == [True, False]
+    assert check_health(tuned(0.5, 4), tuned(0.7, 8)).causes[0].name == "tuning"
 
 
 def test_timings_by_another_method_are_not_held_against_each_other():
     def with_int4(efficiency, method):
         return replace(probe(), measurements=probe().measurements + gemms(efficiency, "int4", method=method))
 
-    assert check(with_int4(0.5, method=2), with_int4(0.6, method=1)).healthy
-    assert not check(with_int4(0.5, method=2), with_int4(0.6, method=2)).healthy
+    assert check_health(with_int4(0.5, method=2), with_int4(0.6, method=1)).healthy
+    assert not check_health(with_int4(0.5, method=2), with_int4(0.6, method=2)).healthy
 
 
 @pytest.mark.parametrize(("share", "healthy"), [(0.5, True), (0.25, False)])
 def test_a_mig_slice_is_judged_on_its_share_of_the_card(share, healthy):
     half = Device(name="NVIDIA H100 80GB HBM3 MIG 3g.40gb", sm_count=60, memory_bytes=int(39.4 * 2**30))
     rows = [timed(Read("fp32", 2**32), 0.92 * share), *gemms(0.7 * 60 / 132, rows=[8192])]
-    assert check(profile_of(rows, half)).healthy == healthy
+    assert check_health(profile_of(rows, half)).healthy == healthy
     sheet = datasheet_of(half)
     assert (sheet.name, sheet.bandwidth, sheet.has_nvlink) == ("H100 SXM MIG 3g.40gb", 3350e9 / 2, False)
     with pytest.raises(InputError, match="not the same card"):
-        check(profile_of(rows, half), probe())
+        check_health(profile_of(rows, half), probe())
 
 
 def test_a_link_far_below_the_hosts_others_is_remarked_on():
     pairs = list(permutations(range(3), 2))
     links = [timed(PeerCopy("bf16", 2**28, *pair), 0.1 if pair == (2, 0) else 0.8) for pair in pairs]
-    health = check(replace(probe(), measurements=probe().measurements + links), probe())
+    health = check_health(replace(probe(), measurements=probe().measurements + links), probe())
     assert "Slower than the usual 360.0 GB/s between cards: 2 to 0 (45.0)." in " ".join(health.remarks)
 
 

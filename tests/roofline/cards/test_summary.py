@@ -3,7 +3,7 @@ from made_up import H100, ROWS, gemms, profile_of, timed
 
 from roofcast.catalog.files import GIB
 from roofcast.roofline.cards.lookup import calibrate
-from roofcast.roofline.cards.summary import summarize, summarize_card
+from roofcast.roofline.cards.summary import card_figures, summarize
 from roofcast.roofline.operations import AllGather, AllReduce, AllToAll, L2Read, Read
 from roofcast.roofline.profiles.profile import Measurement
 
@@ -54,6 +54,6 @@ def test_l2_bandwidth_leaves_out_the_launch():
 
 
 def test_a_card_borrows_the_essentials_but_no_format_that_it_lacks():
-    figures = by_key(summarize_card(calibrate("a100-sxm-80")))
+    figures = by_key(card_figures(calibrate("a100-sxm-80")))
     assert (figures["matmul.bf16"].source, figures["matmul.int4"].source) == ("published", "borrowed")
     assert "matmul.fp8" not in figures

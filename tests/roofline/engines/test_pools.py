@@ -5,12 +5,14 @@ import pytest
 from roofcast.catalog.files import GIB
 from roofcast.catalog.gpus import find_gpu
 from roofcast.catalog.models import load_model
-from roofcast.roofline.engines.memory_budget import budget
+from roofcast.roofline.engines.memory_budget import memory_budget
 from roofcast.roofline.engines.setup import Setup
 
 
 def memory_of(model, gpu, length, weights=None, **settings):
-    return budget(Setup(max_model_len=length, **settings).deploy(load_model(model, weights), find_gpu(gpu), length))
+    return memory_budget(
+        Setup(max_model_len=length, **settings).deploy(load_model(model, weights), find_gpu(gpu), length)
+    )
 
 
 def test_sglang_sets_a_fixed_share_aside_for_recurrent_state():

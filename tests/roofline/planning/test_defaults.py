@@ -1,8 +1,7 @@
 """With nothing but defaults, the fleet carries the traffic that was described."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from roofcast.cli.app import main
 from roofcast.roofline import api

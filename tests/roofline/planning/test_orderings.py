@@ -4,8 +4,7 @@ from functools import cache
 from itertools import permutations
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from roofcast.catalog.gpus import load_gpus
 from roofcast.roofline import api

@@ -9,7 +9,7 @@ import pytest
 from roofcast.catalog.overheads import Overheads
 from roofcast.roofline import api
 from roofcast.roofline.api import InfeasibleError, Prices, Setup, Sizing, Targets, Workload
-from roofcast.roofline.engines.step_time import StepTimes
+from roofcast.roofline.engines.step_time import EngineStepModel
 
 SMALL = "Qwen/Qwen3-8B"
 ONE_GPU = Setup(tp=1, pp=1)
@@ -30,7 +30,7 @@ def test_the_datasheet_ceilings_of_a_72b_model_on_two_cards(users, prompt, ceili
 @pytest.mark.parametrize("model", [SMALL, "Qwen/Qwen3-30B-A3B", "openai/gpt-oss-20b"])
 def test_tabulated_steps_agree_with_steps_built_from_operations(model):
     stepper = api.Stepper(api.load_model(model), api.calibrate("h200-sxm"), tp=2)
-    times = StepTimes(
+    times = EngineStepModel(
         Setup(tp=2).deploy(stepper.model, stepper.calibration.gpu, 8192), stepper.calibration, Overheads(), 0
     )
     for batch in (api.Batch(7, 900), api.Batch(100, 5000), api.Batch(40, 700, (api.Chunk(3000, 1500), api.Chunk(90)))):
@@ -231,8 +231,8 @@ def test_arithmetic_rules_out_only_what_a_simulation_would(gpu, tp, pp, prompt):
     job = api.Job.of("Qwen3-8B", tp=tp, pp=pp, input_len=prompt, output_len=2)
     replica, (workload,) = api.solve(job, gpu).chosen.replica, job.scenarios
     capacity, tpot = (
-        replica.trials.cold_capacity(workload),
-        replica.trials.serve_alone(workload).statistic("tpot_ms", "mean"),
+        replica.simulator.max_throughput_uncached(workload),
+        replica.simulator.run_unloaded(workload).statistic("tpot_ms", "mean"),
     )
     assert not replica.is_swamped(workload, capacity)
     assert replica.is_swamped(workload, 30 * capacity)

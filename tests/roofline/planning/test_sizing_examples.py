@@ -7,7 +7,7 @@ from model_configs import write_config
 
 from roofcast.catalog.gpus import find_gpu
 from roofcast.catalog.models import load_model
-from roofcast.roofline.engines.memory_budget import budget
+from roofcast.roofline.engines.memory_budget import memory_budget
 from roofcast.roofline.engines.setup import Setup
 from roofcast.roofline.operations import DecodeAttention
 
@@ -16,7 +16,7 @@ QWEN = "Qwen/Qwen2.5-72B-Instruct"
 
 def memory_of(model, gpu="h100-sxm", version=None, **settings):
     setup = Setup(engine_version=version, memory_fraction=0.9, **settings)
-    return budget(setup.deploy(load_model(model), find_gpu(gpu), 2048))
+    return memory_budget(setup.deploy(load_model(model), find_gpu(gpu), 2048))
 
 
 def test_the_worked_example_has_the_right_cache():

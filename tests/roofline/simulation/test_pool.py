@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import block_by_block
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from servers import BLOCK, CHUNKED, NO_EVICT, PREFILL_FIRST, linear, poisson, run, server
 
 from roofcast.catalog.engines import Policy
@@ -34,7 +33,9 @@ def test_it_agrees_with_a_scheduler_that_follows_every_block(seed):
     size, max_tokens, max_sequences = (generator.choice(each) for each in ([4, 16], [24, 64, 512], [3, 20]))
     blocks = generator.choice([230, 300, 500, 5000]) // size
     requests, tokens = zip(*mixed_traffic(generator, 50), strict=True)
-    jobs = [block_by_block.Job(r.sent, r.prompt, r.reply, each) for r, each in zip(requests, tokens, strict=True)]
+    jobs = [
+        block_by_block.Job(r.sent, r.input_len, r.output_len, each) for r, each in zip(requests, tokens, strict=True)
+    ]
     reference = block_by_block.Scheduler(blocks, size, max_tokens, max_sequences)
     reference.run(jobs, lambda tokens: 0.25 + tokens / 64)
 
@@ -42,11 +43,11 @@ def test_it_agrees_with_a_scheduler_that_follows_every_block(seed):
         return 0.25 + (decodes + sum(tokens for tokens, _ in chunks)) / 64
 
     limits = {"pool": PoolShape.of_blocks(blocks, size), "max_tokens": max_tokens, "max_sequences": max_sequences}
-    totals = run(server(step_time, **limits), list(requests)).totals
+    stats = run(server(step_time, **limits), list(requests)).stats
     assert [(r.cached, r.first_token, r.finished) for r in requests] == [
         (j.cached, j.first_token, j.finished) for j in jobs
     ]
-    assert totals.preemptions == reference.preemptions
+    assert stats.preemptions == reference.preemptions
 
 
 def windowed(blocks, window, state, host):
@@ -87,19 +88,19 @@ def test_every_request_finishes_and_no_block_is_lost_or_held_twice(
         request.content = ((), (("system", 40),), (("system", 40), (kind, 130)))[min(kind, 2)]
         if kind > 3:
             request.content = (("system", 40), (kind, TO_THE_END))
-        if kind == 6 and request.prompt > 100:
+        if kind == 6 and request.input_len > 100:
             request.content, request.has_history = (("system", 40), (("history", index), 100)), True
     limits = {"pool": pool, "max_tokens": max_tokens, "microbatches": microbatches}
     clock = run(server(linear, policy, **limits), requests, clients, replicas, router)
-    totals = clock.totals
-    assert all(r.sent <= r.started < r.first_token <= r.finished and r.generated == r.reply for r in requests)
-    assert totals.output_tokens == sum(request.reply for request in requests)
-    recomputed = totals.prefill_tokens - sum(request.prompt - request.cached for request in requests)
-    assert recomputed >= 0 if totals.preemptions else recomputed == 0
-    assert not (totals.preemptions and policy.reserve == NO_EVICT.reserve)
-    assert totals.peak_pool <= pool.capacity
+    stats = clock.stats
+    assert all(r.sent <= r.started < r.first_token <= r.finished and r.generated == r.output_len for r in requests)
+    assert stats.output_tokens == sum(request.output_len for request in requests)
+    recomputed = stats.prefill_tokens - sum(request.input_len - request.cached for request in requests)
+    assert recomputed >= 0 if stats.preemptions else recomputed == 0
+    assert not (stats.preemptions and policy.reserve == NO_EVICT.reserve)
+    assert stats.peak_pool <= pool.capacity
     for replica in clock.replicas:
-        assert (replica.pool.used, replica.pool.owed, replica.pool.next_growth) == (0, 0, 0)
+        assert (replica.pool.used, replica.pool.future_bytes, replica.pool.next_growth) == (0, 0, 0)
         assert 0 <= replica.pool.cache.idle_bytes <= pool.capacity
         replica.pool.cache.shrink_to(-1)
         assert replica.pool.cache.idle_bytes == 0
@@ -123,7 +124,7 @@ def test_the_chat_that_was_idle_longest_loses_its_tail_first():
 def test_a_batch_fits_because_it_shares_a_document():
     requests = [Request(1610, 5, 0, (("document", 1600),)) for _ in range(10)]
     clock = run(server(blocks=110), requests)
-    assert ({request.finished for request in requests}, clock.totals.peak_pool) == ({5}, 110)
+    assert ({request.finished for request in requests}, clock.stats.peak_pool) == ({5}, 110)
 
 
 @pytest.mark.parametrize(("host_blocks", "cached", "ttft"), [(0, 0, 1), (15, 0, 1), (100, 160, 1 + 10 / 4)])

@@ -4,12 +4,11 @@ import random
 from statistics import mean
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from servers import CHUNKED, NO_EVICT, PREFILL_FIRST, linear, poisson, run, server
 
 from roofcast.catalog.engines import Policy
-from roofcast.roofline.simulation.event_loop import Clock
+from roofcast.roofline.simulation.event_loop import EventLoop
 from roofcast.roofline.workload.arrivals import Traffic
 from roofcast.roofline.workload.metrics import Metrics
 from roofcast.roofline.workload.request import Request
@@ -48,8 +47,8 @@ def test_one_slot_is_an_m_d_1_queue(load):
 def test_littles_law_holds_for_the_decoding_batch():
     generator = random.Random(2)
     requests = poisson(5, [(generator.randint(1, 900), generator.randint(1, 200)) for _ in range(1000)])
-    totals = run(server(linear), requests).totals
-    assert totals.batch_integral == pytest.approx(sum(r.finished - r.first_token for r in requests))
+    stats = run(server(linear), requests).stats
+    assert stats.batch_integral == pytest.approx(sum(r.finished - r.first_token for r in requests))
 
 
 def test_littles_law_holds_for_clients():
@@ -79,9 +78,9 @@ def test_without_chunking_a_prompt_runs_whole_or_waits():
 )
 def test_a_small_pool_preempts_or_holds_back(policy, is_benchmark, second_starts, preemptions):
     requests = [Request(16, 145), Request(16, 145)]
-    totals = run(server(policy=policy, blocks=15), requests, is_benchmark=is_benchmark).totals
-    assert (requests[0].finished, requests[1].started, totals.preemptions) == (145, second_starts, preemptions)
-    assert totals.seconds_short_of_pool > 0
+    stats = run(server(policy=policy, blocks=15), requests, is_benchmark=is_benchmark).stats
+    assert (requests[0].finished, requests[1].started, stats.preemptions) == (145, second_starts, preemptions)
+    assert stats.seconds_short_of_pool > 0
 
 
 @pytest.mark.parametrize(("blocks", "starts_at_once"), [(172, True), (171, False)])
@@ -113,7 +112,7 @@ def test_cached_tokens_are_attended_to_but_not_computed():
 
 def test_an_overlapping_scheduler_sees_an_arrival_one_step_late():
     requests = [Request(1, 10), Request(1, 1, sent=2.5)]
-    run(server(policy=Policy(chunks=True, mixes=True, overlaps=True)), requests)
+    run(server(policy=Policy(chunks=True, mixes=True, async_scheduling=True)), requests)
     assert requests[1].started == 4
 
 
@@ -132,9 +131,9 @@ def test_a_run_is_put_aside_only_when_it_would_have_missed_and_can_be_taken_up(m
     def traffic():
         return Traffic(poisson(30, [(100 + 90 * (n % 5), 1 + 9 * (n % 4)) for n in range(200)]), slice(0, 200))
 
-    Clock(server(linear), whole := traffic()).run()
+    EventLoop(server(linear), whole := traffic()).run()
     targets = Targets(**{metric: share * Metrics(whole).statistic(metric, statistic)}, statistic=statistic)
-    clock = Clock(server(linear), watched := traffic())
+    clock = EventLoop(server(linear), watched := traffic())
     gave_up = not clock.run(targets.watch(watched.requests))
     assert gave_up == (share < 1) or share == 0.98  # so narrow a miss may show only at the end
     assert not gave_up or targets.misses(Metrics(whole))

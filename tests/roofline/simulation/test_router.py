@@ -40,7 +40,7 @@ def test_prefix_keeps_chats_on_their_replicas_though_all_share_a_system_prompt()
     homes = [{request.replica for request in requests[chat::7]} for chat in range(7)]
     assert all(len(home) == 1 for home in homes)
     assert set().union(*homes) == {0, 1, 2}
-    assert all(request.cached >= request.prompt - 64 - 16 for request in requests[7:])
+    assert all(request.cached >= request.input_len - 64 - 16 for request in requests[7:])
 
 
 def test_prefix_gives_way_when_the_load_is_uneven():

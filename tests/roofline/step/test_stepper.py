@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from roofcast.catalog.models import catalog_models, load_model
 from roofcast.roofline.cards.lookup import calibrate

@@ -23,7 +23,7 @@ def results(folder, gpu="h100-sxm", users=(1, 4, 16, 40), **slower):
     for path, count in zip(paths, users, strict=True):
         path.write_text(json.dumps(run := RUN | {"gpu": gpu, "max_concurrency": count, "mean_tpot_ms": 1}))
         means = api.benchmark_of(api.read_runs(path)[0], {}).predict(
-            replace(find_engine("vllm").sheet.overheads, **slower)
+            replace(find_engine("vllm").spec.overheads, **slower)
         )
         measured = {"mean_ttft_ms": means.ttft_ms, "mean_tpot_ms": means.tpot_ms}
         path.write_text(json.dumps(run | measured | {"output_throughput": means.output_tok_s}))
@@ -41,7 +41,7 @@ def added_ms(*arguments, **options):
 @pytest.fixture
 def slow_h100(home):
     """A stored fit of Qwen3-8B whose host adds 3 ms to a step, and whose kernels take half as long again."""
-    fit, shipped = json.loads((FIXTURES / "engine-fit-format-3.json").read_text()), find_engine("vllm").sheet.overheads
+    fit, shipped = json.loads((FIXTURES / "engine-fit-format-3.json").read_text()), find_engine("vllm").spec.overheads
     fit["constants"] = {"step_ms": shipped.step_ms + 3, "kernel_factor": 1.5 * shipped.kernel_factor}
     fit["engine_version"] = str(find_engine("vllm").version)
     (home / "fits").mkdir(parents=True)

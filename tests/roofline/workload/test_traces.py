@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 
 from roofcast.catalog.errors import InputError
-from roofcast.roofline.traces import formats as log_formats
-from roofcast.roofline.traces import read as trace_file
+from roofcast.roofline.traces import formats as log_formats, read as trace_file
 from roofcast.roofline.traces.read import read_trace
-from roofcast.roofline.workload.arrivals import FleetCell, Source
+from roofcast.roofline.workload.arrivals import ReplicaGroup, TrafficGenerator
 from roofcast.roofline.workload.workload import Workload
 
 
@@ -132,7 +131,10 @@ def test_the_busiest_minute_sets_the_design_rate_and_is_what_is_replayed(read):
     times = [*range(0, 30_000, 10), *(30_000 + n / 10 for n in range(600)), *range(30_100, 60_000, 10)]
     workload = Workload(trace=read("time_s,isl,osl\n" + "".join(f"{time},10,5\n" for time in times)))
     assert workload.design_rate == pytest.approx(10)
-    sent = [request.sent for request in Source(workload, 4096, FleetCell(share=0.5)).open_loop(5, in_flight=1).requests]
+    sent = [
+        request.sent
+        for request in TrafficGenerator(workload, 4096, ReplicaGroup(share=0.5)).open_loop(5, in_flight=1).requests
+    ]
     assert sum(later - earlier == pytest.approx(0.2) for earlier, later in pairwise(sent)) >= 299
 
 

@@ -3,17 +3,16 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from roofcast.catalog.errors import InputError
 from roofcast.roofline.traces.workload_file import read_scenarios
-from roofcast.roofline.workload.arrivals import FleetCell, Source
+from roofcast.roofline.workload.arrivals import ReplicaGroup, TrafficGenerator
 from roofcast.roofline.workload.workload import Workload
 
 
 def scored(workload, rate=None, max_length=10**6):
-    source = Source(workload, max_length, FleetCell())
+    source = TrafficGenerator(workload, max_length, ReplicaGroup())
     traffic = source.open_loop(rate, in_flight=10) if rate else source.closed_loop(workload.clients)
     return traffic.requests[traffic.scored]
 
@@ -22,14 +21,16 @@ def scored(workload, rate=None, max_length=10**6):
     "tail", [{"input_p95": 2800}, {"input_p95": 900}, {"input_p95": 2000, "input_p99": 6000}, {"input_p99": 4000}]
 )
 def test_drawn_lengths_have_the_mean_and_percentiles_given(tail):
-    prompts = [request.prompt for request in scored(Workload(input_len=700, shared_prefix=100, **tail))]
+    prompts = [request.input_len for request in scored(Workload(input_len=700, shared_prefix=100, **tail))]
     assert np.mean(prompts) == pytest.approx(700, rel=0.01)
     for name, length in tail.items():
         assert np.percentile(prompts, int(name[-2:])) == pytest.approx(length, rel=0.04)
 
 
 def test_a_spread_is_even_about_the_mean():
-    prompts = sorted(r.prompt for r in scored(Workload(input_len=1000, length_spread=0.1, concurrency=2, requests=4)))
+    prompts = sorted(
+        r.input_len for r in scored(Workload(input_len=1000, length_spread=0.1, concurrency=2, requests=4))
+    )
     assert prompts == [925, 975, 1025, 1075]
 
 
@@ -50,7 +51,7 @@ def test_bursts_are_scored_even_where_traffic_is_thin():
 
 
 def test_cancelled_replies_are_half_as_long_on_average():
-    replies = [request.reply for request in scored(Workload(output_len=400, cancellations=0.5))]
+    replies = [request.output_len for request in scored(Workload(output_len=400, cancellations=0.5))]
     assert np.mean(replies) == pytest.approx(300, rel=0.01)
 
 
@@ -62,7 +63,7 @@ def test_peak_growth_and_retries_multiply():
 @given(st.integers(2, 5000))
 def test_no_request_exceeds_the_context(max_length):
     requests = scored(Workload(input_p95=3000, output_p95=900, concurrency=2, requests=50), max_length=max_length)
-    assert all(r.reply >= 1 and 0 < r.prompt <= max_length - r.reply for r in requests)
+    assert all(r.output_len >= 1 and 0 < r.input_len <= max_length - r.output_len for r in requests)
 
 
 @pytest.mark.parametrize(
@@ -132,18 +133,22 @@ def test_an_option_that_every_scenario_overrides_is_refused(tmp_path):
 def test_a_chat_s_prompt_is_all_that_came_before_and_its_new_tokens(load):
     workload = Workload(turns=4, think_time=3, input_len=100, shared_prefix=50, output_len=20, **load)
     requests = scored(workload, rate=load.get("rate"))
-    counts = Counter(request.prompt for request in requests)
+    counts = Counter(request.input_len for request in requests)
     assert sorted(counts) == [150, 270, 390, 510]
-    assert np.mean([request.prompt for request in requests]) == pytest.approx(workload.mean_input, rel=0.03)
+    assert np.mean([request.input_len for request in requests]) == pytest.approx(workload.mean_input, rel=0.03)
     assert workload.longest == 530
     chats = defaultdict(list)
     for request in requests:
-        chats[request.content].append(request.prompt)
+        chats[request.content].append(request.input_len)
     assert all(set(np.diff(prompts)) <= {120} for prompts in chats.values())
 
 
 def test_a_chat_goes_on_after_its_reply_and_about_the_think_time():
-    requests = Source(Workload(turns=5, think_time=10, rate=20), 10**6, FleetCell(), size=8).open_loop(20, 40).requests
+    requests = (
+        TrafficGenerator(Workload(turns=5, think_time=10, rate=20), 10**6, ReplicaGroup(), size=8)
+        .open_loop(20, 40)
+        .requests
+    )
     chats = defaultdict(list)
     for request in requests:
         chats[request.content].append(request.sent)

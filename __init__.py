@@ -1,1 +1,0 @@
-"""Marks the checkout as the `roofcast` package for type checkers. It is not shipped."""
