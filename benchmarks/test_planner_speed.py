@@ -45,7 +45,7 @@ def python(benchmark, tmp_path, capsys):
         if not benchmark.disabled:
             ratio = benchmark.extra_info["imports_of_pandas"] = benchmark.stats["min"] / min(yardsticks)
             with capsys.disabled():
-                print(f"\n{benchmark.name}: {ratio:.2f}x, of at most {most}x")
+                print(f"\n{benchmark.name}: {benchmark.stats['min']:.2f} s, or {ratio:.2f}x, of at most {most}x")
             assert ratio <= most
         return output
 
@@ -71,6 +71,18 @@ def test_one_plan_in_words(python):
 @pytest.mark.parametrize("gpu", ["h100-sxm", "l40s", "rtx-pro-6000-server"])
 def test_fleet_search(plan, gpu):
     assert plan(f"{SUPPORT_BOT} --gpu {gpu} --ttft-slo 1s --tpot-slo 50", most=3)["fleet"]["gpus"] > 1
+
+
+def test_three_cards_compared_with_prices(python):
+    words = "h100-sxm l40s rtx-pro-6000-server --model Qwen3-32B --weights fp8 --rate 14 --input-len 700"
+    words += " --output-len 300 --price 2.50,0.90,1.80 --json"
+    assert len(json.loads(python("-m", "roofcast.cli", "compare", *words.split(), most=4))["ranking"]) == 3
+
+
+def test_a_chat_fleet_with_a_price(plan):
+    chats = "Qwen3-32B --weights fp8 --rate 20 --input-len 700 --input-p95 2000 --output-len 300 --turns 6"
+    chats += " --think-time 20s --shared-prefix 400 --router prefix --ttft-slo 1s --tpot-slo 50 --price 2.5"
+    assert plan(f"{chats} --gpu h100-sxm", most=10, rounds=3)["fleet"]["gpus_high"] > 1
 
 
 def test_300_cases(plan, tmp_path):

@@ -77,9 +77,6 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     sparse_attention_on: tuple[int, ...] | None = None  # major compute capabilities; None where that is not known
     flashinfer_for_experts_on: tuple[int, int] | None = None  # a compute capability where its default garbles them
     benchmark_module: str = ""
-    runs_gguf: bool = (
-        False  # with the embedding on the host, a 16-bit cache, and a whole context set aside for each slot
-    )
     features: dict[str, str] = {}  # the release that brought each, or "never". Any other, it has always had
 
     def has(self, feature: str) -> bool:

@@ -48,6 +48,11 @@ def noting_inputs() -> Iterator[None]:
         _inputs.reset(token)
 
 
+def note_input(path: Path) -> None:
+    if (inputs := _inputs.get()) is not None:
+        inputs.add(path)
+
+
 def refuse_an_input(path: Path) -> None:
     """Raises InputError if `path` is, under any name, a file that was read."""
     if is_file(path) and any(is_file(read) and path.samefile(read) for read in _inputs.get() or ()):
@@ -57,8 +62,7 @@ def refuse_an_input(path: Path) -> None:
 @contextmanager
 def open_bytes(path: Path, limit: int = DEFAULT_LIMIT) -> Iterator[io.BufferedReader]:
     """Opens a file of at most `limit` bytes."""
-    if (inputs := _inputs.get()) is not None:
-        inputs.add(path)
+    note_input(path)
     try:
         with path.open("rb") as file:
             if (size := os.fstat(file.fileno()).st_size) > limit:

@@ -9,8 +9,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 from .errors import InputError
 from .files import DEFAULT_LIMIT, open_text
@@ -18,6 +16,7 @@ from .files import DEFAULT_LIMIT, open_text
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # lines; titles and notes may come first
 _SAMPLE = 2000  # lines that are searched for the decimal mark
+_END = "# the end"  # a comment after the last line, which shows up inside a cell if a quote was left open
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMERAL = re.compile(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?")
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
@@ -54,7 +53,7 @@ class CsvRow:
 
 
 class CsvTable:
-    """Rows under a header. It can be walked once: row by row, or if it is long, as `frames`."""
+    """Rows under a header. It can be walked once."""
 
     def __init__(self, path: Path, lines: Iterator[str], known: Collection[str]) -> None:
         self.path = path
@@ -68,46 +67,29 @@ class CsvTable:
         body = head[self._header_line :]
         self.decimal_mark = _decimal_mark(body, self._delimiter)
         self._lines = chain(body, lines)
-        self._widest = max(len(self._header), *(line.count(self._delimiter) + 1 for line in head))
         self._last_line = "\n"
 
     def __iter__(self) -> Iterator[CsvRow]:
-        width = len(self._header)
-        reader = csv.reader(self._watched_lines(), delimiter=self._delimiter, skipinitialspace=True)
+        return (CsvRow(self, line, cells) for line, cells in self.records())
+
+    def records(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row's line number and cells, one for each column of the header."""
+        width, first, header_line = len(self._header), self._header[0], self._header_line
+        csv.field_size_limit(DEFAULT_LIMIT)  # a log may hold whole prompts
+        reader = csv.reader(chain(self._watched_lines(), [_END]), delimiter=self._delimiter, skipinitialspace=True)
+        line = header_line
         try:
             for cells in reader:
-                if self._is_filler(cells):
-                    continue
-                line = self._header_line + reader.line_num
-                self._check_width(line, cells)
-                yield CsvRow(self, line, cells + [""] * (width - len(cells)))
-        except csv.Error as error:
-            raise self.error(self._header_line + reader.line_num, f"{error}.") from error
-
-    def frames(self, rows: int) -> Iterator[Any]:
-        """pandas frames of so many rows, indexed by line. Every cell is text."""
-        import pandas as pd
-
-        width, places, last_line = len(self._header), range(self._widest + 1), self._header_line
-        source: Any = SimpleNamespace(read=self._read, __iter__=None)
-        try:
-            for frame in pd.read_csv(
-                source, sep=self._delimiter, names=places, dtype=object, chunksize=rows, low_memory=False,
-                index_col=False, na_filter=False, skip_blank_lines=False, skipinitialspace=True,
-            ):  # fmt: skip
-                frame.index += self._header_line + 1
-                last_line += len(frame)
-                frame = frame[self._holds_data(frame)]
-                for line, *cells in frame[frame.iloc[:, width:].ne("").any(axis=1)].itertuples():
+                begun, line = line + 1, header_line + reader.line_num
+                if line > begun and cells[-1].endswith(_END):
+                    raise self.error(begun, "a quote is never closed. The file may be truncated.")
+                if len(cells) == width and cells[0] > "$" and cells[0] != first:  # a quick way for nearly every row
+                    yield line, cells
+                elif not self._is_filler(cells):
                     self._check_width(line, cells)
-                yield frame.rename(columns={place: key for key, place in self.positions.items()})
-        except pd.errors.ParserError as error:
-            raise InputError(f"{self.path} has a row with too many cells, or an open quote: {error}".strip()) from error
-        if (
-            not self._is_filler(cells := _split(self._last_line, self._delimiter))
-            and self._last_line.count('"') % 2 == 0
-        ):
-            self._check_width(last_line, cells[:width])
+                    yield line, cells[:width] + [""] * (width - len(cells))
+        except csv.Error as error:
+            raise self.error(header_line + reader.line_num, f"{error}.") from error
 
     def number(self, cell: str, column: str, line: int, whole: bool = False) -> float | None:
         if not cell:
@@ -137,19 +119,6 @@ class CsvTable:
         for line in self._lines:
             self._last_line = line
             yield line
-
-    def _read(self, _size: int) -> str:
-        lines = list(islice(self._lines, _SAMPLE))
-        self._last_line = lines[-1] if lines else self._last_line
-        return "".join(lines)
-
-    def _holds_data(self, frame: Any) -> Any:
-        """As `__iter__` decides it, for a whole frame."""
-        first = frame[0].to_numpy(object)
-        doubtful = frame[(first == self._header[0]) | (first.astype("U1") <= "#")]
-        return ~frame.index.isin(
-            [line for line, *cells in doubtful.itertuples() if self._is_filler(cells[: len(self._header)])]
-        )
 
     def _is_filler(self, cells: list[str]) -> bool:
         return not "".join(cells).strip() or cells == self._header or cells[0].startswith("#")

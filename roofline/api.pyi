@@ -1,12 +1,10 @@
 # The stable names, which docs/api.md describes and `roofcast` itself offers too.
 from .calibration import Calibration as Calibration
+from .cards.by_name import check as check, matmul_efficiency as matmul_efficiency, summarize_card as summarize_card
 from .cards.lookup import (
     calibrate as calibrate,
-    check as check,
-    matmul_efficiency as matmul_efficiency,
     own_profile as own_profile,
     reference_profile as reference_profile,
-    summarize_card as summarize_card,
 )
 from .cards.outliers import check_many as check_many
 from .compare.gpus import compare as compare, compare_cards as compare_cards
@@ -44,6 +42,7 @@ from .workload.workload import Workload as Workload
 # What the commands use besides, to parse options and to present answers. These may change in any release.
 from .calibration import can_plan as can_plan
 from .calibration.evidence import source_of_rows as source_of_rows
+from .cards.by_name import card_named as card_named
 from .cards.card import Card as Card
 from .cards.compare import (
     Comparison as Comparison,
@@ -55,7 +54,7 @@ from .cards.compare import (
 )
 from .cards.curves import curve as curve
 from .cards.health import Finding as Finding, Health as Health, check_health as check_health
-from .cards.lookup import card_named as card_named, find_profile as find_profile, name_of as name_of
+from .cards.lookup import find_profile as find_profile, name_of as name_of
 from .cards.outliers import Verdict as Verdict
 from .cards.peers import links as links
 from .cards.soak import Drift as Drift, Soak as Soak
@@ -115,6 +114,7 @@ from .profiles.store import (
     stored_profiles as stored_profiles,
 )
 from .profiles.timings import timings_csv as timings_csv
+from .progress import progress_listener as progress_listener
 from .schema.cost import Cost as Cost, Way as Way
 from .schema.job import MAX_REPLICAS as MAX_REPLICAS, OPTIONS as OPTIONS
 from .schema.plan import (
@@ -137,7 +137,7 @@ from .tools.step_breakdown import Phase as Phase
 from .traces.log_options import LogFormat as LogFormat
 from .traces.options import TrafficFiles as TrafficFiles
 from .validation.benchmark import Validation as Validation
-from .validation.fit import Fit as Fit, by_deployment as by_deployment
+from .validation.fit import Fit as Fit, by_deployment as by_deployment, check_runs as check_runs
 from .validation.results import MeasuredRun as MeasuredRun
 from .workload.metrics import (
     METRIC_NAMES as METRIC_NAMES,

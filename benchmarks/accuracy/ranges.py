@@ -15,7 +15,7 @@ _LEAST_WIDENING = 0.03  # where the runs are too few to show any
 
 def doubt_table(runs):
     """For each run, a 1 for the usual range and for each doubt that applies."""
-    return np.array([[1, *(doubt in doubts for doubt in DOUBTS)] for doubts in (run.doubts for run in runs.all)])
+    return np.array([[1, *(doubt in doubts for doubt in DOUBTS)] for doubts in (run.error_sources for run in runs.all)])
 
 
 def fit_ends(runs, misses, table):

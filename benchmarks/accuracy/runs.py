@@ -13,8 +13,10 @@ from msgspec.structs import replace
 from roofcast.catalog.models import load_model
 from roofcast.roofline.cards.lookup import calibrate
 from roofcast.roofline.engines import find_engine
+from roofcast.roofline.forecast.disaggregated import DisaggregatedReplica
+from roofcast.roofline.forecast.replica import ReplicaModel
 from roofcast.roofline.schema.job import OPTIONS, Job
-from roofcast.roofline.search.candidates import Candidates
+from roofcast.roofline.search.candidates import candidates
 
 METRICS = "ttft_ms", "tpot_ms", "output_tok_s"
 _card = cache(calibrate)
@@ -40,12 +42,12 @@ class Run:
         common = {key: value for key, value in constants.items() if "." not in key}
         overheads = replace(find_engine(setup.engine).spec.overheads, **common | own)
         job = replace(self.job, spec=spec, sizing=replace(self.job.sizing, replicas=self.replicas))
-        replica = Candidates(job, [load_model(job.model, setup.weights)]).on([_card(self.row["gpu"])])[0].replica
-        return replica if spec else replica.with_overheads(overheads)
+        replica = candidates(job, [load_model(job.model, setup.weights)], [_card(self.row["gpu"])])[0][0].replica
+        return replica if spec else _with_overheads(replica, overheads)
 
     @cached_property
-    def doubts(self):
-        return self.replica({}).doubts(self.job.scenarios[0], self.replicas)
+    def error_sources(self):
+        return self.replica({}).error_sources(self.job.scenarios[0], self.replicas)
 
     def forecast(self, constants, spec=False):
         served = self.replica(constants, spec).simulator.run(self.job.scenarios[0], self.replicas)
@@ -74,6 +76,13 @@ class Runs:
         groups = self.column("group")
         sizes = Counter(groups[counted])
         return np.array([1 / sizes[group] if counts else 0 for group, counts in zip(groups, counted, strict=True)])
+
+
+def _with_overheads(replica, overheads):
+    if not replica.upstream:
+        return ReplicaModel(replica.deployment, replica.calibration, overheads, replica.simulator.router)
+    prefill = replica.prefill._replace(replica=_with_overheads(replica.prefill.replica, overheads))
+    return DisaggregatedReplica(replica.deployment, replica.calibration, prefill, overheads)
 
 
 @cache

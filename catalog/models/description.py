@@ -107,6 +107,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
     head_format: WeightFormat | None = None
     embedding_format: WeightFormat | None = None
     gguf_type: str | None = None  # such as q4_k_m
+    projector_params: Count = 0  # of the towers, which a GGUF conversion moves to a file of their own
     kv_dtype: KvDtype | None = None  # declared by the checkpoint
     checkpoint_bytes: int | None = None  # what an engine loads, counted from the real tensors
     remote_code: bool = False  # its config names code in the checkpoint, which engines run only if told to

@@ -39,7 +39,8 @@ def as_converted(model: Model) -> Model:
         return model
     if model.weights == "mxfp4":
         return replace(as_gguf_type(model, "q8_0"), gguf_type="mxfp4", quantization="mxfp4")
-    return replace(_converted(model), gguf_type=model.weights, towers=(), kv_dtype=None, remote_code=False)
+    apart = {"towers": (), "projector_params": model.tower_params}
+    return replace(_converted(model), gguf_type=model.weights, kv_dtype=None, remote_code=False, **apart)
 
 
 def with_bits(model: Model, name: str, layers: float, embedding: float, head: float) -> Model:
@@ -75,6 +76,7 @@ def _in_gguf(
         model,
         layers=tuple(kinds[layer] for layer in model.layers),
         towers=(),
+        projector_params=model.tower_params or model.projector_params,
         quantization=name,
         gguf_type=name,
         embedding_format=_format(embedding),

@@ -25,6 +25,7 @@ from ..device.extras import require_probe_extra
 from ..options.command import Positional, command
 from ..options.common import DeviceName, Json
 from ..terminal import Cell, plain, print_json, print_table, say
+from ..waiting import working
 from .show import library, rate
 
 
@@ -57,7 +58,8 @@ def check(
     elif not profiles:
         raise InputError("Name one or more profiles to check, or test the local card with --soak 10m.")
     else:
-        own = {name: own_profile(name) for name in profiles}
+        with working("Reading the profiles"):
+            own = {name: own_profile(name) for name in profiles}
         healthy = (_check_one if len(own) == 1 else _check_many)(own, against, tolerance, as_json)
     return 0 if healthy else InfeasibleError.exit_code
 
@@ -84,7 +86,8 @@ def _check_one(profiles: dict[str, Profile], against: str | None, tolerance: flo
 
 
 def _check_many(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
-    verdicts = check_many(profiles, reference_profile(against) if against else None, tolerance)
+    with working(f"Checking {len(profiles):,} cards"):
+        verdicts = check_many(profiles, reference_profile(against) if against else None, tolerance)
     healthy = all(verdict.healthy for verdict in verdicts)
     if as_json:
         outliers = [verdict.name for verdict in verdicts if verdict.outlier]

@@ -13,6 +13,7 @@ from ..options.common import GPU_HELP, Json
 from ..report import records, reports, text
 from ..report.output import ChartName, check_output, save, write_report
 from ..terminal import warn
+from ..waiting import working
 
 _TEXT_FILES = (".md", ".csv", ".json")
 _ONLY_FOR_PLAN = ("spec", "sweep", "replicas", "ranges")
@@ -42,7 +43,10 @@ def compare(
         raise InputError("Choose one of --json, --csv and --markdown.")
     check_output(report, chart, also=_TEXT_FILES)
     charted = report is not None and report.suffix.casefold() not in _TEXT_FILES
-    result = api.compare(gpus, model, baseline=baseline, **options, **({"sweep": True} if model and charted else {}))
+    with working("Comparing the cards"):
+        result = api.compare(
+            gpus, model, baseline=baseline, **options, **({"sweep": True} if model and charted else {})
+        )
     document = reports.comparison_report(result)
     formats: dict[str, Callable[[], str]] = {
         ".md": lambda: text.markdown(document),

@@ -9,6 +9,7 @@ from ...roofline.api import OPTIONS, Flag, ModelFit, Text
 from ..options.command import Positional, among, command
 from ..options.common import GPU_HELP, MODEL_HELP, Json
 from ..terminal import figure, gib, print_json, print_table, say
+from ..waiting import working
 
 _AS_IN_A_PLAN = (
     *("weights", "kv_dtype", "engine", "engine_version", "tp", "pp", "ecc", "link", "memory_fraction"),
@@ -30,7 +31,8 @@ def fits(
     **options: Any,
 ) -> int:
     """Which models fit a card: at what precision, how long a context, how many requests, and how fast for one user."""
-    answers = api.fits(models, gpu, together=together, **options)
+    with working("Trying each model"):
+        answers = api.fits(models, gpu, together=together, **options)
     if as_json:
         print_json(answers)
     elif together:

@@ -49,6 +49,7 @@ def plan(
         **({"Hours": figure(result.batch.hours)} if result.batch else {}),
         **({"Cost an hour": figure(result.cost.per_hour)} if result.cost else {}),
         "Source": result.calibration.source,
+        **({"Requests queue for": f"the {result.limit}"} if result.limit in ("KV pool", "sequence limit") else {}),
         **({"Fails": "; ".join(result.problems)} if result.problems else {}),
     }
     exit_code = InfeasibleError.exit_code if result.problems else 0

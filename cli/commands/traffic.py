@@ -20,6 +20,7 @@ from ...roofline.api import (
 from ..options.command import among, command
 from ..options.common import Output
 from ..report.output import save
+from ..waiting import working
 
 
 @command(options_of(Workload) | options_of(TrafficFiles) | options_of(LogFormat) | among(OPTIONS, "max_model_len"))
@@ -29,10 +30,12 @@ def traffic(
     **options: Any,
 ) -> None:
     """Write the requests of a workload as JSON Lines, for `vllm bench serve` or `roofcast simulate` to replay."""
-    job = Job.of("", **options)
+    with working("Reading the traffic"):
+        job = Job.of("", **options)
     if len(job.scenarios) > 1:
         raise InputError("A trace holds one scenario. Give its settings as options, or in a file of their own.")
-    lines = msgspec.json.Encoder().encode_lines(trace_records(job.scenarios[0], replicas, job.setup.stated_length))
+    with working("Drawing the requests"):
+        lines = msgspec.json.Encoder().encode_lines(trace_records(job.scenarios[0], replicas, job.setup.stated_length))
     if output:
         save(output, lines)
     else:

@@ -44,7 +44,9 @@ def tune(
         if not (targets := run.all_targets(worker, probes)):
             raise InputError(f"--only {only} has nothing to tune. Choose from {_TUNABLE}.")
         worker.log.keep_in(log_beside(path))
-        cache = (None if fresh else load_cache(worker.device)) or Cache()
+        cache = load_cache(worker.device) or Cache()
+        for each in targets if fresh else ():
+            cache.regimes.pop(each.regime.name, None)
         cache.brief = False
         search = Search(worker, cache, budget)
         try:

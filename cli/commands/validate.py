@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +19,7 @@ from ...roofline.api import (
     Validation,
     benchmark_of,
     by_deployment,
+    check_runs,
     fit_and_store,
     options_of,
     read_runs,
@@ -27,6 +27,7 @@ from ...roofline.api import (
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, DeviceName, Json
 from ..terminal import console, figure, print_json, print_table, say, warn
+from ..waiting import working
 
 _METRICS = {"ttft_ms": "TTFT, ms", "tpot_ms": "TPOT, ms", "output_tok_s": "Output tokens/s"}
 _RESULT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".txt", ".log", ".csv")
@@ -72,15 +73,12 @@ def _validate_files(paths: list[Path], given: dict[str, Any], fit: bool, as_json
     runs = [run for path in paths for run in read_runs(path)]
     answers = _ask(runs, given) if _can_ask() else {}
     benchmarks = [benchmark_of(run, answers | run.server | given) for run in runs]
-    validations = [benchmark.validate() for benchmark in benchmarks]
+    with working("Forecasting the runs"):
+        validations = [benchmark.validate() for benchmark in benchmarks]
     deployments = by_deployment(benchmarks) if fit else []
-    for lone, *others in deployments:
-        if not others:
-            raise InputError(
-                f"--fit needs at least two runs of each card, model and layout, so that one can be left out to test it,"
-                f" and {lone.run.workload.name} is the only one of its kind. Add another with a different load."
-            )
-    with console(stderr=True).status("Fitting") if fit else nullcontext():
+    for each in deployments:
+        check_runs(each)
+    with working("Fitting the engine's overheads"):
         fits = [fit_and_store(runs) for runs in deployments]
     for fitted, path in fits:
         if not fitted.generalises:
@@ -89,10 +87,10 @@ def _validate_files(paths: list[Path], given: dict[str, Any], fit: bool, as_json
                 " shipped constants do. Check the set-up, or add runs."
             )
     if as_json:
-        each = [
+        stored = [
             {"name": path.stem, "fit": fitted, "stored": path, "is_used": fitted.generalises} for fitted, path in fits
         ]
-        print_json({"runs": validations, **(each[0] if each else {"fit": None, "stored": None}), "fits": each})
+        print_json({"runs": validations, **(stored[0] if stored else {"fit": None, "stored": None}), "fits": stored})
         return
     _show_validations(validations)
     for fitted, path in fits:

@@ -11,8 +11,9 @@ import click
 
 from ...catalog.errors import InputError, RoofcastError, did_you_mean
 from ...catalog.files import MIB, is_file
-from ...roofline.api import Amount, Count, File, Files, Flag, Option
+from ...roofline.api import Amount, Count, File, Files, Flag, Option, progress_listener
 from ..terminal import note, print_json, print_table, to_json, warn
+from ..waiting import working
 from .command import Command, given
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ class Question(Command):
         if cases:
             self._answer_cases(ctx, cases, values, _print_json if as_json else _print_csv if as_csv else _print_table)
             return 0
-        answer: Answer = self.call(ctx, values)
+        with working(f"Running {self.name}"):
+            answer: Answer = self.call(ctx, values)
         if as_json:
             print_json(answer.data)
         else:
@@ -66,22 +68,36 @@ class Question(Command):
         if "report" in defaults:
             raise InputError("-o writes the report of one question, so it does not go with --cases.")
         columns, rows = self._read_cases(path)
-        outcomes: list[Answer | str] = []
-        for row in rows:
-            try:
-                cells = {
-                    each.name: self._cell(ctx, path, row, key, each) for key, each in columns.items() if row.text(key)
-                }
-                outcomes.append(self.call(ctx, defaults | cells))
-            except RoofcastError as error:
-                outcomes.append(str(error))
-            except click.ClickException as error:
-                outcomes.append(error.format_message())
+        outcomes = []
+        with working(f"Answering {len(rows):,} cases"):
+            report = progress_listener.get()
+            progress_listener.set(lambda _: None)  # the count of cases says more than the steps of each
+            for number, row in enumerate(rows, start=1):
+                report(f"This is number {number:,}")
+                outcomes.append(self._answer_case(ctx, path, defaults, columns, row))
         print_all(list(columns), rows, outcomes)
         if failed := sum(isinstance(outcome, str) for outcome in outcomes):
             note(f"{failed} of {len(rows)} cases have no answer.")
         if missed := sum(isinstance(outcome, Answer) and bool(outcome.exit_code) for outcome in outcomes):
             note(f"{missed} of {len(rows)} cases are overloaded or miss a target.")
+
+    def _answer_case(
+        self,
+        ctx: click.Context,
+        path: Path,
+        defaults: dict[str, Any],
+        columns: dict[str, click.Parameter],
+        row: "CsvRow",
+    ) -> Answer | str:
+        """The row's answer, or the reason that it has none."""
+        try:
+            cells = {each.name: self._cell(ctx, path, row, key, each) for key, each in columns.items() if row.text(key)}
+            answer: Answer = self.call(ctx, defaults | cells)
+        except RoofcastError as error:
+            return str(error)
+        except click.ClickException as error:
+            return error.format_message()
+        return answer
 
     def _read_cases(self, path: Path) -> tuple[dict[str, click.Parameter], list["CsvRow"]]:
         from ...catalog.tables import column_key, open_table

@@ -8,6 +8,7 @@ from ...catalog.errors import InputError
 from ...catalog.files import check_writable, refuse_an_input, write_atomic
 from ...roofline.api import Choice, File
 from ..terminal import note
+from ..waiting import working
 
 if TYPE_CHECKING:
     from .document import Chart, Report
@@ -42,6 +43,7 @@ def check_output(path: Path | None, chart: str | None, also: Sequence[str] = ())
         check_writable(path)
 
 
+@working("Drawing the report")
 def write_report(path: Path, chart: str | None, report: "Report", charts: "Sequence[Chart]") -> None:
     from .drawing import draw
     from .page import render_page

@@ -1,9 +1,9 @@
 """Charts of a model as it is served."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from ...catalog.dtypes import MATH_UNIT, Dtype
@@ -35,8 +35,7 @@ _NARROW: tuple[Dtype, ...] = ("fp8", "int8", "nvfp4")
 _MEMORY = {"weights": "weight", "activations": "activation", "runtime": "runtime", "KV pool": "kv_pool"}
 
 
-@dataclass(frozen=True)
-class Shown:
+class Shown(msgspec.Struct, frozen=True):
     """A plan, with what its charts need."""
 
     card: Card

@@ -26,7 +26,9 @@ def techniques(plan: Plan) -> Iterator[str]:
     if plan.versus:
         yield _versus(plan, plan.versus)
     if optimized := plan.optimized:
-        unfinished = " Time ran out before every setting was tried." * (not optimized.is_complete)
+        unfinished = " The search reached its limit on simulation before every setting was tried." * (
+            not optimized.is_complete
+        )
         yield f"Optimised: {chosen_settings(optimized)}.{unfinished}"
 
 

@@ -88,7 +88,9 @@ def _why_no_cuda(complaint: str) -> InputError:
 
 def _wrong_torch(driver: Driver) -> InputError:
     built = f"was built for CUDA {torch.version.cuda}" if torch.version.cuda else "was built without CUDA"
-    if build := driver.torch_build:
+    if (build := driver.torch_build) and build.cuda == torch.version.cuda:
+        fix = f"No other torch runs on that driver, so upgrade it to {BUILDS[0].first_driver} or later."
+    elif build:
         fix = f"Install the build for CUDA {build.cuda}: {build.install_command}"
     else:
         fix = f"No supported torch runs on that driver, so upgrade it to {BUILDS[-1].first_driver} or later."

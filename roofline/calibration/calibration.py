@@ -1,12 +1,12 @@
 """A card, and the time that any operation takes on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
 from operator import sub
 from typing import Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from ...catalog.dtypes import Dtype
@@ -25,8 +25,7 @@ _REMEMBERED_OPERATIONS = 2**16
 _MOST_OF_PIN_RATE = 0.95  # that a kernel is believed to reach unless it was probed: refresh takes the rest
 
 
-@dataclass(frozen=True)
-class _Basis:
+class _Basis(msgspec.Struct, frozen=True):
     """What prices one operation and dtype."""
 
     fit: FittedSurface

@@ -1,9 +1,9 @@
 """Which of a profile's timings count: cold, usable by an engine, sustained, and from the fastest provider."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from statistics import mode
 
+import msgspec
 from msgspec.structs import replace
 
 from ...catalog.dtypes import MATH_UNIT, Dtype, MathUnit
@@ -19,8 +19,7 @@ _LATENCY_BOUND = 0.25  # when bytes take less of the time than this, it matters 
 _HEAD_START = 2.5e-6  # the constant lead over Humming, on an H100, of a W4A16 that overlapped the launch before it
 
 
-@dataclass(frozen=True)
-class FittedSurface:
+class FittedSurface(msgspec.Struct, frozen=True):
     surface: Surface
     source: Source
     provider: str  # of most of its timings

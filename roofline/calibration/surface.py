@@ -7,10 +7,10 @@ linearly along the load, and by Gaussian-process regression across shapes. A mea
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import exp
 from typing import TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,8 +35,7 @@ _MOST_KNOTS = 96
 _MOST_SHAPES = 400
 
 
-@dataclass(frozen=True)
-class Law:
+class Law(msgspec.Struct, frozen=True):
     """A fixed cost, plus a rounded maximum of the two datasheet times, each stretched by a factor."""
 
     latency: float

@@ -1,7 +1,7 @@
 """A card as a report sees it: its headline figures, and the conditions that they were measured under."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -56,19 +56,24 @@ class Card(Struct, frozen=True, dict=True):
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
-        """By key, starting with "bandwidth". What some other card of this kind was probed for counts as borrowed."""
-        own = summarize(self.profile) if self.profile else []
-        figures = [
-            replace(figure, source="borrowed", provider="from another profile of this card")
-            if figure.source == "probed" and figure not in own
-            else figure
-            for figure in (card_figures(self.calibration) if self.calibration else own)
-        ]
-        if calibration := self.calibration:
-            figures = [as_planned(figure, calibration) for figure in figures]
+        """The headline figures by key, starting with "bandwidth"."""
+        figures = _as_planned(self.calibration) if self.calibration else summarize(self.profile) if self.profile else []
         reader = self.reader or "read"
         readers = [f for f in figures if f.key == reader and (self.reader or f.source != "borrowed")] or figures
         return {figure.key: figure for figure in (*_bandwidth(readers), *figures)}
+
+
+@lru_cache(maxsize=32)
+def _as_planned(calibration: Calibration) -> list[Figure]:
+    """The figures that plans use. One that was probed on another card of this kind counts as borrowed."""
+    own = summarize(calibration.profile) if calibration.profile else []
+    figures = (
+        replace(figure, source="borrowed", provider="from another profile of this card")
+        if figure.source == "probed" and figure not in own
+        else figure
+        for figure in card_figures(calibration)
+    )
+    return [as_planned(figure, calibration) for figure in figures]
 
 
 def common_reader(cards: Sequence[Card]) -> str | None:

@@ -1,9 +1,9 @@
 """How a card's rate changes along one dimension of an operation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import log
 
+import msgspec
 from msgspec.structs import asdict
 
 from ...catalog.dtypes import Dtype
@@ -17,8 +17,7 @@ from .card import Card
 _EACH_MISSING_POINT = 0.2  # a shape timed at five more points is worth being e times further from the one asked for
 
 
-@dataclass(frozen=True)
-class Curve:
+class Curve(msgspec.Struct, frozen=True):
     seconds: dict[Operation, float]
     source: Provenance
     other_shape: dict[str, int]  # the sizes that are not those asked for

@@ -3,19 +3,15 @@
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import is_file
 from ...catalog.gpus import Gpu, lookup_gpu, read_gpu, slug, suggest_gpus
 from ..arguments import FilePath, checked
-from ..calibration import Calibration, can_plan
+from ..calibration import Calibration
 from ..profiles.datasheet import hardware_of
 from ..profiles.profile import Device, Profile
 from ..profiles.store import Stored, load_profile, search_store, shipped_profile, store_folder
-from .card import Card
-from .health import Health, check_health
-from .summary import Figure, card_figures, efficiency_curves
 from .typical import Choice, identity, typical_card
 
 GpuName = FilePath | Calibration
@@ -36,35 +32,6 @@ def find_profile(gpu: str) -> Profile | None:
     """The profile that `calibrate` asks first, however few its rows. None for a card that has to borrow."""
     card, found = _find(gpu)
     return next(iter(found.profiles.values()), None) or shipped_profile(card.id)
-
-
-def card_named(gpu: str) -> Card:
-    """Like `calibrate`, but a profile that is too thin to plan from will do."""
-    profile = find_profile(gpu)
-    if profile and not can_plan(hardware := hardware_of(profile)):
-        return Card(hardware.name, hardware, profile, None)
-    return Card.calibrated(calibrate(gpu))
-
-
-@checked
-def check(
-    profile: Profile | FilePath, against: Profile | FilePath | None = None, tolerance: float | None = None
-) -> Health:
-    """Whether the card is as fast as what ships for its kind, or as `against`. `tolerance` replaces every allowance."""
-    own = profile if isinstance(profile, Profile) else own_profile(profile)
-    return check_health(own, reference_profile(against) if isinstance(against, FilePath) else against, tolerance)
-
-
-@checked
-def summarize_card(gpu: GpuName) -> list[Figure]:
-    """The card's headline figures, with the essential ones borrowed if none of its profiles has them."""
-    return card_figures(calibrate(gpu))
-
-
-@checked
-def matmul_efficiency(gpu: GpuName) -> list[dict[str, Any]]:
-    """The efficiency that plans use for square weights of each dtype, by the number of rows."""
-    return efficiency_curves(calibrate(gpu))
 
 
 @checked

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import product
 from statistics import linear_regression
 from typing import Any, Literal, get_args
@@ -67,8 +66,7 @@ class Figure(msgspec.Struct, frozen=True, kw_only=True):
         return self.measured / self.datasheet if self.datasheet else None
 
 
-@dataclass(frozen=True)
-class _Headline:
+class _Headline(msgspec.Struct, frozen=True):
     key: str
     label: str
     unit: Unit

@@ -1,14 +1,13 @@
 """Which of a lab's stored profiles speaks for a kind of card."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from statistics import geometric_mean
+
+import msgspec
 
 from ...catalog.errors import InputError
 from ..profiles.profile import Device, Profile
 from ..profiles.store import Stored
-from .health import case_of, check_health
-from .outliers import typical
 
 _ENOUGH_CARDS = 15  # healthy cards differ by 3%, so the median of more would be no better
 _MOST_PROFILES = 4  # earlier probes of a card fill in what its newest left out
@@ -16,10 +15,9 @@ _MOST_PROFILES = 4  # earlier probes of a card fill in what its newest left out
 History = dict[str, Profile]  # one card's profiles by name, the newest first
 
 
-@dataclass
-class Choice:
-    profiles: History = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+class Choice(msgspec.Struct):
+    profiles: History = msgspec.field(default_factory=dict)
+    warnings: list[str] = msgspec.field(default_factory=list)
     healthy_cards: int = 1  # that it was chosen among
 
 
@@ -75,6 +73,8 @@ def _fails_check(profile: Profile) -> bool:
     device = profile.device
     if not (device.gpu_id and (identity(device) or device.power_limit_w)):
         return False  # there is no reference, or the timings were imported, and are what the user asked for
+    from .health import check_health  # which a plan from shipped profiles need not wait for
+
     try:
         health = check_health(profile)
     except InputError:  # it has no figure in common with its reference
@@ -85,6 +85,9 @@ def _fails_check(profile: Profile) -> bool:
 
 def _of_median_speed(cards: list[History]) -> History:
     """Of the middle two, the slower, since a fleet is sized on it."""
+    from .health import case_of
+    from .outliers import typical
+
     newest = [next(iter(history.values())) for history in cards]
     usual = {case_of(row): row.seconds for row in typical(newest).measurements} if cards[1:] else {}
 

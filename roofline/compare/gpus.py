@@ -17,9 +17,9 @@ from ...catalog.gpus import lookup_gpu, slug
 from ...catalog.models import load_model
 from ..arguments import FilePath, checked
 from ..calibration import Calibration, Provenance
+from ..cards.by_name import card_named
 from ..cards.card import Card, common_reader
 from ..cards.compare import Comparison, compare_figures
-from ..cards.lookup import card_named
 from ..engines.fits import uneven_fits
 from ..engines.layouts import layouts_to_search
 from ..engines.setup import Deployment

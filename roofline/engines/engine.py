@@ -12,8 +12,10 @@ from ...catalog.engines import EngineSpec
 from ...catalog.models import Model
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
-from ..memory.footprint import MemoryFootprint
+from ..memory.footprint import MemoryFootprint, memory_footprint
+from ..parallel.sharding import Stage
 from .kernel_slowdown import KernelFactors
+from .kv_layout import KvLayout, paged_kv_layout
 from .shell import Flags, as_argument, beyond_one, command_line
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class Engine(ABC):
         "vllm-router --vllm-pd-disaggregation --prefill URL --decode URL"  # for prefill and decode workers
     )
     counts_only_free_memory = True  # its fraction is not of the whole card
+    lower_precisions: tuple[str, ...] = "fp8", "int4"  # to suggest for a model that does not fit, the highest first
     converts_at_load = True  # it casts an unquantised checkpoint, or quantises it to FP8
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -50,6 +53,18 @@ class Engine(ABC):
     @abstractmethod
     def command(self, deployment: "Deployment", memory: "Memory", nodes: int) -> str:
         """Starts one replica."""
+
+    def footprint(self, deployment: "Deployment", stage: Stage, tokens: int, sequences: int) -> MemoryFootprint:
+        """What one GPU of a pipeline stage holds beside the KV pool, if a step has so many tokens and sequences."""
+        card = deployment.gpu, deployment.model, stage, deployment.parallelism, self.spec
+        return memory_footprint(*card, tokens=tokens, sequences=sequences, reads_media=deployment.reads_media)
+
+    def kv_layout(self, deployment: "Deployment", stage: Stage, room: int, tokens: int, sequences: int) -> KvLayout:
+        """How it arranges a KV pool of `room` bytes."""
+        return paged_kv_layout(deployment, stage, room, tokens)
+
+    def why_not_loadable(self, model: Model) -> str | None:
+        return model.gguf_type and f"{model.gguf_type} is a GGUF type. Give --engine llama.cpp"
 
     def as_loaded(self, model: Model, setup: "Setup") -> Model:
         """The model as this engine would hold it."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
+from packaging.version import InvalidVersion, Version
 
 from ...catalog.engines import find_engine_spec
 from ...catalog.errors import InputError
@@ -117,10 +118,11 @@ def _read(path: Path, _modified: int) -> Entry:
             return Entry(path, _migrated(msgspec.convert(document, _Early), engine=path.stem))
         fit = msgspec.convert(document, StoredFit)
         msgspec.convert(fit.constants, Overheads)  # which holds each to its limits
+        Version(fit.engine_version)
         return Entry(path, fit)
     except InputError as error:
         return Entry(path, None, str(error))
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, InvalidVersion) as error:
         return Entry(path, None, f"{path} is damaged: {error}.")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
+from packaging.version import Version
 
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.overheads import Overheads
@@ -49,7 +50,9 @@ def engine_constants(deployment: Deployment) -> Constants:
     damaged = tuple(f"A stored fit cannot be used: {entry.problem}" for entry in entries if entry.problem)
     fits = {entry.name: entry.fit for entry in entries if entry.fit and entry.fit.engine == engine.name}
     nearby = {name: fit for name, fit in fits.items() if fit.generalises and _may_be_of_the_card(fit, deployment)}
-    usable = {name: fit for name, fit in nearby.items() if fit.subject and fit.engine_version == str(engine.version)}
+    usable = {
+        name: fit for name, fit in nearby.items() if fit.subject and Version(fit.engine_version) == engine.version
+    }
     if not usable:
         notes = tuple(_why_not_used(name, fit) for name, fit in nearby.items())[:1]
         return Constants(engine.spec.overheads, _SHIPPED, warnings=damaged, notes=notes)

@@ -1,7 +1,7 @@
 """How an engine lays out its pool for layers that slide or recur."""
 
 from math import ceil
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,11 +9,11 @@ from ...catalog.dtypes import Dtype
 from ...catalog.models import Recurrent
 from ..memory.paging import CacheGroup, Paging, paging
 from ..parallel.sharding import Stage
-from .setup import Deployment
+
+if TYPE_CHECKING:
+    from .setup import Deployment
 
 _BLOCK_MULTIPLE = 16  # of attention kernels
-_Q8_0_BYTES, _PASS = 34 / 32, 512  # llama.cpp's: for each cached element, and the tokens of its pass
-_SLOT_STEP = 256  # to which it rounds up the context of a slot
 
 
 class KvLayout(NamedTuple):
@@ -24,18 +24,14 @@ class KvLayout(NamedTuple):
     most_running: int | None = None
     startable: int | None = None  # the highest --max-num-seqs that it starts with
     request_state_bytes: int = 0  # of one copy of a request's state, where that is set apart
+    has_slots: bool = False  # each sequence has a whole context set aside
 
 
-def paged_kv_layout(
-    deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int, step_tokens: int, sequences: int
-) -> KvLayout:
-    spec, length = deployment.engine.spec, deployment.max_model_len
-    pages = _with_drafts(deployment, paging(stage, kv_dtype, spec.block_size))
-    if spec.runs_gguf:
-        return _with_whole_slots(deployment, pages, room, sequences)
+def paged_kv_layout(deployment: "Deployment", stage: Stage, room: int, step_tokens: int) -> KvLayout:
+    spec, length, pages = deployment.engine.spec, deployment.max_model_len, pages_of(deployment, stage)
     is_hybrid = pages.groups and any(isinstance(mixer, Recurrent) for layer, _ in stage.kinds for mixer in layer.mixers)
     if spec.state_in_blocks and is_hybrid:
-        return _with_state_in_blocks(deployment, stage, kv_dtype, room)
+        return _with_state_in_blocks(deployment, stage, deployment.kv_dtype, room)
     if spec.window_share:
         pages = _with_fixed_windows(pages, spec.window_shares.get(deployment.model.family, spec.window_share))
     if spec.state_ratio and is_hybrid:
@@ -51,20 +47,11 @@ def paged_kv_layout(
     return KvLayout(pages, room, replace(pages, groups=groups).sequence_bytes(length))
 
 
-def _with_whole_slots(deployment: Deployment, pages: Paging, room: int, sequences: int) -> KvLayout:
-    """Each slot has a whole context set aside, and nothing else is taken. A window has room for a pass beside it."""
-    packing = _Q8_0_BYTES if deployment.kv_dtype == "int8" else 1
-    groups = (
-        CacheGroup(ceil(packing * each.block_bytes), each.most_blocks and each.most_blocks + _PASS)
-        for each in pages.groups
-    )
-    pages = replace(pages, groups=tuple(groups))
-    slot = max(1, pages.sequence_bytes(_SLOT_STEP * ceil(deployment.max_model_len / _SLOT_STEP)))
-    slots = sequences if deployment.setup.max_num_seqs else max(1, min(sequences, room // slot))
-    return KvLayout(pages, min(room, slots * slot), slots * slot, most_running=slots)
+def pages_of(deployment: "Deployment", stage: Stage) -> Paging:
+    return _with_drafts(deployment, paging(stage, deployment.kv_dtype, deployment.engine.spec.block_size))
 
 
-def _with_drafts(deployment: Deployment, pages: Paging) -> Paging:
+def _with_drafts(deployment: "Deployment", pages: Paging) -> Paging:
     """Each drafted token has a slot of its own, and a recurrent state to go back to."""
     drafts = deployment.speculation.tokens if deployment.speculation else 0
     token_bytes = sum(group.block_bytes for group in pages.groups) // pages.block_size
@@ -72,7 +59,7 @@ def _with_drafts(deployment: Deployment, pages: Paging) -> Paging:
     return replace(pages, state_bytes=states * pages.state_bytes + drafts * token_bytes)
 
 
-def _with_state_in_blocks(deployment: Deployment, stage: Stage, kv_dtype: Dtype, room: int) -> KvLayout:
+def _with_state_in_blocks(deployment: "Deployment", stage: Stage, kv_dtype: Dtype, room: int) -> KvLayout:
     """Every layer has pages of one size, so a block grows until a layer's state fits in it, and the state is padded."""
     caching = [(layer.kv_bytes(1, kv_dtype), count) for layer, count in stage.kinds if layer.kv_bytes(1)]
     recurring = [(layer.state_bytes, count) for layer, count in stage.kinds if layer.state_bytes]

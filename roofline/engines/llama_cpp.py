@@ -12,15 +12,17 @@ from ...catalog.overheads import Overheads
 from ..calibration import Calibration
 from ..memory.footprint import MemoryFootprint
 from ..operations import Collective, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
+from ..parallel.sharding import Stage
 from ..step.forward import Work
 from .engine import Engine
 from .kernel_slowdown import KernelFactors
+from .kv_layout import KvLayout
+from .llama_cpp_memory import MICROBATCH_TOKENS, gguf_footprint, slot_layout
 from .memory_budget import Memory
 from .setup import Deployment, Setup
 from .shell import Flags, as_argument, command_line
 
 _MARGIN_BYTES = GIB  # which its --fit leaves too
-_MOST_IN_A_PASS = 512
 _CACHE_TYPES = {"int8": "q8_0", "bf16": "bf16", "fp32": "f32"}
 _SPEC_TYPES = {"ngram": "ngram-simple", "draft": "draft-simple", "eagle3": "draft-eagle3", "mtp": "draft-mtp"}
 _NGRAM_SIZES = "--spec-ngram-simple-size-m", "--spec-ngram-simple-size-n"
@@ -34,6 +36,18 @@ class LlamaCpp(Engine):
     across_nodes = "llama.cpp does that only through its rpc-server, which this plan does not cover"
     port = 8080
     converts_at_load = False
+    lower_precisions = "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k"
+
+    def footprint(self, deployment: Deployment, stage: Stage, tokens: int, sequences: int) -> MemoryFootprint:
+        return gguf_footprint(deployment, stage, tokens)
+
+    def kv_layout(self, deployment: Deployment, stage: Stage, room: int, tokens: int, sequences: int) -> KvLayout:
+        return slot_layout(deployment, stage, room, sequences)
+
+    def why_not_loadable(self, model: Model) -> str | None:
+        if model.gguf_type:
+            return None
+        return f"it has no {model.weights} weights. Give a GGUF type, such as --weights q4_k_m or q8_0"
 
     def as_loaded(self, model: Model, setup: Setup) -> Model:
         return as_converted(model)
@@ -61,6 +75,7 @@ class LlamaCpp(Engine):
         cache = _CACHE_TYPES.get(memory.kv_dtype)
         flags = {
             "-m": _file_of(deployment.model),
+            "--mmproj": _projector(deployment),
             "-ngl": "all",
             "-sm": "layer" if deployment.parallelism.pp > 1 else None,
             "-c": memory.max_num_seqs * deployment.max_model_len,
@@ -80,7 +95,8 @@ class LlamaCpp(Engine):
             yield "The benchmarks need the model's Hub id as --tokenizer."
         if deployment.setup.speculative == "eagle3":
             yield "Put a GGUF file of the EAGLE-3 head in place of the one after -md."
-        yield "It serves text alone, unless --mmproj adds a vision encoder, whose memory is not counted here."
+        if _projector(deployment):
+            yield "Put the model's 16-bit projector after --mmproj. For text alone, plan with --language-model-only."
         yield "It spreads over every GPU that it sees: choose them with CUDA_VISIBLE_DEVICES."
         yield f"-c is shared out among the slots: {memory.max_num_seqs:,} of {deployment.max_model_len:,} tokens."
 
@@ -96,6 +112,11 @@ class LlamaCpp(Engine):
             "eagle3": as_argument(head if head.endswith(".gguf") else f"{Path(head).name}.gguf"),
         }
         return {**kind, "-md": files.get(speculation.method), "--spec-draft-n-max": speculation.tokens}
+
+
+def _projector(deployment: Deployment) -> str | None:
+    """A name for the file that holds the vision or audio encoder, if there is one to serve."""
+    return "mmproj-F16.gguf" if deployment.model.projector_params and not deployment.setup.language_model_only else None
 
 
 def _file_of(model: Model) -> str:
@@ -144,7 +165,7 @@ class _Kernels(KernelFactors):
         weights, tokens = (
             (op.n * op.k, op.m) if isinstance(op, Gemm) else (op.experts_touched * op.params_per_expert, op.tokens)
         )
-        reads = weights * -(-tokens // _MOST_IN_A_PASS)
+        reads = weights * -(-tokens // MICROBATCH_TOKENS)
         size = self._head_bytes if work.name == "head" else self._bytes[op.dtype]
         clocks = (reads * overheads.unpack_clocks + op.flops / 2 * overheads.multiply_clocks) / 1000
         return (reads * size / self._bandwidth + clocks / self._clocks) / calibration.seconds(op)

@@ -9,10 +9,9 @@ import msgspec
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InfeasibleError, InputError
 from ...catalog.files import GIB
-from ..memory.footprint import MemoryFootprint, memory_footprint
+from ..memory.footprint import MemoryFootprint
 from ..memory.paging import Paging
 from ..parallel.sharding import Stage, shard
-from .kv_layout import paged_kv_layout
 from .setup import LENGTH_STEP, Deployment
 from .support import check_support
 
@@ -188,15 +187,12 @@ def _memory_fraction(deployment: Deployment, footprint: MemoryFootprint, step_to
 
 
 def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
-    model, gpu, engine, length = deployment.model, deployment.gpu, deployment.engine, deployment.max_model_len
+    gpu, engine, length = deployment.gpu, deployment.engine, deployment.max_model_len
     (tokens, sequences), ranks = _step_limits(deployment), deployment.parallelism.dp_attention
-    kv_dtype, way = deployment.kv_dtype, deployment.parallelism
-    footprint = memory_footprint(
-        gpu, model, stage, way, engine.spec, tokens=tokens, sequences=sequences, reads_media=deployment.reads_media
-    )
+    footprint = engine.footprint(deployment, stage, tokens, sequences)
     fraction = _memory_fraction(deployment, footprint, tokens)
     room = round(engine.pool_bytes(fraction, gpu.memory_bytes, footprint))
-    pool = paged_kv_layout(deployment, stage, kv_dtype, max(0, room), tokens, sequences)
+    pool = engine.kv_layout(deployment, stage, max(0, room), tokens, sequences)
     pages, shortfall = pool.paging, max(0, pool.longest - pool.bytes - min(0, room))
     if pool.most_running == 0:
         shortfall = max(shortfall, 1)
@@ -220,13 +216,13 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         kv_pool_tokens=ranks * blocks * pages.block_size,
         shortfall_bytes=shortfall,
         longest_bytes=pool.longest,
-        kv_dtype=kv_dtype,
+        kv_dtype=deployment.kv_dtype,
         memory_fraction=fraction,
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         paging=pages,
         ranks=ranks,
-        has_slots=engine.spec.runs_gguf,
+        has_slots=pool.has_slots,
     )
 
 

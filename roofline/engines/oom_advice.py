@@ -12,7 +12,6 @@ from .memory_budget import Memory, longest_context, memory_budget, will_start
 from .setup import Deployment
 
 _SMALL_STEP = 2048
-_LOWER_PRECISIONS, _LOWER_GGUF_TYPES = ("fp8", "int4"), ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
 _MUCH_SMALLER = 0.9
 
 
@@ -67,7 +66,7 @@ def _fewest_gpus(deployment: Deployment) -> Parallelism | None:
 def highest_precision(deployment: Deployment) -> str | None:
     """Of those below the model's own, at which it fits."""
     model = deployment.model
-    for name in _LOWER_GGUF_TYPES if deployment.engine.spec.runs_gguf else _LOWER_PRECISIONS:
+    for name in deployment.engine.lower_precisions:
         smaller = with_weights(model, name)
         if smaller.weight_bytes < _MUCH_SMALLER * model.weight_bytes and will_start(replace(deployment, model=smaller)):
             return name

@@ -19,6 +19,8 @@ _LARGER_GRAPHS_FROM_TP = 4
 _LEAST_FRACTION = 0.001
 _LEFT_FREE = 2 * GIB  # when the default reserve is cut into, beyond the activations and the runtime
 _SPARE_ROOM = 1.05
+_FEWEST_RUNNING = 32  # that a server is given room for, however light the planned load
+_FOR_CHATS = 1 / 3  # the least share of the pools that is left for KV, which also keeps the chats between their turns
 # The reserve that it leaves by default, in MiB: a base, and so much for each of these.
 _BASE, _A_STEP_TOKEN, _A_GPU, _A_GRAPH_SEQUENCE, _A_PREFILL_GRAPH = 512, 1.5, 128, 2, 8
 _LATENT_PREFILL_GRAPHS = 1536
@@ -62,8 +64,8 @@ class Sglang(Engine):
         Where that is still too little, the pools also get what the default fraction would leave unused.
         """
         memory = memory_budget(deployment)
-        wanted = deployment.clients or memory.ranks * self.default_limits(deployment)[1]
-        wanted = min(wanted, memory.ranks * (deployment.setup.max_num_seqs or wanted))
+        most = memory.ranks * (deployment.setup.max_num_seqs or self.default_limits(deployment)[1])
+        wanted = min(max(deployment.clients or most, _FEWEST_RUNNING), most)
         if not (memory.fits and memory.state_pool_bytes) or memory.requests_that_fit(request_tokens) >= wanted:
             return deployment
         state = self.spec.state_slots * memory.request_state_bytes
@@ -78,7 +80,10 @@ class Sglang(Engine):
             )
         if deployment.setup.state_ratio:
             return deployment
-        kv_pool = max(room * cache / (state + cache), _SPARE_ROOM * memory.longest_bytes)
+        for_states = min(room * state / (state + cache), _SPARE_ROOM * state * math.ceil(wanted / memory.ranks))
+        kv_pool = max(
+            room - for_states, _SPARE_ROOM * memory.longest_bytes, room * _FOR_CHATS if deployment.serves_chats else 0
+        )
         tuned = deployment.with_settings(state_ratio=min(max(float(f"{room / kv_pool - 1:.3g}"), 0.001), 1000))
         return max(
             deployment,

@@ -11,7 +11,7 @@ from .setup import Deployment
 def check_support(deployment: Deployment) -> None:
     """Raises InfeasibleError, with the way out."""
     obstacle = (
-        _format(deployment)
+        deployment.engine.why_not_loadable(deployment.model)
         or _layout(deployment)
         or (deployment.gpu.compute_capability and (_precision(deployment) or _attention(deployment)))
     )
@@ -66,15 +66,6 @@ def _check_drafter(deployment: Deployment, drafter: Model) -> None:
         )
     if obstacle := deployment.draft_parallelism.obstacle(drafter):
         raise InfeasibleError(f"TP {deployment.parallelism.tp} {obstacle} of {drafter.name}. Lower --tp.")
-
-
-def _format(deployment: Deployment) -> str | None:
-    model, runs_gguf = deployment.model, deployment.engine.spec.runs_gguf
-    if model.gguf_type and not runs_gguf:
-        return f"{model.gguf_type} is a GGUF type. Give --engine llama.cpp"
-    if runs_gguf and not model.gguf_type:
-        return f"it has no {model.weights} weights. Give a GGUF type, such as --weights q4_k_m or q8_0"
-    return None
 
 
 def _layout(deployment: Deployment) -> str | None:

@@ -91,10 +91,11 @@ def _replay(deployment: Deployment, memory: Memory, workload: Workload, replicas
     for name, option in options_of(Workload).items():
         if name != "trace" and (value := getattr(workload, name)) != defaults[name]:
             words += [option.flags[0], f"{value:.10g}"]
-    words += ["--max-model-len", str(deployment.max_model_len), "--replicas", str(replicas), "-o", _TRACE_FILE]
+    output = f"replayed-{_TRACE_FILE}" if workload.trace and workload.trace.name == _TRACE_FILE else _TRACE_FILE
+    words += ["--max-model-len", str(deployment.max_model_len), "--replicas", str(replicas), "-o", output]
     clients = None if workload.design_rate else math.ceil(workload.clients / replicas)
     flags = {
-        "--dataset-path": _TRACE_FILE,
+        "--dataset-path": output,
         "--timed-trace-chunk-hash-size": BLOCK_SIZE,
         "--timed-trace-sec-multiplier": 0.001,
         "--no-self-timed": bool(clients),

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+
+import msgspec
 
 from ..engines.step_time import EngineStepModel
 from ..operations import Collective
@@ -15,8 +16,7 @@ from ..workload.workload import Workload
 _OFTEN_BLOCKED = 0.1  # of the time, a request waited for room
 
 
-@dataclass(frozen=True)
-class TypicalSteps:
+class TypicalSteps(msgspec.Struct, frozen=True):
     batch: int
     context: int
     passes: dict[Batch, float]  # a microbatch of each kind of step, and the share of busy time spent in that kind

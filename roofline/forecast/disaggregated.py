@@ -107,8 +107,8 @@ class DisaggregatedReplica(ReplicaModel):
         own, prefill = super().description, self.prefill.replica.description
         return own if own == prefill else f"{own}; for prefill, {prefill}"
 
-    def forecast(self, workload: Workload, replicas: int) -> Forecast:
-        forecast = replace(super().forecast(workload, replicas), joules_per_token=None)
+    def forecast(self, workload: Workload, replicas: int, utilisation: float | None = None) -> Forecast:
+        forecast = replace(super().forecast(workload, replicas, utilisation), joules_per_token=None)
         throughput = self.simulator.prefill_throughput(workload, replicas)
         if forecast.requests_per_s < _NEARLY_FULL * throughput:
             return forecast

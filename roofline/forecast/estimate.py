@@ -1,7 +1,7 @@
 """The analytic estimate of a replica in a steady state, which tells the simulations where to start."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..simulation.scheduler import SchedulerConfig
 from ..workload.workload import Workload
@@ -10,8 +10,7 @@ _ROUNDS = 6  # of Little's law
 _LEAST_DECODING_SHARE = 0.05  # of a replica's time
 
 
-@dataclass(frozen=True)
-class SteadyState:
+class SteadyState(NamedTuple):
     """One replica whose requests all have the mean lengths, and find `cached_tokens` of their prompts in its cache."""
 
     config: SchedulerConfig

@@ -26,6 +26,7 @@ from .simulator import FleetSimulator
 from .uncertainty import error_sources, forecast_error
 
 _USUAL_STEP = Batch(16, 1024, (Chunk(1024),))
+_ROUNDS_OF_EVICTION = 3  # misses slow a replica, so that more requests run, and leave less room for the cache
 
 
 class WorkerPool(NamedTuple):
@@ -115,10 +116,16 @@ class ReplicaModel:
             raise InputError(f"The power of {gpu.name} is not known. Leave out --electricity-price.")
         return PricedGpus(self.gpus, price, gpu.tdp_w or 0, "datasheet")
 
-    def estimate(self, workload: Workload) -> SteadyState:
-        """The analytic estimate, if the prefix cache keeps everything that could be reused."""
-        cached = workload.reusable_share * workload.mean_input
-        return SteadyState(self.config, workload, cached, self.simulator.prefill_only)
+    def estimate(self, workload: Workload, rate: float = 0) -> SteadyState:
+        """The analytic estimate. At a `rate`, a chat is found again only if the cache outlasts its pause."""
+        prefix, reusable = workload.shared_prefix, workload.reusable_share * workload.mean_input
+        estimate = SteadyState(self.config, workload, reusable, self.simulator.prefill_only)
+        for _ in range(_ROUNDS_OF_EVICTION) if rate and workload.think_time and not self.upstream else ():
+            chats = self.simulator.cache_tokens(workload, 1, 1) / (workload.mean_length - prefix)
+            memory_seconds = max(0, chats - estimate.in_flight(rate)) / rate
+            kept = 1 - math.exp(-memory_seconds / workload.think_time)
+            estimate = estimate._replace(cached_tokens=prefix + kept * (reusable - prefix))
+        return estimate
 
     def requests_that_fit(self, workload: Workload) -> int:
         return max(1, self.memory.requests_that_fit(workload.mean_length, workload.shared_prefix))
@@ -161,9 +168,15 @@ class ReplicaModel:
         low, high = (share * first + (1 - share) * rest for first, rest in zip(error.ttft, error.tpot, strict=True))
         return low, high
 
-    def forecast(self, workload: Workload, replicas: int) -> Forecast:
+    def ceiling(self, workload: Workload, replicas: int) -> Forecast:
+        """The forecast at datasheet peaks. A load that the real fleet keeps up with is scaled, not measured again."""
+        ideal, load = self.at_datasheet_peaks(), self.utilisation(workload, replicas) or 0
+        speed_up = ideal.estimate(workload).max_rate / self.estimate(workload).max_rate if 0 < load < 1 else 0
+        return ideal.forecast(workload, replicas, load / max(1, speed_up) if speed_up else None)
+
+    def forecast(self, workload: Workload, replicas: int, utilisation: float | None = None) -> Forecast:
         result, error = self.simulator.run(workload, replicas), self.error(workload, replicas)
-        stats, load = result.stats, self.utilisation(workload, replicas) or 0
+        stats, load = result.stats, utilisation or self.utilisation(workload, replicas) or 0
         # Clients that do not divide evenly make as much traffic as fewer replicas, each with the largest share.
         simulated_clients = math.ceil(workload.clients * result.replicas / replicas)
         groups = replicas / result.replicas if load else workload.clients / simulated_clients

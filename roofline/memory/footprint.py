@@ -17,7 +17,6 @@ CUDA_CONTEXT_BYTES = GIB // 2
 _GRAPH_POOL_GIB = 0.37
 _GRAPH_GIB_PER_LAYER = 0.0175
 _LARGEST_GRAPH = 512  # as in those logs
-_GGUF_PASS = 512  # tokens
 _LIVE_HIDDEN_STATES = 4  # the input, the residual, the normed input and the output
 _STAGE_HIDDEN_STATES = 2  # the hidden state and the residual that pass between pipeline stages
 # Encoders are much alike: about 27 blocks, each with 12 x width^2 weights, and 12 x width values live for a patch.
@@ -52,8 +51,6 @@ def memory_footprint(
     reads_media: bool,
 ) -> MemoryFootprint:
     """`tokens` and `sequences` are the most in one step."""
-    if engine.runs_gguf:
-        return _gguf_claims(gpu, model, stage, engine, tokens)
     weights = stage.weight_bytes + _rotary_bytes(model) + _copied_expert_bytes(model, stage, engine, parallelism.tp)
     weights += _padded_expert_bytes(stage, engine)
     activations = _activation_bytes(model, stage, engine, tokens=tokens, sequences=sequences, pp=parallelism.pp)
@@ -71,17 +68,9 @@ def memory_footprint(
     return MemoryFootprint(weights, activations, CUDA_CONTEXT_BYTES, round(buffers * GIB), round(graphs * GIB))
 
 
-def _gguf_claims(gpu: Gpu, model: Model, stage: Stage, engine: EngineSpec, tokens: int) -> MemoryFootprint:
-    """The embedding stays on the host. A pass has 32-bit activations, and room for the logits of every token."""
-    weights = sum(count * layer.weight_bytes for layer, count in stage.kinds) + (stage.head.bytes if stage.head else 0)
-    widths = (
-        _LIVE_HIDDEN_STATES * model.hidden + max(_mlp_width(layer), _expert_width(layer)) for layer, _ in stage.kinds
-    )
-    activations = (
-        min(tokens, _GGUF_PASS) * max(*widths, model.hidden + model.vocab * bool(stage.head)) * engine.logit_bytes
-    )
-    real = round(weights * model.weight_bytes / model.computed_bytes)
-    return MemoryFootprint(real, round(activations), CUDA_CONTEXT_BYTES * bool(gpu.compute_capability))
+def live_width(layer: Layer) -> int:
+    """The values of one token that are alive at the widest point of a layer."""
+    return _LIVE_HIDDEN_STATES * layer.hidden + max(_mlp_width(layer), _expert_width(layer))
 
 
 def _graphs(largest: int) -> float:

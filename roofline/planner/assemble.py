@@ -76,7 +76,7 @@ def assemble(ranking: Ranking) -> Plan:
         memory=memory,
         requests_that_fit=replica.requests_that_fit(workload),
         requests_that_fit_at_max_len=memory.requests_that_fit(deployment.max_model_len, workload.shared_prefix),
-        ceiling=replica.at_datasheet_peaks().forecast(workload, count).as_ceiling_of(forecast),
+        ceiling=replica.ceiling(workload, count).as_ceiling_of(forecast),
         scenarios=scenarios,
         fleet=fleet,
         cost=fleet_cost(job, ranked, scenarios[0].forecast, with_clients_as_rates(job, scenarios)),

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -20,8 +19,7 @@ from .validity import device_problem, measurement_problem
 _SHIPPED = Path(catalog.__file__).with_name("profiles")
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(msgspec.Struct, frozen=True):
     """A file in the store: a profile, or the reason that it cannot be read."""
 
     path: Path

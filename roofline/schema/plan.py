@@ -200,7 +200,7 @@ class FrontierPoint(msgspec.Struct, frozen=True, kw_only=True):
 class Optimized(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, int | str]  # that were chosen over the defaults
     affects_quality: list[str]
-    is_complete: bool  # or else time ran out
+    is_complete: bool  # whether every setting was tried
     frontier: list[FrontierPoint]  # from the fastest for a user to the most for a GPU
 
 

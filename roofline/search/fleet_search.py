@@ -19,7 +19,7 @@ from ..workload.workload import Workload
 from .replica_count import ReplicaSizer
 
 # A layout that needs both so many times the GPUs of the best so far, and so many more, is no runner-up.
-_FAR_BEHIND = 1.3, 4
+_FAR_BEHIND = 1.3, 2
 _MOST_FED = 200  # replicas, by one upstream worker
 _CONFIRMED_WITHIN = 0.9  # a confirmed count is at least this share of the count from one sample, less one
 
@@ -78,11 +78,7 @@ def rank(job: Job, candidates: Sequence[Candidate]) -> list[Candidate]:
     def merit(fleet: Candidate) -> tuple[float, ...]:
         if job.has_fixed_size:
             return len(problems(job, fleet)), *job.sizing.ordered(fleet.cost_per_hour, fleet.gpus)
-        return (
-            *job.sizing.ordered(fleet.cost_per_hour, fleet.gpus),
-            fleet.replica.parallelism.pp > 1,
-            fleet.replica.gpus,
-        )
+        return *job.sizing.ordered(fleet.cost_per_hour, fleet.gpus), *_complexity(fleet)
 
     def reply_ms(fleet: Candidate) -> float:
         return fleet.replica.simulator.run(fleet.scenario, fleet.replicas).statistic("latency_ms", "mean")
@@ -186,22 +182,41 @@ def _sized_once(job: Job, candidates: Sequence[Candidate]) -> list[Candidate]:
     fleets: list[Candidate] = []
     wants_runners_up = len(candidates[0].alike(candidates)) == len(candidates)  # or else those are the other cards
     for candidate in sorted(candidates, key=lambda candidate: candidate.replica.gpus):
-        gpus = min(map(_own_gpus, candidate.alike(fleets)), default=math.inf)
-        if wants_runners_up:
-            gpus = max(_FAR_BEHIND[0] * gpus, gpus + _FAR_BEHIND[1])
-        if fleet := sized(job, candidate, most=int(min(MAX_REPLICAS, gpus / candidate.replica.gpus))):
+        most = MAX_REPLICAS
+        if leader := min(candidate.alike(fleets), key=_own_gpus, default=None):
+            gpus = _own_gpus(leader)
+            far_behind = max(_FAR_BEHIND[0] * gpus, gpus + _FAR_BEHIND[1]) if wants_runners_up else gpus
+            most = min(int(far_behind / candidate.replica.gpus) - candidate.spare, most)
+            # The estimate tends to be off by the same factor for every layout.
+            own, theirs = (sizer(job, each, leader.scenario) for each in (candidate, leader))
+            guess = round(own.estimated_replicas * leader.replicas / theirs.estimated_replicas)
+            if guess > most and own.surely_fails(_most_to_displace(leader, candidate)):
+                continue
+            candidate = replace(candidate, replicas=guess)
+        if fleet := sized(job, candidate, most):
             fleets.append(fleet)
     return fleets
 
 
 def _confirmed(job: Job, fleets: Sequence[Candidate]) -> list[Candidate]:
-    """The fleets, with the count confirmed for any that could be the best of its card and precision."""
-    confirmed: list[Candidate] = []
+    """The fleets, with a confirmed count for the best of each card and precision and for any that might beat it."""
+    leaders: list[Candidate] = []
     runners_up = []
-    for fleet in sorted(fleets, key=_own_gpus):
-        at_best = replace(fleet, replicas=math.ceil(_CONFIRMED_WITHIN * fleet.replicas - 1))
-        if _own_gpus(at_best) > min(map(_own_gpus, fleet.alike(confirmed)), default=math.inf):
-            runners_up.append(fleet)
-        elif sure := sized(job, fleet, confirm=True):
-            confirmed.append(sure)
-    return confirmed + runners_up
+    for fleet in sorted(fleets, key=lambda fleet: (_own_gpus(fleet), *_complexity(fleet))):
+        rival = next(reversed(fleet.alike(leaders)), None)
+        most = _most_to_displace(rival, fleet) if rival else MAX_REPLICAS
+        if most >= _CONFIRMED_WITHIN * fleet.replicas - 1 and (sure := sized(job, fleet, most, confirm=True)):
+            leaders.append(sure)
+        elif rival:
+            runners_up.append(replace(fleet, replicas=max(fleet.replicas, most + 1)))
+    return leaders + runners_up
+
+
+def _most_to_displace(leader: Candidate, rival: Candidate) -> int:
+    """The most replicas with which a rival on the same card would rank higher. A tie goes to the simpler layout."""
+    gpus = _own_gpus(leader) - (_complexity(rival) > _complexity(leader))
+    return gpus // rival.replica.gpus - rival.spare
+
+
+def _complexity(fleet: Candidate) -> tuple[bool, int]:
+    return fleet.replica.parallelism.pp > 1, fleet.replica.gpus

@@ -11,7 +11,7 @@ from ..workload.workload import Workload
 
 _QUICK_CROWD = 500  # requests at once on one replica, which is still quick to simulate
 _FIRST_STRIDE = 0.04  # of a search, as a share of the count that it starts from
-_SURELY_SLOWER = 0.6  # a simulated step never takes less than this share of the analytic estimate's
+_SURELY_SLOWER = 0.6  # simulated steps have not been seen to take less than this share of the estimate's
 
 
 class ReplicaSizer(NamedTuple):
@@ -28,14 +28,14 @@ class ReplicaSizer(NamedTuple):
     def min_replicas(self, least: int, most: int, near: int = 0, confirm: bool = False) -> int | None:
         """The fewest from `least` to `most` that suffice. The search starts at `near`, or else at the estimate."""
         least = max(least, math.ceil(self._min_for_memory))
-        if least > most or self._fails_estimate(most, _SURELY_SLOWER):
+        if least > most or self.surely_fails(most):
             return None
         start = min(max(near or self.estimated_replicas, least), most)
 
         def suffices(replicas: int) -> bool:
             return not self.violation(replicas, confirm)
 
-        is_unbounded = most == MAX_REPLICAS and not near and self.targets.limits
+        is_unbounded = most == MAX_REPLICAS and not confirm and self.targets.limits
         if (
             is_unbounded
             and not suffices(start)
@@ -43,6 +43,10 @@ class ReplicaSizer(NamedTuple):
         ):
             return None
         return galloping_search(suffices, start, least, most)
+
+    def surely_fails(self, replicas: int) -> bool:
+        """Whether so many fail by such a margin of the analytic estimate that no simulation is needed."""
+        return replicas < 1 or self._fails_estimate(replicas, _SURELY_SLOWER)
 
     @property
     def estimated_replicas(self) -> int:
@@ -109,12 +113,14 @@ class ReplicaSizer(NamedTuple):
         workload, rate = self.workload, step_share * self._rate / replicas
         if step_share < 1 and (workload.trace or workload.requests or workload.cancellations):
             return False  # the mean lengths and a steady state may be far from such traffic
-        estimate = self.replica.estimate(workload)
+        estimate = self.replica.estimate(workload, rate)
         if rate > estimate.max_rate:
             return True
         if not self.targets.tpot_ms or workload.replies.shortest < 2:
             return False
         batch = estimate.in_flight(rate) if rate else 1 if workload.think_time else workload.clients / replicas
+        if step_share < 1 and self.replica.config.microbatches > 1:
+            batch = 1  # a pipeline may hide most of the prompts' time, or none of it
         seconds = estimate.token_seconds(min(math.ceil(batch), estimate.max_batch))
         return 1e3 * step_share * seconds > self.targets.tpot_ms
 

@@ -11,6 +11,7 @@ from .fleet_search import Candidate, sized, suffices
 FAST, SLOW = 0, 1  # the ends of an error range
 
 _BISECTIONS = 4
+_POOLED_ENOUGH = 4  # replicas, beyond which sharing a router evens their loads little more
 _MOST_SPARE_CAPACITY = 8.0  # that is looked for
 
 
@@ -29,6 +30,8 @@ def minimum_gpus(job: Job, layouts: Sequence[Candidate]) -> int:
     gpus, bare = layouts[0].replicas * layouts[0].replica.gpus, job.with_sizing(utilisation=1)
     for fleet in layouts if job.headroom > 1 else ():
         guess = replace(fleet, replicas=math.ceil(fleet.replicas / job.headroom))
+        if fleet is layouts[0] and _scales_in_proportion(job, guess):
+            gpus = guess.replicas * fleet.replica.gpus
         if smaller := sized(bare, guess, most=(gpus - 1) // fleet.replica.gpus):
             gpus = smaller.replicas * fleet.replica.gpus
     return gpus + sum(pool.min_workers * pool.replica.gpus for pool in layouts[0].replica.upstream)
@@ -47,6 +50,12 @@ def spare_capacity(job: Job, fleet: Candidate) -> float:
     return low
 
 
+def _scales_in_proportion(job: Job, fleet: Candidate) -> bool:
+    """Whether a fleet of this size does as well as a larger one, if each of its replicas gets the same rate."""
+    steady = all(each.design_rate and not (each.burst or each.conversations or each.requests) for each in job.scenarios)
+    return steady and fleet.replicas > _POOLED_ENOUGH and not fleet.replica.upstream
+
+
 def _gpus_at(end: int, job: Job, fleet: Candidate) -> int | None:
     """Slower steps are the same as more traffic and tighter targets, on a clock that is stretched by their ratio."""
     replica = fleet.replica.at_acceptance_bounds()[end]
@@ -55,5 +64,6 @@ def _gpus_at(end: int, job: Job, fleet: Candidate) -> int | None:
         own = math.ceil(fleet.replica.reply_error(fleet.scenario, fleet.replicas)[end] * fleet.replicas)
         return replace(fleet, replicas=own, replica=replica.with_upstream_scaled(ratio)).gpus
     stretched = job.with_traffic_scaled(ratio, targets=job.targets.scaled(1 / ratio))
-    there = sized(stretched, replace(fleet, replica=replica, replicas=0))
+    near = math.ceil(ratio * fleet.replicas)  # a tight target can move the count much further, which costs a few runs
+    there = sized(stretched, replace(fleet, replica=replica, replicas=near))
     return there.gpus if there else None

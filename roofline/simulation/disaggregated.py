@@ -1,9 +1,10 @@
 """A fleet in which some workers read prompts, and pass each cache to another that only decodes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from heapq import heappush
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ..workload.arrivals import Traffic
 from ..workload.request import Content, Request

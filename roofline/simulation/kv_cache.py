@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+
+import msgspec
 
 from ..workload.request import TO_THE_END, Content, Request
 from .prefix_cache import PrefixCache
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PoolShape:
+class PoolShape(msgspec.Struct, frozen=True, kw_only=True):
     """Bytes are one GPU's."""
 
     capacity: int

@@ -9,8 +9,9 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 from ...catalog.engines import Policy
 from ..workload.request import Request
@@ -22,8 +23,7 @@ StepTime = Callable[[int, float, Sequence[PromptChunk]], float]  # of decoding s
 _Obstacle = Literal["KV pool", "sequence limit"]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SchedulerConfig:
+class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     """All that the scheduler knows of model, card and engine."""
 
     step_time: StepTime
@@ -39,8 +39,7 @@ class SchedulerConfig:
     compile_seconds: float = 0.0  # at the first prompt of a benchmark
 
 
-@dataclass(slots=True)
-class SchedulerStats:
+class SchedulerStats(msgspec.Struct):
     """What the replicas did, together. The integrals are over busy time."""
 
     busy_seconds: float = 0.0

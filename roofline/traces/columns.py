@@ -1,5 +1,6 @@
 """Which column of a request log plays which part."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ _NAMES = {
     " tokens_out out_tokens tokens_completion num_decode_tokens completion_token_count output_token_count osl"
     " candidates_token_count output_usage usage_details_output usage_output output_sequence_length"
     " output_sequence_length_value",
-    "thinking": "thoughts_token_count reasoning_tokens thinking_tokens reasoning_token_count",
+    "thinking": "thoughts_token_count reasoning_tokens thinking_tokens reasoning_token_count"
+    " thought_tokens output_reasoning",
     "total": "total_tokens total_token_count total_usage usage_details_total usage_total",
     "cached": "cached_tokens cache_read_tokens cache_read_input_tokens cache_read_input_token_count cached_input_tokens"
     " cached_prompt_tokens prompt_cache_hit_tokens cached_content_token_count",
@@ -29,7 +31,7 @@ _NAMES = {
     "session": "session_id conversation_id",
     "model": "model model_name model_id provided_model_name model_version",
     "id": "request_id x_request_id id",
-    "gateway_hit": "cache_hit cache_status",
+    "gateway_hit": "cache_hit cache_status cached",
     "blocks": "hash_ids",
     "requests": "num_model_requests num_requests n_requests request_count total_requests api_requests requests count",
     "time": "timestamp start_time started_at request_start request_time arrival_time arrived_at arrival received_at"
@@ -44,6 +46,7 @@ _QUALIFYING_WORDS = """max maximum min minimum limit limits ratelimit budget quo
     image text accepted rejected details cost price per first"""
 _QUALIFIERS = frozenset(_QUALIFYING_WORDS.split())
 _OTHER_THINGS = frozenset({"user", "account", "org", "project", "key", "model", "session"})  # that have dates too
+_OF_THE_REQUEST = re.compile(r"(request|response|body|metadata|attributes)_(id|model|cache_hit)$")
 _ONLY_FOR_CHECKS = "thinking", "total", "model", "id", "gateway_hit"  # a note says so wherever they count
 _MAY_BE_A_LIMIT = "contexttokens"
 
@@ -105,7 +108,7 @@ class LogColumns:
         if role == "requests" and not chosen:  # `retry_count` is no count of requests
             prefixed = _after_a_prefix(names[:3], samples, _QUALIFIERS)
         if role in ("id", "model", "gateway_hit") and not chosen:  # `user_id` and `draft_model` are other things
-            prefixed = _after_a_prefix(names[:2], samples, _QUALIFIERS | _OTHER_THINGS) if role == "id" else []
+            prefixed = [name for name in _after_a_prefix(names, samples, _QUALIFIERS) if _OF_THE_REQUEST.search(name)]
         if role in ("input", "output") and len({tuple(samples[column]) for column in prefixed}) > 1:
             raise InputError(
                 f"{self._path}: the {role} length could be {' or '.join(prefixed)}. Say which with --trace-columns"

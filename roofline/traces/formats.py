@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from itertools import starmap
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,7 +57,9 @@ def _unwrapped(lines: Sequence[int], documents: list[Any]) -> Records:
     """The rows of any lists, or of the pages of an API, which keep theirs under `data`. Those are numbered from 1."""
 
     def rows_of(document: Any) -> Any:
-        return document.get("data") if isinstance(document, dict) and "usage" not in document else document
+        data = document.get("data") if isinstance(document, dict) else document
+        is_embeddings = isinstance(data, list) and any("embedding" in row for row in data[:1] if isinstance(row, dict))
+        return None if is_embeddings else data
 
     if not (documents and all(isinstance(rows_of(document), list) for document in documents)):
         return lines, documents
@@ -66,9 +68,13 @@ def _unwrapped(lines: Sequence[int], documents: list[Any]) -> Records:
 
 
 def _table_batches(table: CsvTable, columns: LogColumns) -> Iterator[LogBatch]:
+    import pandas as pd
+
     roles: dict[str, str] = {}
-    for frame in filter(len, table.frames(_BATCH_ROWS)):
-        frame = _with_usage_spread_out(frame[table.columns])
+    records = table.records()
+    while batch := dict(islice(records, _BATCH_ROWS)):
+        frame = pd.DataFrame(list(batch.values()), index=list(batch), dtype=object)[list(table.positions.values())]
+        frame = _with_usage_spread_out(frame.set_axis(table.columns, axis=1))
         roles = roles or columns.assign({name: _sample(frame[name].to_numpy()) for name in frame.columns})
         frame = frame.assign(**{name: "" for name in roles.values() if name not in frame})
         counts = {role: _table_counts(table, frame[name], name) for role, name in roles.items() if role in COUNTS}

@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -41,8 +41,7 @@ _SHORTEST_GAP = 5.0  # seconds between files' own times; any less, and they were
 _Counter = tuple[str, str, float]  # what it counts; total, sum, count or bucket; and a bucket's upper bound
 
 
-@dataclass(frozen=True)
-class _Scrape:
+class _Scrape(msgspec.Struct, frozen=True):
     path: Path
     counters: dict[_Counter, float]  # summed over labels
     stamp: float | None

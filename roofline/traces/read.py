@@ -15,9 +15,9 @@ from ..workload.prefixes import BlockIds, Sessions
 from ..workload.trace import PEAK_WINDOW_SECONDS, Trace, in_words
 from .columns import NONE, LogColumns
 from .formats import read_batches
-from .rows import gateway_hits, labels, repeats, totals_row, whole_lengths
+from .rows import gateway_hits, labels, repeats, summary_rows, whole_lengths
 from .sanity import check_span, period_of_totals, tick_of, without_strays
-from .sources import MAX_ROWS, as_text, too_many_rows
+from .sources import MAX_ROWS, STANDARD_INPUT, as_text, too_many_rows
 from .timestamps import NO_VALUE, UNITS, TimeColumn
 
 # Times are checked for what would mislead the sizing of a fleet, or taken as they are, or not read at all.
@@ -47,7 +47,12 @@ def read_trace(
         if "time" in log.cells:
             log.order_by_time(time_unit, checked=times == "checked")
     named = ",".join(f"{role}={name}" for role, name in (columns or {}).items())
-    flags = {"--trace": str(path), "--trace-columns": named, "--time-unit": time_unit, "--trace-model": model}
+    flags = {
+        "--trace": "YOUR_LOG" if Path(path) == STANDARD_INPUT else str(path),
+        "--trace-columns": named,
+        "--time-unit": time_unit,
+        "--trace-model": model,
+    }
     return log.trace(tuple(f"{flag}={value}" for flag, value in flags.items() if value))
 
 
@@ -146,12 +151,12 @@ class _Log:
     def _keep_requests(self, model: str | None) -> None:
         """Leaves out the rows that are no requests to a server, or that are for another model than `model`."""
         self._leave_out(self.prompts * self.replies == 0, "no prompt or no reply")
-        self._leave_out(totals := totals_row(self.prompts, self.replies), "the totals of all the others")
+        self._leave_out(totals := summary_rows(self.prompts, self.replies), "totals or other summaries of the rest")
         if "time" in self.cells and totals.any():
             self.cells["time"] = np.where(totals, "", self.cells["time"])  # where it has its label
         if "gateway_hit" in self.cells:
             why = f"{self.columns.found['gateway_hit']} set, which a gateway answered from its own cache"
-            self._leave_out(gateway_hits(self.cells["gateway_hit"]), why)
+            self._leave_out(gateway_hits(self.cells["gateway_hit"], self.prompts, self.cached), why)
         if "id" in self.cells:
             name, logged_twice = self.columns.found["id"], np.zeros(len(self.prompts), bool)
             rows = (column[self.kept] for column in (self.cells["id"], self.prompts, self.replies))

@@ -11,7 +11,7 @@ Mask = NDArray[np.bool_]
 
 _ANTHROPIC_NAME = re.compile(r"(?!.*(genai|cached)).*inputtoken(s|count)")
 _HITS = "true", "1", "yes", "hit", "semantic hit"
-_FEWEST_UNDER_A_TOTAL = 3
+_FEWEST_UNDER_A_TOTAL, _MOST_SUMMARIES = 3, 5
 _DISTINCT_IDS = 0.1  # with fewer, the column names something else than requests
 
 
@@ -40,19 +40,28 @@ def whole_lengths(counts: dict[str, Counts], columns: dict[str, str]) -> tuple[C
         if added[role].any():
             columns[role] = " + ".join(columns[each] for each in (role, *parts) if each in columns)
     columns.pop("cache_written", None)
-    return prompts + added["input"], replies + added["output"]
+    # What a total holds beyond every known part is thinking, which some providers bill without naming it.
+    unnamed = np.maximum(beyond - added["input"] - added["output"], 0) * served
+    if unnamed.any():
+        columns["output"] += f" + the rest of {columns['total']}"
+    return prompts + added["input"], replies + added["output"] + unnamed
 
 
-def totals_row(prompts: Counts, replies: Counts) -> Mask:
-    """Marks a row that is the sum of all the others, as a spreadsheet's last may be."""
-    is_sum: Mask = (2 * prompts == prompts.sum()) & (2 * replies == replies.sum())
-    return is_sum & (np.count_nonzero(prompts) > _FEWEST_UNDER_A_TOTAL)
+def summary_rows(prompts: Counts, replies: Counts) -> Mask:
+    """Marks a row that is the sum of all the others, or the last few rows if one is the sum of all before them."""
+    is_summary: Mask = (2 * prompts == prompts.sum()) & (2 * replies == replies.sum())
+    for end in range(max(len(prompts) - _MOST_SUMMARIES, _FEWEST_UNDER_A_TOTAL), len(prompts)):
+        if ((prompts[end:] == prompts[:end].sum()) & (replies[end:] == replies[:end].sum())).any():
+            is_summary[end:] = True
+    return is_summary & (np.count_nonzero(prompts) > _FEWEST_UNDER_A_TOTAL)
 
 
-def gateway_hits(cells: NDArray[Any]) -> Mask:
-    """Marks the rows that a gateway answered from its own cache, which never reached a server."""
+def gateway_hits(cells: NDArray[Any], prompts: Counts, cached: Counts) -> Mask:
+    """Marks the rows that a gateway answered from its own cache. A partly cached prompt did reach a server."""
     codes, names = labels(cells)
-    return np.array([name.casefold() in _HITS for name in names])[codes]
+    is_hit: Mask = np.array([name.casefold() in _HITS for name in names])[codes]
+    is_hit &= (cached == 0) | (cached >= prompts)
+    return is_hit
 
 
 def repeats(ids: NDArray[Any], prompts: Counts, replies: Counts) -> tuple[Mask, int]:

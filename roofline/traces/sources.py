@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from ...catalog.errors import InputError
-from ...catalog.files import GIB, MIB, open_bytes
+from ...catalog.files import GIB, MIB, note_input, open_bytes
 
 MAX_BYTES = GIB
 MAX_ROWS = 2_000_000
@@ -28,6 +28,8 @@ def as_text(path: Path) -> Iterator[Path]:
     if not (suffix in (".gz", *_READERS) or path == STANDARD_INPUT or path.is_fifo() or path.is_char_device()):
         yield path
         return
+    if path == STANDARD_INPUT:
+        note_input(Path("/dev/stdin"))  # which is the log itself if the shell redirected one
     with TemporaryDirectory() as folder:
         copy = Path(folder, name_of(path))
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else open_bytes(path, MAX_BYTES) as source:
@@ -69,7 +71,13 @@ def _convert(path: Path, source: BinaryIO, copy: Path) -> None:
 
     try:
         if reader == "openpyxl":
-            pd.read_excel(source, header=None, dtype=object).to_csv(copy, header=False, index=False)
+            sheets = pd.read_excel(source, sheet_name=None, header=None, dtype=object)
+            filled = {name: sheet for name, sheet in sheets.items() if len(sheet)} or sheets
+            if len({tuple(sheet.head(1).astype(str).to_numpy().flat) for sheet in filled.values()}) > 1:
+                raise InputError(
+                    f"{path} has sheets with different headers: {', '.join(filled)}. Save the log's as CSV."
+                )
+            pd.concat(filled.values()).to_csv(copy, header=False, index=False)
             return
         from pyarrow import parquet
 

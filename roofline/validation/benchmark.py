@@ -1,7 +1,6 @@
 """A measured run, joined to the set-up that it ran on, so that it can be forecast."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -45,8 +44,7 @@ class Validation(msgspec.Struct, frozen=True, kw_only=True):
     warnings: list[str]
 
 
-@dataclass(frozen=True)
-class Benchmark:
+class Benchmark(msgspec.Struct, frozen=True):
     run: MeasuredRun
     deployment: Deployment
     calibration: Calibration

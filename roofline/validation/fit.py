@@ -1,5 +1,6 @@
 """Fits an engine's overheads to the user's benchmarks, and tests the fit on runs that it did not see."""
 
+import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -33,6 +34,7 @@ _NOISE = np.array([0.1, 0.03, 0.05])  # between repeats of one benchmark, in eac
 _ROUNDS = 4
 _SETTLED = 0.05  # a step this small, in each constant's usual movement, ends the fit
 _FOLDS = 5
+_MOST_FAILED = 0.05  # of a run's requests
 
 
 class Fit(msgspec.Struct, frozen=True, kw_only=True):
@@ -99,14 +101,35 @@ def _as_stored(benchmark: Benchmark) -> FittedRun:
     )
 
 
+def check_runs(benchmarks: Sequence[Benchmark]) -> None:
+    """Raises InputError unless these runs of one deployment can give a fit, and a fair test of it."""
+    for run in (benchmark.run for benchmark in benchmarks):
+        if run.failed > _MOST_FAILED * (run.failed + (run.workload.requests or 0)):
+            raise InputError(
+                f"{run.failed:,} requests of {run.workload.name} failed, so it cannot be fitted. Leave it out."
+            )
+    if len({_load(benchmark) for benchmark in benchmarks}) < 2:
+        raise InputError(
+            "--fit needs two different loads for each card, model and layout, so that one can test what the other gave."
+            f" Beside {benchmarks[0].run.workload.name}, add a run with another concurrency or other lengths."
+        )
+
+
+def _load(benchmark: Benchmark) -> tuple[object, ...]:
+    """What repeats of one benchmark share. A random dataset's mean lengths differ a little from run to run."""
+    load = benchmark.run.workload
+    return load.concurrency, load.rate, *(round(4 * math.log2(mean)) for mean in (load.mean_input, load.mean_output))
+
+
 def fit_overheads(benchmarks: Sequence[Benchmark]) -> Fit:
-    if len(benchmarks) < 2:
-        raise InputError("--fit needs at least two runs, so that one can be left out to test it. Vary the concurrency.")
+    check_runs(benchmarks)
     if len(by_deployment(benchmarks)) > 1:
         raise InputError("A fit is of one engine, card, model, precision and layout. Give the runs of one at a time.")
     problem = _Problem(benchmarks)
     everything = np.arange(len(benchmarks))
-    folds = [everything[fold::_FOLDS] for fold in range(min(_FOLDS, len(benchmarks)))]
+    loads = list(dict.fromkeys(map(_load, benchmarks)))  # repeats are left out together, or they would test each other
+    fold_of = np.array([loads.index(_load(benchmark)) % _FOLDS for benchmark in benchmarks])
+    folds = [everything[fold_of == fold] for fold in range(min(_FOLDS, len(loads)))]
     left_out = [problem.misses(problem.solve(np.setdiff1d(everything, fold)), fold) for fold in folds]
     constants = problem.solve(everything)
     return Fit(

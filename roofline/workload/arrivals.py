@@ -3,10 +3,11 @@
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import count, zip_longest
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from .request import Content, Request
@@ -25,8 +26,7 @@ _MOST_EARLIER = 20_000
 _SLOW_REPLY = 1.5  # times the estimate, so that a chat's next turn seldom comes before the last has ended
 
 
-@dataclass(frozen=True)
-class Traffic:
+class Traffic(msgspec.Struct, frozen=True):
     requests: list[Request]
     scored: slice  # those before warm the servers up, and those after keep them loaded
     clients: int | None = None
@@ -36,8 +36,7 @@ class Traffic:
     seed: int = 0
 
 
-@dataclass(frozen=True)
-class ReplicaGroup:
+class ReplicaGroup(msgspec.Struct, frozen=True):
     """Some of a fleet's replicas, which stand for all."""
 
     share: float = 1.0
@@ -177,6 +176,7 @@ class TrafficGenerator:
         latency *= _SLOW_REPLY
         past = sampler.draw(self._remembered(rate, latency, workload.mean_turn)) if is_steady else []
         _send_at(past, np.arange(-len(past), 0) / rate)
+        token_seconds = latency / workload.mean_output
         pauses = sampler.pauses(len(past) + len(requests), workload.think_time).tolist()
         ready: list[tuple[float, int, User]] = []
         for order, request, pause in zip(count(), past + requests, pauses, strict=False):
@@ -185,9 +185,9 @@ class TrafficGenerator:
             else:
                 user = User(sampler, is_steady * int(self.random.integers(workload.turns)))
             user.send(request)
-            heapq.heappush(
-                ready, (request.sent + latency * request.output_len / workload.mean_output + pause, order, user)
-            )
+            heapq.heappush(ready, (request.sent + token_seconds * request.output_len + pause, order, user))
+        if self.group.keeps_chats:  # then a chat's last turn leaves all that its earlier ones did, in the same cache
+            past = list({turn.content: turn for turn in past}.values())
         return [_left_by(turn.content, turn.input_len + turn.output_len, turn.sent) for turn in past]
 
     def _histories(self, requests: list[Request], rate: float) -> list[Request]:

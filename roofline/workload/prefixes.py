@@ -1,9 +1,9 @@
 """What the requests of a log have in common, where it says: by the ids of their blocks, or of their conversations."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -64,8 +64,7 @@ class _Spans(NamedTuple):
     repeated_tokens: int
 
 
-@dataclass(frozen=True)
-class Sessions:
+class Sessions(msgspec.Struct, frozen=True):
     """A prompt is its conversation's last prompt, that reply, and new tokens, as far as its length allows."""
 
     chats: NDArray[np.int64]  # a prompt shorter than the last starts another

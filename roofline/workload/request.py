@@ -3,7 +3,8 @@
 import math
 import sys
 from collections.abc import Hashable
-from dataclasses import dataclass
+
+import msgspec
 
 # What a request's tokens are, as far as a cache cares: spans in order, each a key and the token at which it ends.
 # Equal keys are equal tokens after an equal beginning. Whatever follows the last span is the request's alone.
@@ -12,8 +13,7 @@ Content = tuple[tuple[Hashable, int], ...]
 TO_THE_END = sys.maxsize  # of a span that takes in the reply
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(msgspec.Struct, eq=False, gc=False):
     input_len: int
     output_len: int
     sent: float = 0.0

@@ -1,10 +1,11 @@
 """A request log, held as columns."""
 
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from .prefixes import BlockIds, Sessions
@@ -16,8 +17,7 @@ _CLEARLY_HEAVIER = 1.25
 _SPANS = {"years": 365 * 86_400, "days": 86_400, "hours": 3600, "minutes": 60}
 
 
-@dataclass(frozen=True, eq=False)
-class Trace:
+class Trace(msgspec.Struct, frozen=True, eq=False, dict=True):
     """Rows are in order of arrival."""
 
     name: str

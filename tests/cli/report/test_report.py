@@ -14,8 +14,8 @@ from roofcast.cli.app import main
 from roofcast.cli.report.output import CHARTS
 from roofcast.cli.report.reports import comparison_charts
 from roofcast.roofline.api import Workload
+from roofcast.roofline.cards.by_name import card_named
 from roofcast.roofline.cards.compare import compare_figures
-from roofcast.roofline.cards.lookup import card_named
 from roofcast.roofline.compare.gpus import Offer, SideBySide, outcome_of
 from roofcast.roofline.operations import Read
 from roofcast.roofline.profiles.profile import Device

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from roofcast.catalog.errors import InputError
 from roofcast.roofline import api
 from roofcast.roofline.api import Calibration, Prices, Setup, Sizing, Targets, Workload, plan
+from roofcast.roofline.cards.by_name import card_named
 from roofcast.roofline.cards.card import Card
 from roofcast.roofline.cards.compare import compare_figures
 from roofcast.roofline.cards.curves import curve
-from roofcast.roofline.cards.lookup import card_named
 from roofcast.roofline.compare.gpus import Offer, outcome_of, ranked
 from roofcast.roofline.compare.scores import Score
 from roofcast.roofline.operations import Gemm, Read

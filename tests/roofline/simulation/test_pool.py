@@ -2,11 +2,11 @@
 
 import math
 import random
-from dataclasses import replace
 
 import block_by_block
 import pytest
 from hypothesis import given, strategies as st
+from msgspec.structs import replace
 from servers import BLOCK, CHUNKED, NO_EVICT, PREFILL_FIRST, linear, poisson, run, server
 
 from roofcast.catalog.engines import Policy
