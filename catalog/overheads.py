@@ -65,9 +65,9 @@ def shipped_overheads(engine: str) -> Overheads:
     return msgspec.convert(data["overheads"] | data["engines"].get(engine, {}), Overheads)
 
 
-def error_range(doubts: Iterable[ErrorSource]) -> ErrorRange:
+def error_range(causes: Iterable[ErrorSource]) -> ErrorRange:
     errors = read_data("overheads.toml")["error"]
-    return reduce(ErrorRange.widened, (msgspec.convert(errors[name], ErrorRange) for name in ("usual", *doubts)))
+    return reduce(ErrorRange.widened, (msgspec.convert(errors[name], ErrorRange) for name in ("usual", *causes)))
 
 
 def datasheet_error_range() -> ErrorRange:

@@ -15,7 +15,7 @@ _REFRESH_SECONDS = 0.1
 @contextmanager
 def working(task: str) -> Iterator[None]:
     """Once the block has run for a while, shows a spinner with `task` and what the planner last reported."""
-    if not sys.stderr.isatty() or progress_listener.get(None):  # the second means that a spinner is already there
+    if not sys.stderr.isatty() or progress_listener.get():  # a listener means that there is a spinner already
         yield
         return
     done, doing = threading.Event(), [""]

@@ -114,7 +114,7 @@ from .profiles.store import (
     stored_profiles as stored_profiles,
 )
 from .profiles.timings import timings_csv as timings_csv
-from .progress import progress_listener as progress_listener
+from .progress import progress_listener as progress_listener, report_progress as report_progress
 from .schema.cost import Cost as Cost, Way as Way
 from .schema.job import MAX_REPLICAS as MAX_REPLICAS, OPTIONS as OPTIONS
 from .schema.plan import (

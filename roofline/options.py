@@ -9,6 +9,7 @@ import math
 import string
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -113,7 +114,7 @@ class Amount(Option):
         return value
 
     def check(self, name: str, value: float) -> None:
-        if not self.least <= value <= self.most:
+        if not isinstance(value, Real) or not self.least <= value <= self.most:
             raise InputError(f"{name} must be between {self.least:,} and {self.most:,}, not {value:,}.")
 
     def _read(self, text: str) -> float:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 
-progress_listener: ContextVar[Callable[[str], None]] = ContextVar("progress_listener", default=lambda _: None)
+progress_listener: ContextVar[Callable[[str], None] | None] = ContextVar("progress_listener", default=None)
 
 
 def report_progress(doing: str) -> None:
-    progress_listener.get()(doing)
+    if listener := progress_listener.get():
+        listener(doing)

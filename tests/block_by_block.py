@@ -13,8 +13,8 @@ class Block:
 @dataclass(eq=False)
 class Job:
     sent: float
-    prompt: int
-    reply: int
+    input_len: int
+    output_len: int
     tokens: list  # of the prompt and the reply; equal values are equal tokens
     generated: int = 0
     computed: int = 0

@@ -27,6 +27,6 @@ def test_the_shipped_constants_still_forecast_the_runs(runs):
     """A change to the planner that fails this needs `make accuracy`, or is wrong."""
     sample = [run for run in runs if run.row["measured_tpot_ms"] and run.row["kind"] == "closed"][::12]
     ratios = np.array([run.measured[1] / run.forecast({})[1] for run in sample])
-    lows, highs = np.array([error_range(run.doubts).tpot for run in sample]).T
+    lows, highs = np.array([error_range(run.error_sources).tpot for run in sample]).T
     assert np.mean(abs(1 / ratios - 1)) < 0.1
     assert np.mean((lows <= ratios) & (ratios <= highs)) >= 0.8

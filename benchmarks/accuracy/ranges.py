@@ -1,4 +1,4 @@
-"""Fits the ranges: the usual ratio of measured to forecast at each end, and how much each doubt widens it."""
+"""Fits the ranges: the usual ratio of measured to forecast at each end, and how much each source of error widens it."""
 
 from typing import get_args
 
@@ -7,15 +7,17 @@ from scipy.optimize import linprog
 
 from roofcast.catalog.overheads import ErrorSource
 
-DOUBTS = [doubt for doubt in get_args(ErrorSource) if doubt != "technique"]  # which techniques.py fits
+ERROR_SOURCES = [cause for cause in get_args(ErrorSource) if cause != "technique"]  # which techniques.py fits
 FIELDS = "ttft", "tpot", "throughput"
 _TAIL = 0.05  # of runs, beyond each end
 _LEAST_WIDENING = 0.03  # where the runs are too few to show any
 
 
-def doubt_table(runs):
-    """For each run, a 1 for the usual range and for each doubt that applies."""
-    return np.array([[1, *(doubt in doubts for doubt in DOUBTS)] for doubts in (run.error_sources for run in runs.all)])
+def error_source_table(runs):
+    """For each run, a 1 for the usual range and for each source of error that applies."""
+    return np.array(
+        [[1, *(cause in causes for cause in ERROR_SOURCES)] for causes in (run.error_sources for run in runs.all)]
+    )
 
 
 def fit_ends(runs, misses, table):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tomlkit
 from constants import PRIORS, Fitter
-from ranges import DOUBTS, FIELDS, doubt_table, fit_ends, holds
+from ranges import ERROR_SOURCES, FIELDS, error_source_table, fit_ends, holds
 from runs import Runs
 
 RUNS = Runs("runs.csv")
@@ -39,7 +39,7 @@ def main():
         datasheet = fitter.misses(values, spec=True)
     for misses in (fitted, left_out, datasheet):
         misses[RUNS.column("kind") == "open", THROUGHPUT] = np.nan  # which is the rate that was sent
-    table = doubt_table(RUNS)
+    table = error_source_table(RUNS)
     ends = [fit_ends(RUNS, left_out[:, metric], table) for metric in (TTFT, TPOT, THROUGHPUT)]
     _store(document, fitter.named(values), ends, datasheet)
     rewrite("docs/accuracy.md", "errors", _errors(fitted, left_out, datasheet))
@@ -101,7 +101,7 @@ def _ranges(ends, left_out, table):
     for own in (sources == source for source in set(sources)):
         held[own] = holds(misses, table, fit_ends(RUNS, without(misses, own), table))[own]
     rows = []
-    for term, name in enumerate(("Any run", *(f"× {doubt}" for doubt in DOUBTS))):
+    for term, name in enumerate(("Any run", *(f"× {cause}" for cause in ERROR_SOURCES))):
         runs = (table[:, term] > 0) & ~np.isnan(misses)
         ratios = (f"{np.exp(low[term]):.2f} – {np.exp(high[term]):.2f}" for low, high in ends)
         rows.append([name, *ratios, runs.sum(), f"{held[runs].mean():.0%}"])
@@ -111,7 +111,7 @@ def _ranges(ends, left_out, table):
 def _store(document, values, ends, datasheet):
     for name, value in values.items():
         table_of(document, name)[name.rpartition(".")[2]] = value
-    for term, name in enumerate(("usual", *DOUBTS)):
+    for term, name in enumerate(("usual", *ERROR_SOURCES)):
         for field, pair in zip(FIELDS, ends, strict=True):
             document["error"][name][field] = [round(float(np.exp(end[term])), 2) for end in pair]
     slowest = np.exp(np.nanpercentile(abs(datasheet), _WORST_AT_DATASHEET, axis=0)).round(2).tolist()

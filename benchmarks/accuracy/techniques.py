@@ -79,8 +79,8 @@ def main():
 
 
 def _widening(left_out):
-    """What the range of a run's other doubts must be multiplied by."""
-    ranges = [error_range(doubt for doubt in run.error_sources if doubt != "technique") for run in RUNS.all]
+    """What the range of a run's other sources of error must be multiplied by."""
+    ranges = [error_range(cause for cause in run.error_sources if cause != "technique") for run in RUNS.all]
     counted, ones = np.array(["technique" in run.error_sources for run in RUNS.all]), np.ones((len(ranges), 1))
     for metric, field in enumerate(FIELDS):
         lows, highs = np.log([getattr(each, field) for each in ranges]).T

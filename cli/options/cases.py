@@ -11,7 +11,7 @@ import click
 
 from ...catalog.errors import InputError, RoofcastError, did_you_mean
 from ...catalog.files import MIB, is_file
-from ...roofline.api import Amount, Count, File, Files, Flag, Option, progress_listener
+from ...roofline.api import Amount, Count, File, Files, Flag, Option, report_progress
 from ..terminal import note, print_json, print_table, to_json, warn
 from ..waiting import working
 from .command import Command, given
@@ -70,10 +70,8 @@ class Question(Command):
         columns, rows = self._read_cases(path)
         outcomes = []
         with working(f"Answering {len(rows):,} cases"):
-            report = progress_listener.get()
-            progress_listener.set(lambda _: None)  # the count of cases says more than the steps of each
             for number, row in enumerate(rows, start=1):
-                report(f"This is number {number:,}")
+                report_progress(f"This is number {number:,}")
                 outcomes.append(self._answer_case(ctx, path, defaults, columns, row))
         print_all(list(columns), rows, outcomes)
         if failed := sum(isinstance(outcome, str) for outcome in outcomes):

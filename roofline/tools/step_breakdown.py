@@ -24,6 +24,8 @@ def time_step(
     model: FilePath, calibration: GpuName, phase: Phase, batch: int, context: int, setup: Setup | None = None
 ) -> dict[str, Any]:
     """What `step --json` prints. `context` is the tokens that each sequence has cached, or has in its prompt."""
+    if min(batch, context) < 1:
+        raise InputError("A step needs a batch and a context of at least 1.")
     setup, calibration = setup or Setup(), calibrate(calibration)
     calibration = calibration.of(setup.apply_link_and_ecc(calibration.gpu))
     forward_pass = ForwardPassModel(

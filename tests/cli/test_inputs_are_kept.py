@@ -1,5 +1,8 @@
 """No command writes over a file that it reads."""
 
+import subprocess
+import sys
+
 import pytest
 from made_up import gemms, profile_of
 
@@ -30,3 +33,11 @@ def test_an_output_that_is_an_input_is_refused(tmp_path, monkeypatch, capsys, co
     assert main(command.split()) == 2
     assert "one of this command's inputs" in " ".join(capsys.readouterr().err.split())
     assert (tmp_path / kept).read_bytes() == before
+
+
+def test_a_log_that_the_shell_redirects_is_an_input_too(tmp_path):
+    (log := tmp_path / "mine.csv").write_text(LOG)
+    with log.open() as redirected:
+        command = [sys.executable, "-m", "roofcast.cli", "traffic", "--trace", "-", "-o", log]
+        assert subprocess.run(command, stdin=redirected, capture_output=True).returncode == 2
+    assert log.read_text() == LOG

@@ -1,11 +1,14 @@
 """The examples in the docs work as printed."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from made_up import gemms, profile_of, stored
 
+import roofcast
 from roofcast.roofline import api
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -52,3 +55,46 @@ def test_every_tabular_answer_is_a_frame(tmp_path):
     profile = stored(profile_of(gemms(0.1)))
     assert api.check(profile).to_frame().short.all()
     assert api.check(str(profile), against=profile).healthy
+
+
+def test_the_package_offers_the_stable_names_and_loads_none_until_asked():
+    assert all(getattr(roofcast, name) is getattr(api, name) for name in roofcast.__all__)
+    assert {"plan", "compare", "Workload"} <= set(roofcast.__all__)
+    script = "import roofcast, sys; print([name for name in sys.modules if name.startswith(('numpy', 'roofcast.'))])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_names_and_paths_are_alike(tmp_path):
+    api.save_profile(api.calibrate("h100-sxm").profile, str(path := tmp_path / "card.json"))
+    assert api.plan("Qwen3-8B", path).tpot_ms == api.plan("Qwen3-8B", str(path)).tpot_ms
+    assert api.summarize_card(path) == api.summarize_card(str(path)) == api.summarize_card(api.calibrate(path))
+    assert len(api.compare([path, "l40s"], baseline=path).cards) == 2
+    assert api.fits("Qwen3-8B", path)[0].fits
+    assert api.Job.of("Qwen3-8B", precisions="fp8,int4").precisions == ("fp8", "int4")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: api.plan("Qwen3-8B", 4090),
+        lambda: api.plan(None, "l40s"),
+        lambda: api.plan("Qwen3-8B", "l40s", {"rate": 3}),
+        lambda: api.plan("Qwen3-8B", "l40s", rate=3),
+        lambda: api.solve("Qwen3-8B", "l40s"),
+        lambda: api.Job.of("Qwen3-8B", precisions="fp7"),
+        lambda: api.Job.of("Qwen3-8B", rate=[3]),
+        lambda: api.Job.of("Qwen3-8B", price="cheap"),
+        lambda: api.Sizing(precisions="fp8"),
+        lambda: api.Workload(rate="fast"),
+        lambda: api.Workload(trace="log.csv"),
+        lambda: api.compare([1, 2]),
+        lambda: api.summarize_card(None),
+        lambda: api.read_trace(3),
+        lambda: api.time_step("Qwen3-8B", "l40s", "train", 1, 1),
+        lambda: api.time_step("Qwen3-8B", "l40s", "decode", 0, 1),
+        lambda: api.Stepper("Qwen3-8B", "l40s"),
+    ],
+)
+def test_a_bad_argument_is_an_input_error(call):
+    with pytest.raises(api.InputError):
+        call()

@@ -132,3 +132,30 @@ def test_llama_cpp_gets_no_more_slots_than_it_starts_with():
     with pytest.raises(RoofcastError, match="at most 256 slots"):
         plan("Qwen3-0.6B", engine="llama.cpp", max_num_seqs=300)
     assert plan("Qwen3-0.6B", engine="llama.cpp", concurrency=300).memory.max_num_seqs <= 256
+
+
+def test_llama_cpp_trades_slots_that_a_light_load_cannot_use_for_context():
+    assert plan("Qwen3-14B", "rtx-4090", weights="q4_k_m", rate=0.1).max_model_len >= 8192
+
+
+def test_llama_cpp_serves_a_vision_model_with_its_projector():
+    seeing, text = (plan("gemma-3-12b-it", weights="q4_k_m", language_model_only=only) for only in (False, True))
+    assert ["--mmproj" in each.launch.command for each in (seeing, text)] == [True, False]
+    assert seeing.memory.weight_bytes - text.memory.weight_bytes == 2 * api.load_model("gemma-3-12b-it").tower_params
+
+
+def test_sglang_keeps_room_for_a_hybrid_models_chats_and_for_more_users_than_one():
+    assert plan("Qwen3.5-27B", engine="sglang", tp=1).requests_that_fit > 16
+    chats = {"rate": 1, "turns": 5, "think_time": 20, "input_len": 300}
+    assert plan("Qwen3.5-27B", engine="sglang", tp=1, pp=1, **chats).cache_hit_share > 0.6
+
+
+def test_a_pipeline_is_chosen_where_no_tp_alone_would_load():
+    layout = plan("Qwen2.5-72B-Instruct", "rtx-4090", weights="int4").layout
+    assert (layout.tp, layout.pp > 1) == (1, True)
+
+
+def test_vllm_has_block_fp8_for_an_rtx_pro_only_from_a_version():
+    assert plan(gpu="rtx-pro-6000-server", weights="fp8-block", engine_version="0.11").fleet.gpus == 1
+    with pytest.raises(InfeasibleError, match="no block-FP8 kernel"):
+        plan(gpu="rtx-pro-6000-server", weights="fp8-block", engine_version="0.9.2")

@@ -72,7 +72,7 @@ def test_each_deployment_gets_a_fit_of_its_own_and_none_is_replaced(tmp_path, ca
 
 @pytest.mark.usefixtures("slow_h100")
 def test_a_fit_applies_in_full_to_its_deployment_and_its_host_to_that_card_and_engine():
-    assert added_ms() > 5
+    assert added_ms() == added_ms(engine_version=str(find_engine("vllm").version).removesuffix(".0")) > 5
     for other in ({"model": "Qwen3-14B"}, {"tp": 2}, {"weights": "fp8"}):
         assert added_ms(**other) == pytest.approx(3, abs=0.05)
     for unrelated in ({"gpu": "b200"}, {"engine": "sglang"}, {"engine_version": "0.20"}):
@@ -96,8 +96,8 @@ def test_compare_says_when_only_some_cards_have_a_fit(capsys, more, warns):
 
 
 def test_a_fit_that_fails_on_the_runs_left_out_is_kept_and_not_used(tmp_path, capsys):
-    for ms in (6, 90):
-        (tmp_path / f"{ms}.json").write_text(json.dumps(RUN | {"max_concurrency": 4, "mean_tpot_ms": ms}))
+    for users, ms in ((4, 6), (5, 90)):
+        (tmp_path / f"{ms}.json").write_text(json.dumps(RUN | {"max_concurrency": users, "mean_tpot_ms": ms}))
     assert main(["validate", *map(str, tmp_path.glob("*.json")), "--gpu", "h100-sxm", "--fit"]) == 0
     assert "Plans will not use" in capsys.readouterr().err
     assert (len(stored_fits()), added_ms()) == (1, 0)
@@ -118,3 +118,13 @@ def test_a_damaged_fit_is_passed_over_with_a_warning(home):
     (home / "fits").mkdir(parents=True)
     (home / "fits" / "cut.json").write_text('{"runs": ')
     assert "cannot be used" in api.plan(MODEL, "h100-sxm").warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"), [({"max_concurrency": 4}, "two different loads"), ({"num_prompts": 400}, "360 requests")]
+)
+def test_repeats_of_one_load_and_runs_that_mostly_failed_are_not_fitted(tmp_path, capsys, second, cause):
+    for name, run in (("a", {"max_concurrency": 4}), ("b", {"max_concurrency": 8} | second)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(RUN | {"mean_tpot_ms": 20} | run))
+    assert main(["validate", *map(str, tmp_path.glob("*.json")), "--gpu", "h100-sxm", "--fit"]) == 2
+    assert (cause in capsys.readouterr().err, stored_fits()) == (True, [])

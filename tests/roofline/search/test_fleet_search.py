@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from roofcast.roofline import api
-from roofcast.roofline.forecast import simulator as trials
+from roofcast.roofline.forecast import simulator
 
 TAILED = {"rate": 60, "input_len": 700, "input_p95": 2800, "output_len": 100}
 LONG_CHATS = {"model": "Qwen3-32B", "weights": "fp8", "input_len": 20_000}
@@ -32,11 +32,13 @@ def test_a_seed_moves_the_figures_but_not_the_count(utilisation):
     assert all(each.tpot_ms.p95 <= 11 for each in plans)
 
 
-def test_the_count_holds_within_one_replica_on_other_draws_of_the_search_s_own(monkeypatch):
-    source, counts = trials.Source, []
+def test_the_count_holds_within_one_replica_on_other_samples_of_the_search_s_own(monkeypatch):
+    source, counts = simulator.TrafficGenerator, []
     for shift in (0, 10, 20, 30):
         monkeypatch.setattr(
-            trials, "Source", lambda *given, shift=shift: source(*given[:3], shift + sum(given[3:4]), *given[4:])
+            simulator,
+            "TrafficGenerator",
+            lambda *given, shift=shift: source(*given[:3], shift + sum(given[3:4]), *given[4:]),
         )
         counts.append(plan(**TAILED | {"rate": 150}, tpot_ms=11).fleet.replicas)
     assert min(counts) > 10
@@ -70,16 +72,16 @@ def test_a_target_at_the_forecast_is_a_close_call():
 
 
 @pytest.mark.parametrize("router", ["least-busy", "round-robin", "random"])
-def test_a_cell_stands_for_the_whole_fleet(monkeypatch, router):
+def test_a_group_of_replicas_stands_for_the_whole_fleet(monkeypatch, router):
     load = TAILED | {"rate": 1200, "replicas": 60, "router": router}
 
-    def mean_over(draws):
-        plans = [plan(**load, seed=seed) for seed in range(draws)]
+    def mean_over(samples):
+        plans = [plan(**load, seed=seed) for seed in range(samples)]
         return fmean(each.tpot_ms.mean for each in plans), fmean(each.ttft_ms.mean for each in plans)
 
-    cell = mean_over(9)  # its draws are smaller, and vary more
-    monkeypatch.setattr(trials, "_CELL_REPLICAS", (60, 60))
-    assert cell == pytest.approx(mean_over(3), rel=0.07)
+    group = mean_over(9)  # its samples are smaller, and vary more
+    monkeypatch.setattr(simulator, "_GROUP_SIZES", (60, 60))
+    assert group == pytest.approx(mean_over(3), rel=0.07)
 
 
 def test_capacity_is_what_a_closed_loop_sustains_when_replies_fill_the_pool():

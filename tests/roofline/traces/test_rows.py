@@ -127,3 +127,46 @@ def test_an_error_inside_an_archive_names_the_archive(tmp_path):
     (path := tmp_path / "log.csv.gz").write_bytes(gzip.compress(b"prompt_tokens,completion_tokens\n5,many\n"))
     with pytest.raises(InputError, match=f"{path}, line 2"):
         read_trace(path)
+
+
+def test_tokens_that_only_the_total_shows_are_output(read):
+    trace = read(
+        row | {"completion_tokens": 10, "total_tokens": row["prompt_tokens"] + row["completion_tokens"]}
+        for row in PLAIN
+    )
+    assert_is_the_log(trace)
+    assert "the rest of total_tokens" in trace.summary
+
+
+def test_a_nested_model_and_cache_hit_are_seen(read):
+    rows = [row | {"gen_ai": {"request": {"model": "a"}}, "metadata": {"cache_hit": False}} for row in PLAIN]
+    others = [rows[0] | {"gen_ai": {"request": {"model": "b"}}}, rows[1] | {"metadata": {"cache_hit": True}}]
+    assert_is_the_log(read(rows + others, model="a"))
+
+
+def test_a_hit_on_part_of_a_prompt_did_reach_the_server(read):
+    assert_is_the_log(read(row | {"cached_tokens": 400, "cache_hit": True} for row in PLAIN))
+
+
+def test_a_total_is_found_beside_an_average(read):
+    sums = {name: sum(row[name] for row in PLAIN) for name in ("prompt_tokens", "completion_tokens")}
+    means = {name: total // len(PLAIN) for name, total in sums.items()}
+    assert_is_the_log(read([*PLAIN, {"timestamp": "Average"} | means, {"timestamp": "Total"} | sums]))
+
+
+def test_sheets_with_one_header_are_one_log_and_others_are_refused(tmp_path):
+    for name, second in (("days.xlsx", PLAIN[40:]), ("notes.xlsx", [{"owner": "ops"}])):
+        with pd.ExcelWriter(tmp_path / name) as book:
+            pd.DataFrame(PLAIN[:40]).to_excel(book, sheet_name="one", index=False)
+            pd.DataFrame(second).to_excel(book, sheet_name="two", index=False)
+    assert_is_the_log(read_trace(tmp_path / "days.xlsx"))
+    with pytest.raises(InputError, match="different headers: one, two"):
+        read_trace(tmp_path / "notes.xlsx")
+
+
+def test_a_cell_may_hold_a_whole_prompt_but_not_an_open_quote(tmp_path):
+    (path := tmp_path / "log.csv").write_text(f'isl,osl,text\n5,6,"{"x" * 200_000}\ny"\n7,8,z\n')
+    assert read_trace(path).prompts.tolist() == [5, 7]
+    path.write_text('isl,osl,text\n5,6,"x\n7,8,z\n')
+    with pytest.raises(InputError, match="line 2: a quote is never closed"):
+        read_trace(path)

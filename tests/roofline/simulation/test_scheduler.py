@@ -112,7 +112,7 @@ def test_cached_tokens_are_attended_to_but_not_computed():
 
 def test_an_overlapping_scheduler_sees_an_arrival_one_step_late():
     requests = [Request(1, 10), Request(1, 1, sent=2.5)]
-    run(server(policy=Policy(chunks=True, mixes=True, async_scheduling=True)), requests)
+    run(server(policy=Policy(chunked_prefill=True, mixed_batches=True, async_scheduling=True)), requests)
     assert requests[1].started == 4
 
 

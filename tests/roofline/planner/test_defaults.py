@@ -47,6 +47,12 @@ def test_chats_get_the_router_that_keeps_their_history_unless_one_is_named():
     assert plan(**SHORT, rate=40).fleet.router == "least-busy"
 
 
+def test_chats_that_the_caches_forget_anyway_get_the_least_busy_router():
+    chats = {"gpu": "l40s", "tp": 1, "pp": 1, "rate": 12, "cache_hit": 0.8, "input_len": 6000, "think_time": 30}
+    chosen, named = (plan("Qwen3-14B", **chats, ttft_ms=2000, router=router).fleet for router in (None, "prefix"))
+    assert (chosen.router, chosen.gpus < named.gpus) == ("least-busy", True)
+
+
 @pytest.mark.parametrize("prefix", [400, 5000])
 def test_a_chat_has_its_shared_prefix_once_before_its_turns(prefix):
     result = plan(turns=4, input_len=1000, output_len=200, shared_prefix=prefix, concurrency=2)

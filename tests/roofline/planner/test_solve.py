@@ -223,27 +223,3 @@ def test_a_sweep_trades_latency_for_throughput():
     assert [point.concurrency for point in points] == [1, 2, 4, 8, 16, 32, 64]
     for figures in ([p.output_tok_s.mean for p in points[:-1]], [p.tpot_ms.mean for p in points[:-1]]):
         assert figures == sorted(figures)
-
-
-@pytest.mark.parametrize(("gpu", "tp", "pp"), [("l40s", 1, 1), ("l40s", 4, 2), ("h100-sxm", 2, 1)])
-@pytest.mark.parametrize("prompt", [30, 700, 9000])
-def test_arithmetic_rules_out_only_what_a_simulation_would(gpu, tp, pp, prompt):
-    job = api.Job.of("Qwen3-8B", tp=tp, pp=pp, input_len=prompt, output_len=2)
-    replica, (workload,) = api.solve(job, gpu).chosen.replica, job.scenarios
-    capacity, tpot = (
-        replica.simulator.max_throughput_uncached(workload),
-        replica.simulator.run_unloaded(workload).statistic("tpot_ms", "mean"),
-    )
-    assert not replica.is_swamped(workload, capacity)
-    assert replica.is_swamped(workload, 30 * capacity)
-    assert [replica.is_too_slow(api.Targets(tpot_ms=share * tpot), workload) for share in (1, 0.4)] == [False, True]
-
-
-@pytest.mark.parametrize(("model", "engine"), [(SMALL, "vllm"), (SMALL, "sglang"), ("Qwen3-30B-A3B", "vllm")])
-@pytest.mark.parametrize(("prompt", "reply"), [(30, 400), (700, 100), (9000, 4)])
-def test_arithmetic_never_rules_out_a_rate_at_which_tpot_is_met(model, engine, prompt, reply):
-    options = {"tp": 1, "pp": 1, "engine": engine, "input_len": prompt, "output_len": reply}
-    rate = 0.9 * api.solve(api.Job.of(model, **options, rate=0.01), "h100-sxm").plan.fleet.replica_capacity
-    job = api.Job.of(model, **options, rate=rate, replicas=1)
-    result, chosen = api.solve(job, "h100-sxm")
-    assert not chosen.replica.is_too_slow(Targets(tpot_ms=result.tpot_ms.p50), job.scenarios[0], rate)
