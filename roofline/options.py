@@ -115,7 +115,7 @@ class Amount(Option):
 
     def check(self, name: str, value: float) -> None:
         if not isinstance(value, Real) or not self.least <= value <= self.most:
-            raise InputError(f"{name} must be between {self.least:,} and {self.most:,}, not {value:,}.")
+            raise InputError(f"{name} must be between {self.least:,} and {self.most:,}, not {value!r}.")
 
     def _read(self, text: str) -> float:
         return number(text)
