@@ -33,7 +33,7 @@ class Option:
         self.flags, self.help, self.metavar = flags, help, metavar or self.metavar
 
     def parse(self, text: str) -> Any:
-        """Raises ValueError, with a sentence that says what would do."""
+        """The value that `text` stands for. Raises ValueError, with a sentence that says what would do."""
         return text
 
     def check(self, name: str, value: Any) -> None:
@@ -171,7 +171,7 @@ class Seconds(Amount):
     def _wanted(self) -> str:
         days = self.most / _SECONDS["d"]
         unit = "with its unit, " if self._needs_unit else ""
-        return f"a time {'above 0 and ' * bool(self.least)}within {days:g} days, {unit}such as 90s, 10m or 2h"
+        return f"a time {'above 0 and ' if self.least else ''}within {days:g} days, {unit}such as 90s, 10m or 2h"
 
 
 class Gibibytes(Amount):
@@ -197,7 +197,7 @@ class Options(msgspec.Struct, frozen=True):
 
 @cache
 def options_of(holder: Any) -> dict[str, Option]:
-    """Those among the annotations of a struct or a function."""
+    """The options among the annotations of a struct or a function."""
     notes = ((name, getattr(hint, "__metadata__", ())) for name, hint in holder.__annotations__.items())
     return {name: note for name, metadata in notes for note in metadata if isinstance(note, Option)}
 

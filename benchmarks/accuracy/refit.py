@@ -91,7 +91,7 @@ def _sources(left_out):
                 tokens,
             ]
         )
-    return [["Source left out", "Runs", "TPOT", "Its bias", "TTFT", "Tokens/s"], *rows]
+    return [["Source left out", "Runs", "TPOT", "TPOT bias", "TTFT", "Tokens/s"], *rows]
 
 
 def _ranges(ends, left_out, table):
@@ -105,7 +105,7 @@ def _ranges(ends, left_out, table):
         runs = (table[:, term] > 0) & ~np.isnan(misses)
         ratios = (f"{np.exp(low[term]):.2f} – {np.exp(high[term]):.2f}" for low, high in ends)
         rows.append([name, *ratios, runs.sum(), f"{held[runs].mean():.0%}"])
-    return [["Range", "TTFT", "TPOT", "Tokens/s", "Runs", "Whose TPOT it holds"], *rows]
+    return [["Range", "TTFT", "TPOT", "Tokens/s", "Runs", "Runs with TPOT in range"], *rows]
 
 
 def _store(document, values, ends, datasheet):

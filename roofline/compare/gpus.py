@@ -88,7 +88,7 @@ class SideBySide(Struct, frozen=True):
 
     @property
     def warnings(self) -> list[str]:
-        """What makes the comparison itself unfair."""
+        """Warnings about anything that makes the comparison unfair."""
         return uneven_fits({each.offer.card.name: each.plan.calibration.fit for each in self.outcomes if each.plan})
 
     def score(self, outcome: Outcome) -> Score:
@@ -98,7 +98,7 @@ class SideBySide(Struct, frozen=True):
 
     @property
     def tied(self) -> list[Outcome]:
-        """Those that no other is sure to beat. Sure and equal counts of GPUs are told apart by speed."""
+        """The outcomes that no other is sure to beat. Equal numbers of GPUs with no range are told apart by speed."""
         return [each for each in self.ranked if not any(self._beats(other, each) for other in self.ranked)]
 
     def _beats(self, one: Outcome, other: Outcome) -> bool:
@@ -109,7 +109,7 @@ class SideBySide(Struct, frozen=True):
 
     @property
     def curves(self) -> dict[str, list[tuple[float, float]]]:
-        """By card, for a job with a rate and a sweep: what each would cost at other usual rates."""
+        """Each card's cost at other rates, for a job with a rate and a sweep."""
         plans = {each.offer.card.name: each.plan for each in self.outcomes if each.plan and not each.offer.count}
         return {name: curve for name, plan in plans.items() if self.job and (curve := cost_by_load(self.job, plan))}
 
@@ -156,7 +156,7 @@ def compare(
 def compare_cards(
     gpus: Sequence[FilePath], job: Job | None = None, *, prices: Prices | None = None, baseline: FilePath | None = None
 ) -> SideBySide:
-    """With a job, `2xl40s` means exactly two. `prices` are the job's unless given. Ratios are to `baseline`."""
+    """The cards' figures as ratios to `baseline`, and each one's plan for the job. `2xl40s` means exactly two."""
     given = list(map(str, gpus))
     if not 0 < len(gpus) <= MOST_CARDS:
         raise InputError(f"That is {len(gpus):,} cards, and a comparison holds from 1 to at most {MOST_CARDS}.")
@@ -208,7 +208,7 @@ def ranked(job: Job, outcomes: Sequence[Outcome]) -> list[Outcome]:
 
 
 def _hourly(offer: Offer) -> float | None:
-    """The lower of its rent and the cost of owning it, at its power limit."""
+    """A card's cost for an hour, which is the lower of its rent and the cost of owning it at its power limit."""
     tariff = (offer.prices or Prices()).gpu_price
     return min(filter(None, (tariff.rent, tariff.owning(offer.card.watts or 0))), default=None)
 
@@ -231,7 +231,7 @@ def _fewest_gpus(job: Job, card: Calibration) -> int | None:
 
 
 def _told_apart(cards: dict[str, Card]) -> dict[str, Card]:
-    """Two profiles of one kind of card are known by their files' names, or failing that by their paths."""
+    """The cards, with the file's name or path added to the name of any that share a kind."""
     kinds, stems = Counter(card.name for card in cards.values()), Counter(Path(given).stem for given in cards)
     for given, card in cards.items():
         if kinds[card.name] > 1:

@@ -41,7 +41,7 @@ class ModelCapacity(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelFit(ModelCapacity, frozen=True, kw_only=True):
-    """At the checkpoint's precision, or the one that was asked for."""
+    """Whether a model fits, at its checkpoint's precision or at the one that was asked for."""
 
     model: str
     gpu: str
@@ -134,7 +134,7 @@ def _room(deployment: Deployment, card: Calibration, request: Workload) -> Model
 def _together(
     deployments: Sequence[Deployment], alone: Rows[ModelFit], card: Calibration, request: Workload
 ) -> Rows[ModelFit]:
-    """Each gets what it needs, and an equal share of what is over. They are started in this order."""
+    """The models sharing one card, in the order to start them. Each gets its need and an equal share of the rest."""
     if misfit := next((each for each in alone if not each.fits), None):
         return _none_of(alone, f"{misfit.model} does not fit even alone: {misfit.reason}")
     total = free = deployments[0].gpu.memory_bytes
@@ -172,7 +172,7 @@ def _footprint(memory: Memory) -> int:
 
 
 def _least_fraction(deployment: Deployment) -> int:
-    """Its place among the fractions."""
+    """The index of the smallest memory fraction with which it starts."""
     return bisect_left(
         _FRACTIONS[:-1], True, key=lambda share: will_start(deployment.with_settings(memory_fraction=share))
     )
@@ -183,7 +183,7 @@ def _least_footprint(deployment: Deployment) -> int:
 
 
 def _within(deployment: Deployment, allowance: int, free: int) -> Deployment:
-    """With the largest fraction that keeps to the allowance, when so many bytes are free as it starts."""
+    """The deployment with the largest fraction that keeps to the allowance, if `free` bytes are free as it starts."""
     if deployment.engine.counts_only_free_memory:
         whole = memory_budget(deployment).max_num_batched_tokens  # which follows the card, not what is free on it
         smaller = replace(deployment.gpu, memory_bytes=free)

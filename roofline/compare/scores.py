@@ -18,7 +18,7 @@ _DIGITS = 9  # so that rounding does not break a tie
 
 
 class Score(NamedTuple):
-    """Less is better. An infinite `high` means that a target may be out of reach."""
+    """A cost or a number of GPUs, with its range. An infinite `high` means that a target may be out of reach."""
 
     value: float
     low: float
@@ -29,7 +29,7 @@ class Score(NamedTuple):
 
 
 class LoadRange(msgspec.Struct, frozen=True):
-    """Usual rates, over which the same cards win."""
+    """A range of rates over which the same cards win."""
 
     start: float
     end: float
@@ -88,7 +88,7 @@ def cost_by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:
 
 
 def winning_ranges(curves: Mapping[str, list[tuple[float, float]]]) -> Rows[LoadRange]:
-    """`curves` come from `by_load`, for one job."""
+    """The ranges of rates over which each card wins, from each one's `cost_by_load` for one job."""
     winners = []
     for points in zip(*curves.values(), strict=True):
         least = min(amount for _, amount in points)

@@ -20,7 +20,7 @@ _TRACE_FILE = "planned-load.jsonl"
 def benchmarks(
     deployment: Deployment, memory: Memory, workload: Workload, replicas: int, hit_share: float
 ) -> dict[str, str]:
-    """Each has its own seed, or it would find the prompts of the one before in the server's prefix cache."""
+    """The commands, by what each checks. Each has its own seed, so that it finds nothing in the prefix cache."""
     engine = deployment.engine
     tool = engine.benchmark_tool(deployment, memory)
 
@@ -48,7 +48,7 @@ def benchmarks(
 
 
 def _planned_load(deployment: Deployment, memory: Memory, workload: Workload, replicas: int, hit_share: float) -> str:
-    """As near as a random dataset comes. Only vLLM's tool has these settings, so it stands in for another's."""
+    """The command whose random dataset comes nearest to the load. Only vLLM's tool has a prefix and burstiness."""
     engine = deployment.engine
     prefix = round(hit_share * workload.mean_input) if workload.has_chats else workload.shared_prefix
     prefix = min(prefix, round(workload.mean_input) - 1)
@@ -73,7 +73,7 @@ def _planned_load(deployment: Deployment, memory: Memory, workload: Workload, re
 
 
 def _range_ratio(workload: Workload, max_length: int) -> float:
-    """A tail becomes as wide an even spread as reaches towards its p95 and still fits the context."""
+    """The even spread of lengths that reaches furthest towards their p95 and still fits the context."""
     tails = [(each.p95 or each.p99 or 0) / each.mean - 1 for each in (workload.prompts, workload.replies)]
     room = (max_length - workload.shared_prefix) / workload.mean_turn - 1 if workload.turns == 1 else 0
     ratio = workload.length_spread or min(max(tails), room)

@@ -11,7 +11,7 @@ from ..workload.workload import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Workload
 
 
 def with_lengths(workload: Workload, context: int | None) -> Workload:
-    """Fills in any length that was not given, within the context that the model and the set-up allow."""
+    """The workload with a default for any length that was not given, within the context."""
     return replace(workload, **_assumed_lengths(workload, context))
 
 
@@ -21,7 +21,7 @@ def traffic_notes(workload: Workload, context: int | None) -> Iterator[str]:
         yield f"Chats of {workload.turns} turns, each adding its prompt and its reply to the context."
     is_timed = workload.think_time or workload.conversations or workload.follows_ids
     if workload.has_chats and workload.design_rate and not is_timed:
-        yield "Assuming that a chat goes on at once, before a cache can forget it (--think-time)."
+        yield "Assuming that users send a chat's next turn at once. With a pause (--think-time), caches may evict it."
     if workload.trace:
         yield workload.trace.summary
     if assumed := _assumed_lengths(workload, context):
@@ -34,7 +34,7 @@ def server_notes(replica: ReplicaModel) -> Iterator[str]:
     deployment = replica.deployment
     if (speculation := deployment.speculation) and not speculation.given_length:
         yield (
-            f"Assuming that a step emits {speculation.acceptance_length:g} tokens, as is usual."
+            f"Assuming that a step emits {speculation.acceptance_length:g} tokens, as is usual for this method."
             " It depends on the text, so the range is wide: give --acceptance-length."
         )
     if size := deployment.setup.kv_offload:

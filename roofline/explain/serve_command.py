@@ -62,7 +62,7 @@ def _about_the_layout(deployment: Deployment, nodes: int) -> Iterator[str]:
     if nodes > 1:
         yield f"A replica spans {nodes} machines: {deployment.engine.across_nodes}."
     if (width := deployment.parallelism.width) > 1 and not deployment.gpu.joins_by_nvlink(width):
-        yield "With no NVLink, every layer's traffic crosses PCIe: weigh --pp, or replicas of one GPU."
+        yield "With no NVLink, every layer's all-reduce crosses PCIe. Consider --pp, or replicas of one GPU each."
 
 
 def _about_the_router(engine: Engine, router: RouterName, replicas: int, prefill_workers: int = 0) -> Iterator[str]:

@@ -96,8 +96,9 @@ def _about_the_cache(chosen: Candidate, fleet: Fleet, forecast: Forecast) -> Ite
         )
         if 0 < cold < (workload.design_rate or 0) and not forecast.overloaded:
             yield (
-                f"This fleet leans on caches that are already too small: with no hits it serves {cold:,.3g} requests/s."
-                " Misses slow it and cause more misses, so check a long run with --replicas and --requests 20000."
+                f"This fleet relies on prefix caches that already evict chats. With no hits it serves"
+                f" {cold:,.3g} requests/s. Misses slow it and cause more misses, so check a long run with --replicas and"
+                " --requests 20000."
             )
 
 
@@ -109,7 +110,7 @@ def _about_the_fleet(fleet: Fleet, targets: Targets) -> Iterator[str]:
     faster = [option for option in fleet.runners_up if _FAR_FASTER * option.tpot_ms.mean < fleet.tpot_ms.mean]
     if faster and fleet.sized_for_rate and not targets.limits:
         yield (
-            f"With no target, speed did not count. A runner-up, {faster[0].gpus:,} × {faster[0].layout.gpu_name},"
-            " replies"
-            f" {fleet.tpot_ms.mean / faster[0].tpot_ms.mean:.0f} times as fast: --tpot-slo says what you need."
+            f"There is no latency target, so speed did not count. A runner-up, {faster[0].gpus:,} ×"
+            f" {faster[0].layout.gpu_name}, replies {fleet.tpot_ms.mean / faster[0].tpot_ms.mean:.0f} times as fast."
+            " To require that, give --tpot-slo."
         )

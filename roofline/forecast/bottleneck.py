@@ -23,7 +23,7 @@ class TypicalSteps(msgspec.Struct, frozen=True):
 
 
 def typical_steps(stats: SchedulerStats, workload: Workload, lanes: int) -> TypicalSteps:
-    """A step is shared among `lanes`: pipeline stages, or ranks."""
+    """A run's mean decode step and mean prefill step, each divided among `lanes` pipeline stages or ranks."""
     decoding_seconds = stats.busy_seconds - stats.prefill_seconds
     batch = max(1, round(stats.batch_integral / stats.busy_seconds))
     context = round(stats.context_integral / stats.batch_integral if stats.batch_integral else workload.mean_input)

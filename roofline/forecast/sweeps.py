@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..frames import Rows
-from ..schema.plan import Forecast, RatePoint, SweepPoint
+from ..schema.plan import Forecast, LoadPoint, RatePoint, SweepPoint
 from ..workload.workload import Workload
 from .replica import ReplicaModel
 
@@ -13,7 +13,7 @@ _APART = 0.05  # of capacity, between the plan's own point and any other
 
 
 def by_clients(replica: ReplicaModel, workload: Workload, replicas: int) -> Rows[SweepPoint]:
-    """Doubles each replica's clients until one point past the most that can run at once."""
+    """Forecasts as each replica's clients double, until one point past the most that can run at once."""
     points: Rows[SweepPoint] = Rows()
     most, active = replica.most_running(workload), 0.0
     for power in range(_MOST_CLIENTS.bit_length()):
@@ -27,7 +27,7 @@ def by_clients(replica: ReplicaModel, workload: Workload, replicas: int) -> Rows
 
 
 def by_rate(replica: ReplicaModel, workload: Workload, replicas: int, planned: Forecast) -> Rows[RatePoint]:
-    """The whole fleet, from nearly idle to nearly saturated, by way of the plan's own point."""
+    """Forecasts of the whole fleet from nearly idle to nearly saturated, which include the plan's own."""
     rate, used = workload.design_rate, replica.utilisation(workload, replicas)
     if not (rate and used):
         return Rows()
@@ -41,4 +41,4 @@ def by_rate(replica: ReplicaModel, workload: Workload, replicas: int, planned: F
 
 
 def _figures(forecast: Forecast) -> dict[str, Any]:
-    return {name: getattr(forecast, name) for name in ("ttft_ms", "tpot_ms", "output_tok_s", "limit")}
+    return {name: getattr(forecast, name) for name in LoadPoint.__struct_fields__}

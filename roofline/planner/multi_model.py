@@ -22,7 +22,7 @@ def unrouted(job: Job) -> Job | None:
 
 
 def mix(job: Job, single: Plan | None, plan: Callable[[Job], Plan]) -> Mixed:
-    """`job` has one card's prices, and `plan` answers on that card."""
+    """The routes' fleets beside the single model's. `job` has one card's prices, and `plan` answers on that card."""
     usual = job.scenarios[0].usual_rate or 0
     routes = [*job.routes, None]
     parts = Rows(
@@ -50,7 +50,7 @@ def check(job: Job) -> None:
 
 
 def _divided(job: Job) -> list[list[Workload]]:
-    """For each route and then the rest, its part of each scenario that gives it any."""
+    """The scenarios that each route gets, and lastly those that no route takes."""
     parts = [divide(workload, job.routes) for workload in job.scenarios]
     return [list(filter(None, of_route)) for of_route in zip(*parts, strict=True)]
 
@@ -95,7 +95,7 @@ def _routed(
 
 
 def _for_another_model(job: Job, route: Route) -> Job:
-    """It keeps what describes the hosts and the engine, and none of what was chosen for the first model."""
+    """The job for a route's model, which keeps the hosts and the engine but no setting made for the first model."""
     kept = {name: getattr(job.setup, name) for name in ("engine", "engine_version", "link", "ecc", "network_gbps")}
     if (engine := usual_engine(route.model or "", route.weights)) != Setup().engine:  # GGUF has only one
         kept |= {"engine": engine, "engine_version": None}

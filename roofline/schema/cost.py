@@ -29,7 +29,7 @@ class Spending(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Cost(msgspec.Struct, frozen=True, kw_only=True):
-    """At the usual load, which is what the bill is spread over. The first three are the cheaper of own and rent."""
+    """The bill, spread over the usual load. The first three fields are for the cheaper of owning and renting."""
 
     per_hour: float
     per_million_output_tokens: float
@@ -52,7 +52,7 @@ class Cost(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def hourly(fleet: Sequence[PricedGpus]) -> dict[Way, float]:
-    """By each way of having them that has a price."""
+    """The fleet's cost for an hour, owned and rented, where there is a price for that."""
     bills: dict[Way, float] = {
         "own": sum(cards.gpus * (cards.price.owning(cards.watts) or 0) for cards in fleet),
         "rent": sum(cards.gpus * (cards.price.rent or 0) for cards in fleet),
@@ -63,7 +63,7 @@ def hourly(fleet: Sequence[PricedGpus]) -> dict[Way, float]:
 def price_fleet(
     fleet: Sequence[PricedGpus], prices: Prices, *, rate: float, input_len: float, output_len: float
 ) -> Cost:
-    """`rate` is in requests a second."""
+    """The cost of a fleet that serves `rate` requests a second."""
     bills, requests = hourly(fleet), rate * 3600
     hosting = min(bills, key=bills.__getitem__)
     if prices.has_api:

@@ -26,7 +26,7 @@ class EngineFlags(Options, frozen=True, kw_only=True):
     ] = None
 
     def applied(self, model: str, options: dict[str, Any]) -> dict[str, Any]:
-        """`options`, with what these mean in their own terms."""
+        """The options, with these flags translated into roofcast's own."""
         if (self.ep_size or 1) > 1:
             if self.ep_size != options.get("tp"):
                 raise InputError(

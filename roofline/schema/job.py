@@ -44,7 +44,7 @@ class Sizing(Options, frozen=True, kw_only=True):
     ] = 0.7
     spare: Annotated[int, Count("--spare", help="Replicas to add as spares.", least=0, most=MAX_REPLICAS)] = 0
     replicas: Annotated[
-        int | None, Count("--replicas", help="Judge a fleet of this size instead.", most=MAX_REPLICAS)
+        int | None, Count("--replicas", help="Forecast a fleet of this size, with no search.", most=MAX_REPLICAS)
     ] = None
     router: Annotated[
         RouterName | None,
@@ -81,19 +81,19 @@ class Sizing(Options, frozen=True, kw_only=True):
 
 
 class Split(Options, frozen=True, kw_only=True):
-    """Workers of their own for prefill. The set-up and the count of replicas then describe the decode workers."""
+    """The options of disaggregation. With them, the set-up and the number of replicas describe the decode workers."""
 
     disaggregate: Annotated[
         bool, Flag("--disaggregate", help="Search for prefill and decode workers, and compare with a colocated fleet.")
     ] = False
     prefill_replicas: Annotated[
-        int | None, Count("--prefill-replicas", help="Workers that only read prompts.", most=MAX_REPLICAS)
+        int | None, Count("--prefill-replicas", help="Workers that only prefill.", most=MAX_REPLICAS)
     ] = None
-    prefill_tp: Annotated[int | None, Count("--prefill-tp", help="Their --tp.", most=MAX_GPUS)] = None
+    prefill_tp: Annotated[int | None, Count("--prefill-tp", help="The prefill workers' --tp.", most=MAX_GPUS)] = None
     prefill_dp_attention: Annotated[
-        int | None, Count("--prefill-dp-attention", help="Their --dp-attention.", most=MAX_GPUS)
+        int | None, Count("--prefill-dp-attention", help="The prefill workers' --dp-attention.", most=MAX_GPUS)
     ] = None
-    prefill_gpu: Annotated[str | None, Text("--prefill-gpu", metavar="GPU", help="Their card, if not the same.")] = None
+    prefill_gpu: Annotated[str | None, Text("--prefill-gpu", metavar="GPU", help="The prefill workers' card.")] = None
 
     @property
     def is_asked(self) -> bool:
@@ -102,11 +102,11 @@ class Split(Options, frozen=True, kw_only=True):
 
 class BatchJob(Options, frozen=True, kw_only=True):
     batch_requests: Annotated[
-        int | None, Count("--batch-requests", help="A job of so many requests, at full throughput.", most=10**12)
+        int | None, Count("--batch-requests", help="Plan a batch job of this many requests.", most=10**12)
     ] = None
     deadline: Annotated[
         float | None,
-        Seconds("--deadline", help="Within which the job must end, such as 8h.", days=365, needs_unit=True),
+        Seconds("--deadline", help="The time that the batch job may take, such as 8h.", days=365, needs_unit=True),
     ] = None
 
     def __post_init__(self) -> None:
@@ -137,7 +137,7 @@ class Job(Options, frozen=True):
 
     @classmethod
     def of(cls, model: FilePath, **options: Any) -> Self:
-        """From flat options, named as the fields of its parts or as flags are. None stands for the default."""
+        """A job from flat options, each named after its field or its flag. None stands for the default."""
         model, options = str(model), typed(options, OPTIONS)
         precision = options.get("weights") or next(iter(options.get("precisions") or ()), None)
         options["engine"] = options.get("engine") or usual_engine(model, precision)

@@ -37,13 +37,13 @@ class Forecast(Record, frozen=True, kw_only=True):
     joules_per_token: float | None  # the GPUs' while busy, for each output token
 
     def as_ceiling_of(self, real: "Forecast") -> "Forecast":
-        """Slower steps can space requests out, so that prompts hold up fewer replies. A ceiling allows for that too."""
+        """This forecast, with no latency above the real one's. Slower steps can space requests out and cut a tail."""
         kept = {name: getattr(self, name).at_most(getattr(real, name)) for name in METRIC_NAMES}
         return msgspec.structs.replace(self, **kept)
 
 
 class Outage(msgspec.Struct, frozen=True, kw_only=True):
-    """The design load on what is left, in the scenario that suffers most."""
+    """How the remaining replicas fare at the peak rate, in the scenario that suffers most."""
 
     lost: str
     replicas_left: int
@@ -62,7 +62,7 @@ class TimingSource(msgspec.Struct, frozen=True):
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True):
-    """One replica."""
+    """The card, the precision and the parallelism of one replica."""
 
     gpu: str
     gpu_name: str
@@ -130,25 +130,22 @@ class Fleet(FleetOption, frozen=True, kw_only=True):
     gpus_high: int | None = None
 
 
-class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
-    """A steady closed loop: on one replica, or on the whole of a fleet that has prefill workers."""
-
-    concurrency: int
+class LoadPoint(msgspec.Struct, frozen=True, kw_only=True):
     ttft_ms: Latency
     tpot_ms: Latency
     output_tok_s: Throughput
     limit: str
+
+
+class SweepPoint(LoadPoint, frozen=True, kw_only=True):
+    """A steady closed loop, on one replica or on the whole of a disaggregated fleet."""
+
+    concurrency: int
     replicas: int = 1
 
 
-class RatePoint(msgspec.Struct, frozen=True, kw_only=True):
-    """The whole fleet in an open loop."""
-
-    rate: float
-    ttft_ms: Latency
-    tpot_ms: Latency
-    output_tok_s: Throughput
-    limit: str
+class RatePoint(LoadPoint, frozen=True, kw_only=True):
+    rate: float  # on the whole fleet
 
 
 class Instructions(msgspec.Struct, frozen=True):
@@ -183,7 +180,7 @@ class PrefillWorkers(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ColocatedBaseline(msgspec.Struct, frozen=True, kw_only=True):
-    """A disaggregated fleet against the best ordinary one, if there is any."""
+    """A disaggregated fleet against the best colocated one, if there is any."""
 
     ordinary: FleetOption | None
     split_wins: bool  # on cost, or else on GPUs: in all, or for each token if there is no goal
@@ -237,7 +234,7 @@ class Routed(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Mixed(msgspec.Struct, frozen=True, kw_only=True):
-    """Routes against one model for everything, whose figures are None if it cannot do that."""
+    """The routes, set against one model for all requests. That model's figures are None if it cannot serve them."""
 
     routes: list[Routed]
     gpus: int
@@ -248,7 +245,7 @@ class Mixed(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Plan(Forecast, frozen=True, kw_only=True):
-    """Its own latency and throughput are those of `load`, the scenario that needs the most replicas."""
+    """The answer to a Job. Its latency and throughput are for `load`, the scenario that needs the most replicas."""
 
     model: str
     estimated: bool
@@ -281,7 +278,7 @@ class Plan(Forecast, frozen=True, kw_only=True):
     mixed: Mixed | None = None
 
     def hardware(self, card: str | None = None) -> str:
-        """Such as `8 × L40S + 2 × H100 SXM`. `card` is another name for the first."""
+        """The fleet in words, such as `8 × L40S + 2 × H100 SXM`. `card` replaces the name of the first card."""
         prefill = self.prefill if self.prefill and self.prefill.layout.gpu != self.layout.gpu else None
         own = f"{self.fleet.gpus - (prefill.gpus if prefill else 0):,} × {card or self.layout.gpu_name}"
         return f"{own} + {prefill.gpus:,} × {prefill.layout.gpu_name}" if prefill else own

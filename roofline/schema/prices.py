@@ -19,7 +19,7 @@ _EACH_CARD = {"gpu_hour": "--price", "purchase_price": "--purchase-price"}
 def _prices(text: str) -> tuple[float, ...]:
     parts = [part.strip(" $€£") for part in text.split(",")]
     if any(part.startswith("00") for part in parts[1:]):
-        raise ValueError(f"commas part the cards' prices, so write thousands without them, not as in {text!r}.")
+        raise ValueError(f"commas separate the cards' prices, so write thousands without them, not as in {text!r}.")
     try:
         return tuple(map(float, parts))
     except ValueError:
@@ -41,7 +41,7 @@ def _price(flag: str, help: str, least: float = 0) -> Amount:
 
 
 class GpuPrice(NamedTuple):
-    """Of one GPU."""
+    """What one GPU costs to rent or to own."""
 
     rent: float | None = None  # an hour
     purchase: float | None = None
@@ -56,20 +56,26 @@ class GpuPrice(NamedTuple):
 
 
 class Prices(Options, frozen=True, kw_only=True):
-    gpu_hour: Annotated[float | Sequence[float] | None, _for_each_card("--price", "To rent a GPU for an hour")] = None
+    gpu_hour: Annotated[float | Sequence[float] | None, _for_each_card("--price", "The rent of a GPU for an hour")] = (
+        None
+    )
     purchase_price: Annotated[
-        float | Sequence[float] | None, _for_each_card("--purchase-price", "To buy a GPU, with its share of the host")
+        float | Sequence[float] | None,
+        _for_each_card("--purchase-price", "The price of a GPU, with its share of the host"),
     ] = None
     lifetime_years: Annotated[
-        float, Amount("--lifetime-years", help="That a purchase is spread over; 3 by default.", least=0.01, most=50)
+        float,
+        Amount("--lifetime-years", help="The years that a purchase is spread over; 3 by default.", least=0.01, most=50),
     ] = USUAL_LIFETIME_YEARS
-    electricity_price: Annotated[float, _price("--electricity-price", "Of a kWh, for GPUs that you own.")] = 0.0
+    electricity_price: Annotated[float, _price("--electricity-price", "The price of a kWh, for GPUs that you own.")] = (
+        0.0
+    )
     prefill_gpu_hour: Annotated[float | None, _price("--prefill-price", "--price of the --prefill-gpu.", 1e-6)] = None
     prefill_purchase_price: Annotated[
         float | None, _price("--prefill-purchase-price", "--purchase-price of the --prefill-gpu.", 1e-6)
     ] = None
-    api_input: Annotated[float, _price("--api-input-price", "An API's, for a million input tokens.")] = 0.0
-    api_output: Annotated[float, _price("--api-price", "An API's, for a million output tokens.")] = 0.0
+    api_input: Annotated[float, _price("--api-input-price", "An API's price for a million input tokens.")] = 0.0
+    api_output: Annotated[float, _price("--api-price", "An API's price for a million output tokens.")] = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,7 +99,7 @@ class Prices(Options, frozen=True, kw_only=True):
 
     @property
     def gpu_price(self) -> GpuPrice:
-        """Of the first card."""
+        """The price of the first card."""
         rent, purchase = (next(iter(self._listed(name)), None) for name in _EACH_CARD)
         return GpuPrice(rent, purchase, self.lifetime_years * HOURS_A_YEAR, self.electricity_price)
 
@@ -108,7 +114,7 @@ class Prices(Options, frozen=True, kw_only=True):
         return own._replace(rent=rent, purchase=purchase)
 
     def of_a_request(self, input_len: float, output_len: float) -> float:
-        """From the API."""
+        """The API's price for one request."""
         return (input_len * self.api_input + output_len * self.api_output) / 1e6
 
     def of_each(self, cards: int) -> list["Prices"]:

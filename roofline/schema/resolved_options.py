@@ -1,4 +1,4 @@
-"""All that a question said or left to a default, read off its own record so that nothing can be left out."""
+"""Lists every option of a Job with its value, from the Job's own fields so that none can be left out."""
 
 from collections.abc import Iterator
 

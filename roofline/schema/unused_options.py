@@ -18,7 +18,7 @@ def refuse_unused_options(job: Job) -> None:
 
 def _in_the_traffic(job: Job) -> Iterator[str]:
     def unused(name: str, matters: Callable[[Workload], object]) -> bool:
-        """Scenarios share settings, so it is enough for one of them to use it."""
+        """Whether a setting is given and matters to no scenario that has it."""
         given = [each for each in job.scenarios if getattr(each, name) != getattr(Workload(), name)]
         return bool(given) and not any(map(matters, given))
 
