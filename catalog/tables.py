@@ -24,7 +24,7 @@ _TYPOGRAPHY = str.maketrans({"−": "-", **dict.fromkeys(" '\u2019\u00a0\u2009\u
 
 
 def column_key(name: str) -> str:
-    """`Max Model-Len` and `--max-model-len` are both `max_model_len`."""
+    """A name in snake case: `Max Model-Len` and `--max-model-len` are both `max_model_len`."""
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
@@ -53,7 +53,7 @@ class CsvRow:
 
 
 class CsvTable:
-    """Rows under a header. It can be walked once."""
+    """The rows under a CSV file's header, which can be iterated once."""
 
     def __init__(self, path: Path, lines: Iterator[str], known: Collection[str]) -> None:
         self.path = path
@@ -97,9 +97,8 @@ class CsvTable:
         try:
             value = float(cell if cell.isdigit() else _plain(cell, self.decimal_mark, whole))
         except _AmbiguousError:
-            raise self.error(
-                line, f"{column} is {cell!r}: decimals or thousands? Write no thousands separator."
-            ) from None
+            message = f"{column} is {cell!r}, which could be decimals or thousands. Write no thousands separator."
+            raise self.error(line, message) from None
         except ValueError:
             value = math.nan
         if not math.isfinite(value):
@@ -185,7 +184,9 @@ def _decimal_mark(lines: list[str], delimiter: str) -> str | None:
     """The mark used by the numbers that can be read only one way."""
     cells = (cell.translate(_TYPOGRAPHY) for line in lines for cell in _split(line, delimiter))
     marks = {_evident_mark(cell) for cell in cells if not cell.isdigit() and _NUMERAL.fullmatch(cell)} - {None}
-    return marks.pop() if len(marks) == 1 else None if delimiter == ";" else "." if not marks else None
+    if not marks and delimiter != ";":
+        return "."
+    return marks.pop() if len(marks) == 1 else None
 
 
 def _evident_mark(numeral: str) -> str | None:

@@ -23,9 +23,9 @@ def server(step_time=lambda decodes, context, chunks: 1.0, policy=CHUNKED, block
 
 
 def run(server, requests, clients=None, replicas=1, router="least-busy", **traffic):
-    clock = EventLoop(server, Traffic(requests, slice(0, len(requests)), clients, **traffic), replicas, router)
-    assert clock.run()
-    return clock
+    loop = EventLoop(server, Traffic(requests, slice(0, len(requests)), clients, **traffic), replicas, router)
+    assert loop.run()
+    return loop
 
 
 def linear(decodes, context, chunks):

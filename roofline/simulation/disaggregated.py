@@ -1,4 +1,4 @@
-"""A fleet in which some workers read prompts, and pass each cache to another that only decodes."""
+"""Disaggregated serving: prefill workers compute the prompts, and send each KV cache to a decode worker."""
 
 from collections.abc import Callable, Sequence
 from heapq import heappush
@@ -20,7 +20,7 @@ class PrefillConfig(NamedTuple):
 
 
 class DisaggregatedEventLoop(EventLoop):
-    """The router deals prompts to the prefill workers. Each cache then goes to the least busy decode worker."""
+    """An event loop that routes prompts to prefill workers, and each KV cache to the least busy decode worker."""
 
     def __init__(
         self,
@@ -37,14 +37,14 @@ class DisaggregatedEventLoop(EventLoop):
             Replica(prefill.config, SchedulerStats(), traffic.is_benchmark) for _ in range(prefill.workers)
         ]
         self._links_free = [0.0] * prefill.workers
-        self._whole: dict[Request, Request] = {}  # by the request for its prompt alone
-        self._prompts: dict[Request, Request] = {}  # the other way round, once that has been read
+        self._whole: dict[Request, Request] = {}  # the client's request, by the prefill request made from it
+        self._prompts: dict[Request, Request] = {}  # the other way round, once the prefill has ended
         super().__init__(replace(config, compile_seconds=0), traffic, replicas, "least-busy", stats)
         self._engines = [*self.replicas, *self._workers]
 
     def _send(self, request: Request, time: float) -> None:
         if not request.output_len:
-            self._workers[self._prompt_router.chose_earlier(request)].pool.remember(request.content, request.input_len)
+            self._workers[self._prompt_router.choose_earlier(request)].pool.remember(request.content, request.input_len)
         elif request in self._prompts:
             self._submit(request, time, self._router.choose(request))
             self._router.loads[request.replica] += 1
@@ -74,11 +74,11 @@ class DisaggregatedEventLoop(EventLoop):
         self._links_free[worker] = start + seconds / self._prefill.config.ranks
         self._prompt_router.loads[worker] -= 1
         self._prompts[request], request.content, request.has_history = prompt, self.traffic.common, False
-        heappush(self._sends, (start + seconds, next(self._order), request))
+        heappush(self._arrivals, (start + seconds, next(self._order), request))
 
     def _remember(self, content: Content, index: int) -> None:
         self._workers[index].pool.remember(content, content[-1][1])
         self._prompt_router.note(content, index)
 
-    def _caches(self) -> int:
+    def _cache_count(self) -> int:
         return len(self._workers)

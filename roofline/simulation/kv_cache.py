@@ -10,26 +10,24 @@ from .prefix_cache import PrefixCache
 
 
 class PoolShape(msgspec.Struct, frozen=True, kw_only=True):
-    """Bytes are one GPU's."""
+    """The size of a KV pool and of what it holds, in bytes on one GPU."""
 
     capacity: int
     block_size: int
     sequence_bytes: Callable[[int, int], int]  # of so many blocks, of which so many were found in the cache
     prefix_bytes: Callable[[int], int]  # of the first so many blocks, kept for others to find
-    transient_prefill_bytes: Callable[[int], int] | None = (
-        None  # more, only while so many blocks of a prompt are computed
-    )
+    transient_prefill_bytes: Callable[[int], int] | None = None  # extra, while so many prompt blocks are computed
     host_capacity: int = 0
     host_rate: float = math.inf  # bytes a second, to the GPU
 
     @classmethod
     def of_blocks(cls, blocks: int, block_size: int) -> "PoolShape":
-        """Under full attention, with a block as the unit."""
+        """A pool for full attention, measured in blocks instead of bytes."""
         return cls(capacity=blocks, block_size=block_size, sequence_bytes=lambda count, _: count, prefix_bytes=int)
 
 
 class KvPool:
-    """Each decoding request takes a block every `block_size` steps, so their growth is kept by step of that cycle."""
+    """A block allocator. A decoding request takes a block every `block_size` steps, so growth is summed by phase."""
 
     def __init__(self, shape: PoolShape) -> None:
         self.shape, self.capacity, self._block_size = shape, shape.capacity, shape.block_size
@@ -43,7 +41,7 @@ class KvPool:
         self._growth_per_cycle = 0
 
     def admit(self, request: Request, reply_tokens: int, for_others: float) -> bool:
-        """Gives it the blocks that it finds, if its prompt, `reply_tokens` and what is kept `for_others` all fit."""
+        """Whether the prompt, `reply_tokens` and the bytes kept `for_others` fit. If so, it takes its cached blocks."""
         size, bytes_of = self._block_size, self.shape.sequence_bytes
         length, total = request.input_len + request.generated, request.input_len + request.output_len - 1
         known_hit = request.known_hit if math.isnan(request.started) else None
@@ -68,11 +66,11 @@ class KvPool:
         if known_hit is not None:
             request.computed = known_hit
         elif self._host:
-            self._load(request, self._host.find(request.content, (length - 1) // size)[0])
+            self._load_from_host(request, self._host.find(request.content, (length - 1) // size)[0])
         return True
 
     def extend(self, request: Request, tokens: int, steps: int = 1) -> bool:
-        """Takes the blocks for its first `tokens`, unless the decoding requests need them within `steps`."""
+        """Allocates blocks for a request's first `tokens`. Returns False if decoding needs the room within `steps`."""
         size = self._block_size
         more = self.shape.sequence_bytes(-(-tokens // size), request.hit_blocks) - request.kv_bytes
         if self.used + more + (self.next_growth if steps == 1 else self._growth(steps)) > self.capacity:
@@ -81,7 +79,7 @@ class KvPool:
         self.used += more
         self.future_bytes -= more
         if request.content:
-            self._make_findable(request, tokens // size)
+            self._cache_blocks(request, tokens // size)
         return True
 
     def start_growing(self, request: Request) -> None:
@@ -89,10 +87,10 @@ class KvPool:
         blocks = (request.input_len + request.output_len - 2) // size - (request.computed - 1) // size
         request.joined = self.step
         request.block_bytes = (request.final_kv_bytes - request.kv_bytes) // blocks if blocks else 0
-        self._schedule(request, request.block_bytes)
+        self._add_growth(request, request.block_bytes)
 
     def steps_that_fit(self, steps: int) -> int:
-        """Of the next `steps`."""
+        """How many of the next `steps` decode steps the pool has room for."""
         room, size = self.capacity - self.used, self._block_size
         if (steps // size + 1) * self._growth_per_cycle <= room or self._growth(steps) <= room:
             return steps
@@ -103,7 +101,7 @@ class KvPool:
         return steps
 
     def grow(self, steps: int) -> int:
-        """Gives the bytes that were taken."""
+        """Allocates the blocks for so many decode steps, and returns their bytes."""
         grown = self.next_growth if steps == 1 else self._growth(steps)
         self.used += grown
         self.future_bytes -= grown
@@ -112,17 +110,16 @@ class KvPool:
         return grown
 
     def stop_growing(self, request: Request) -> None:
-        """Brings the request's own figures up to date."""
+        """Takes a request out of the decode batch, and brings its own counts up to date."""
         size, steps = self._block_size, self.step - request.joined
-        self._schedule(request, -request.block_bytes)
-        request.kv_bytes += request.block_bytes * (
-            (request.computed + steps - 1) // size - (request.computed - 1) // size
-        )
+        self._add_growth(request, -request.block_bytes)
+        blocks = (request.computed + steps - 1) // size - (request.computed - 1) // size
+        request.kv_bytes += request.block_bytes * blocks
         request.computed += steps
         request.generated += steps
 
     def release(self, request: Request, preempted: bool) -> None:
-        """Its full blocks stay findable. Those that nobody will look for matter only if they can push others out."""
+        """Frees a request's blocks. Full ones stay cached; unshared ones are tracked only if they can evict others."""
         if self.cache.idle_bytes:
             self._evict()
         is_all_named = request.content and request.content[-1][1] == TO_THE_END
@@ -130,7 +127,7 @@ class KvPool:
             request.content += ((object(), TO_THE_END),)
         self.future_bytes -= request.final_kv_bytes - request.kv_bytes
         if request.content:
-            self._make_findable(request, blocks := request.computed // self._block_size)
+            self._cache_blocks(request, blocks := request.computed // self._block_size)
             self.used += self.cache.release(request.content, blocks)
             self._copy_to_host(request.content, blocks)
             if request.has_history and not preempted:  # the next turn's history is about to take its place
@@ -138,21 +135,21 @@ class KvPool:
         self.used -= request.kv_bytes
 
     def remember(self, content: Content, tokens: int) -> None:
-        """Of a request that is taken to have just finished here."""
+        """Caches the first `tokens` of this content, as though its request had just finished here."""
         self.cache.store(content, tokens // self._block_size)
         self._evict()
         self._copy_to_host(content, tokens // self._block_size)
 
-    def _make_findable(self, request: Request, blocks: int) -> None:
+    def _cache_blocks(self, request: Request, blocks: int) -> None:
         if (blocks := min(blocks, request.content[-1][1] // self._block_size)) > request.findable_blocks:
             self.used -= self.cache.hold(request.content, request.findable_blocks, blocks)
             request.findable_blocks = blocks
 
     def _evict(self, coming: int = 0) -> None:
-        """Left until the cache is next looked at or added to: the oldest blocks go either way."""
+        """Evicts the idle blocks that no longer fit. This can wait for the cache's next use, since the order is LRU."""
         self.cache.shrink_to(self.capacity - self.used - coming)
 
-    def _load(self, request: Request, blocks: int) -> None:
+    def _load_from_host(self, request: Request, blocks: int) -> None:
         found, prefix_bytes = request.hit_blocks, self.shape.prefix_bytes
         request.loaded = max(0, prefix_bytes(blocks) - prefix_bytes(found))
         request.computed = max(found, blocks) * self._block_size
@@ -167,7 +164,7 @@ class KvPool:
         for cache in filter(None, (self.cache, self._host)):
             cache.forget(key)
 
-    def _schedule(self, request: Request, change: int) -> None:
+    def _add_growth(self, request: Request, change: int) -> None:
         self._growth_by_phase[(request.joined - request.computed) % self._block_size] += change
         self._growth_per_cycle += change
         self.next_growth = self._growth_by_phase[self.step % self._block_size]

@@ -22,10 +22,10 @@ class _Span:
 
 class PrefixCache:
     def __init__(self, block_size: int, bytes_of: Callable[[int], int]) -> None:
-        """`bytes_of` a sequence's first so many blocks, which under a sliding window is not in proportion."""
+        """`bytes_of` gives the size of a sequence's first n blocks, which is not linear under a sliding window."""
         self._block_size, self._bytes_of = block_size, bytes_of
         self._spans: dict[Hashable, _Span] = {}
-        self._idle: OrderedDict[Hashable, _Span] = OrderedDict()  # the longest unused first
+        self._idle: OrderedDict[Hashable, _Span] = OrderedDict()  # least recently used first
         self.idle_bytes = 0
 
     def find(self, content: Content, most: int) -> tuple[int, int]:
@@ -41,7 +41,7 @@ class PrefixCache:
         return found, in_use
 
     def hold(self, content: Content, before: int, blocks: int) -> int:
-        """A holder of `before` blocks now holds `blocks`. Gives the bytes of the new ones that others hold too."""
+        """Extends a request's hold from `before` to `blocks`. Returns the bytes of new blocks that others hold too."""
         shared, size = 0, self._bytes_of
         for key, start, stop in self._pieces(content, blocks):
             if stop <= before:
@@ -61,7 +61,7 @@ class PrefixCache:
         return shared
 
     def release(self, content: Content, blocks: int) -> int:
-        """Gives the bytes that others still hold. The rest become idle, so that tails are evicted before heads."""
+        """Ends a hold, and returns the bytes that others still hold. The rest become idle, to be evicted tail first."""
         shared, size = 0, self._bytes_of
         for key, start, stop in reversed(list(self._pieces(content, blocks))):
             span = self._spans[key]
@@ -76,7 +76,7 @@ class PrefixCache:
         return shared
 
     def store(self, content: Content, blocks: int) -> None:
-        """As though a request had just finished with these blocks."""
+        """Caches these blocks, as though a request had just finished with them."""
         self.hold(content, 0, blocks)
         self.release(content, blocks)
 

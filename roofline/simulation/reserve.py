@@ -8,7 +8,7 @@ from .kv_cache import KvPool
 
 
 class ReplyReserve:
-    """A reply's limit is taken to be its true length."""
+    """An admission rule that keeps KV room for running replies. A reply's `max_tokens` is taken as its true length."""
 
     def __init__(self, rule: Reserve, pool: KvPool, fixed_lengths: bool) -> None:
         """With `fixed_lengths`, as under a benchmark's ignore_eos, the engine does not bet on replies ending early."""
@@ -30,7 +30,7 @@ class ReplyReserve:
             self._share, self._share_since = self._rule.first_share, self._pool.step
 
     def note_preemption(self, running: Collection[Request]) -> None:
-        """The bet was too bold, and is made afresh from how far the replies have got."""
+        """Resets the reserved share, which proved too small, from how far the running replies have got."""
         step = self._pool.step
         expected = sum(each.generated + step - each.joined + self._rule.steps_ahead for each in running)
         self._share, self._share_since = min(1, expected / (sum(each.output_len for each in running) + 1)), step

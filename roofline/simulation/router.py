@@ -1,4 +1,4 @@
-"""Which replica a request goes to."""
+"""The routing policies, which choose a replica for each request."""
 
 import random
 from collections.abc import Hashable
@@ -14,7 +14,7 @@ _UNEVEN_GAP, _UNEVEN_RATIO = 64, 1.5
 
 
 class Router:
-    """At random. `loads` are the requests in flight on each replica, which the clock keeps."""
+    """The random router, and the base of the others. The event loop counts each replica's requests in `loads`."""
 
     def __init__(self, replicas: int, seed: int) -> None:
         self.loads = [0] * replicas
@@ -24,12 +24,12 @@ class Router:
     def choose(self, request: Request) -> int:
         return self._random.randrange(len(self.loads))
 
-    def chose_earlier(self, request: Request) -> int:
-        """For a request from before the simulation."""
+    def choose_earlier(self, request: Request) -> int:
+        """The replica that served a request from before the simulation."""
         return self._random.randrange(len(self.loads))
 
     def note(self, content: Content, replica: int) -> None:
-        """That the replica was given this content."""
+        """Records that the replica was sent this content."""
 
     def _take(self, replica: int) -> int:
         self._in_turn.remove(replica)
@@ -48,7 +48,7 @@ class _LeastBusy(Router):
 
 
 class _Prefix(_LeastBusy):
-    """To a replica that was sent the longest part of the prompt before. It does not learn of evictions."""
+    """A router that prefers the replica that was sent the longest prefix before. It does not learn of evictions."""
 
     def __init__(self, replicas: int, seed: int) -> None:
         super().__init__(replicas, seed)
@@ -58,17 +58,17 @@ class _Prefix(_LeastBusy):
         least, most = min(self.loads), max(self.loads)
         uneven = most - least > _UNEVEN_GAP and most > _UNEVEN_RATIO * least
         replica = None if uneven else self._home(request)
-        return self._send(request, super().choose(request) if replica is None else self._take(replica))
+        return self._record(request, super().choose(request) if replica is None else self._take(replica))
 
-    def chose_earlier(self, request: Request) -> int:
+    def choose_earlier(self, request: Request) -> int:
         replica = self._home(request)
-        return self._send(request, super().chose_earlier(request) if replica is None else replica)
+        return self._record(request, super().choose_earlier(request) if replica is None else replica)
 
     def note(self, content: Content, replica: int) -> None:
         for key, end in content:
             self._homes.setdefault(key, {})[replica] = end
 
-    def _send(self, request: Request, replica: int) -> int:
+    def _record(self, request: Request, replica: int) -> int:
         length = request.input_len + request.output_len
         self.note(tuple((key, min(end, length)) for key, end in request.content), replica)
         return replica

@@ -20,7 +20,7 @@ from .reserve import ReplyReserve
 
 PromptChunk = tuple[int, int]  # the prompt tokens to compute, and the tokens already in the cache before them
 StepTime = Callable[[int, float, Sequence[PromptChunk]], float]  # of decoding sequences, their mean context, and chunks
-_Obstacle = Literal["KV pool", "sequence limit"]
+_Blocker = Literal["KV pool", "sequence limit"]
 
 
 class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -57,7 +57,7 @@ class SchedulerStats(msgspec.Struct):
 
 
 class Replica:
-    """Stepped from outside: `begin` a stretch of equal steps, and `finish` it when it is `due`."""
+    """One engine's scheduler. The event loop calls `begin` for a stretch of equal steps, and `finish` when `due`."""
 
     def __init__(self, config: SchedulerConfig, stats: SchedulerStats, is_benchmark: bool = False) -> None:
         self.config, self.stats, policy = config, stats, config.policy
@@ -72,15 +72,15 @@ class Replica:
         self._finishing: list[tuple[int, int]] = []  # a heap of (step, ticket)
         self._tickets = self._context = 0
         self._now = self._intake_free = self._last_step_began = 0.0
-        self._obstacle: _Obstacle | None = None
+        self._blocked_by: _Blocker | None = None
         self._held_until: int | None = None  # the step up to which prompts wait for others
         # The stretch under way.
         self._steps = self._decodes = 0
-        self._step_seconds, self._stall_seconds = 0.0, is_benchmark * config.compile_seconds
+        self._step_seconds, self._stall_seconds = 0.0, config.compile_seconds if is_benchmark else 0.0
         self._prompts: Sequence[Request] = ()
 
     def submit(self, request: Request, time: float) -> None:
-        """In order of time. It may bring `due` forward."""
+        """Queues a request, which may bring `due` forward. Calls must come in order of time."""
         request.sent = time
         taken_up = time if time > self._intake_free else self._intake_free
         self._intake_free = taken_up + self.config.intake_seconds
@@ -98,13 +98,13 @@ class Replica:
             horizon = self._last_step_began if self.config.policy.async_scheduling else self._now
             while arriving and arriving[0].queued <= horizon:
                 self._waiting.append(arriving.popleft())
-        self._obstacle = None
+        self._blocked_by = None
         while pool.used + pool.next_growth > pool.capacity:
             self._preempt()
             if self._unfinished:
                 self._prefilling = self._unfinished.pop()
         if self._waiting and self.config.receives_caches:
-            self._receive()
+            self._receive_caches()
         held = self._steps_to_hold() if self._waiting and self.config.ranks > 1 else 0
         if (self._prefilling or self._waiting) and not held and self._begin_prefill():
             return
@@ -121,12 +121,12 @@ class Replica:
             self.due = max(self._now, arriving[0].queued) if arriving else math.inf
 
     def finish(self) -> Sequence[Request]:
-        """Gives the requests that ended."""
+        """Completes the stretch under way, and returns the requests that ended."""
         self._now = self._last_step_began = self.due
         if not self._steps:
             return self._retire()
         self._last_step_began -= self._step_seconds
-        self._elapse()
+        self._account_for_steps()
         if self._prompts:
             for request in self._prompts:
                 if request is not self._prefilling and request not in self._unfinished:
@@ -140,30 +140,30 @@ class Replica:
         self.due = self._now + steps * self._step_seconds
 
     def _stop_for_an_arrival(self) -> None:
-        """Behind a request that cannot be admitted, it changes nothing."""
-        if not self._obstacle:
+        """Cuts a stretch of decoding short for the next arrival, unless the queue is blocked anyway."""
+        if not self._blocked_by:
             until = (self._arriving[0].queued - self._now) / self._step_seconds
             if (steps := math.ceil(until) + self.config.policy.async_scheduling) < self._steps:
                 self._steps = steps if steps > 1 else 1
                 self._time_the_decoding()
 
     def _steps_to_hold(self) -> int:
-        """A prompt on one rank stalls all, so an engine may wait a while for every rank to have one."""
-        if len(self._waiting) >= self.config.ranks or len(self._decoding) < self.config.ranks or self._obstacle:
+        """The steps to delay prefill until every DP rank has a prompt, since a prompt on one rank stalls them all."""
+        if len(self._waiting) >= self.config.ranks or len(self._decoding) < self.config.ranks or self._blocked_by:
             return 0
         if self._held_until is None:
             self._held_until = self.pool.step + self.config.policy.holds_steps
         return max(0, self._held_until - self.pool.step)
 
-    def _receive(self) -> None:
-        """Only a request that was preempted is computed here."""
+    def _receive_caches(self) -> None:
+        """Admits requests whose KV cache came from a prefill worker. Only a preempted one is recomputed here."""
         while self._waiting and not self._waiting[0].generated and (request := self._admit(0)):
             self.pool.extend(request, request.input_len)
             request.computed = request.input_len
             self._start_decoding(request)
 
     def _begin_prefill(self) -> bool:
-        """First come, first served, within the token budget. False if no prompt can be taken on."""
+        """Schedules prompts first come, first served, within the token budget. Returns False if it can take none."""
         config = self.config
         decodes = -(-len(self._decoding) // config.ranks) if config.policy.mixed_batches else 0
         budget = config.max_tokens * config.microbatches - decodes
@@ -179,7 +179,7 @@ class Replica:
         return bool(prompts)
 
     def _fill_ranks(self, budget: int, prompts: list[Request], chunks: list[PromptChunk]) -> None:
-        """An unfinished prompt goes on where it is, so each rank has one at most."""
+        """Fills each DP rank's token budget. An unfinished prompt stays on its rank, so each has one at most."""
         carried = [*self._unfinished, *filter(None, [self._prefilling])]
         left: list[Request] = []
         for _ in range(self.config.ranks):
@@ -210,22 +210,22 @@ class Replica:
             self.stats.prefill_tokens += tokens
 
     def _next(self, prompts: int, is_begun: bool, budget: int) -> Request | None:
-        if not self._waiting or (
-            is_begun and self._waiting[0].input_len > budget and not self.config.policy.chunked_prefill
-        ):
+        if not self._waiting:
+            return None
+        if is_begun and self._waiting[0].input_len > budget and not self.config.policy.chunked_prefill:
             return None
         return self._admit(prompts + len(self._unfinished))
 
     def _admit(self, prompts: int) -> Request | None:
         """The head of the queue, unless something stands in its way. A step that preempted admits nobody."""
-        if self._obstacle:
+        if self._blocked_by:
             return None
         request, running = self._waiting[0], len(self._decoding) + prompts
         if running >= self.config.max_sequences:
-            self._obstacle = "sequence limit"
+            self._blocked_by = "sequence limit"
             return None
         if not (self._reserve.admit(request) if self._reserve else self.pool.admit(request, 0, 0)):
-            self._obstacle = "KV pool"
+            self._blocked_by = "KV pool"
             if not running:
                 raise ValueError(f"a request of {request.input_len + request.output_len} tokens can never fit the pool")
             return None
@@ -239,7 +239,7 @@ class Replica:
         decodes = len(self._decoding) if self.config.policy.mixed_batches else 0
         steps = 1
         if prompts[0] is prompts[-1] is self._prefilling and not (self._stall_seconds or self.config.ranks > 1):
-            steps, chunks = self._repeat(self._prefilling, chunks, decodes)
+            steps, chunks = self._repeat_chunks(self._prefilling, chunks, decodes)
         context = self._context / decodes + (steps - 1) / 2 if decodes else 0.0
         self._step_seconds = self.config.step_time(decodes, context, chunks) + self._stall_seconds
         self._stall_seconds = 0.0
@@ -248,8 +248,10 @@ class Replica:
         self.stats.prefill_seconds += steps * self._step_seconds
         self.stats.prefill_steps += steps
 
-    def _repeat(self, request: Request, chunks: list[PromptChunk], decodes: int) -> tuple[int, list[PromptChunk]]:
-        """One prompt fills this step. Gives how many such steps run in a row, and the chunks of the middle one."""
+    def _repeat_chunks(
+        self, request: Request, chunks: list[PromptChunk], decodes: int
+    ) -> tuple[int, list[PromptChunk]]:
+        """The number of steps in a row that this one prompt fills, and the chunks of the middle step."""
         each = sum(tokens for tokens, _ in chunks)
         more = (request.input_len + request.generated - request.computed - 1) // each
         if decodes:
@@ -260,7 +262,7 @@ class Replica:
         self.stats.prefill_tokens += more * each
         return 1 + more, [(tokens, cached + more * each // 2) for tokens, cached in chunks]
 
-    def _elapse(self) -> None:
+    def _account_for_steps(self) -> None:
         steps, decodes, stats, pool = self._steps, self._decodes, self.stats, self.pool
         seconds, self._steps = steps * self._step_seconds, 0
         grown = 0
@@ -274,13 +276,13 @@ class Replica:
         stats.pool_integral += seconds * (pool.used - grown / 2)
         if pool.used > stats.peak_pool:
             stats.peak_pool = pool.used
-        if self._obstacle == "KV pool":
+        if self._blocked_by == "KV pool":
             stats.seconds_short_of_pool += seconds
-        elif self._obstacle:
+        elif self._blocked_by:
             stats.seconds_short_of_slots += seconds
 
     def _start_decoding(self, request: Request) -> None:
-        """The step that completes a prompt also yields a token."""
+        """Moves a request to the decode batch, with the token that its last prefill step yielded."""
         if not request.generated:
             request.first_token = self._now
         request.generated += 1
@@ -303,7 +305,7 @@ class Replica:
         return finished
 
     def _preempt(self) -> None:
-        """The newest request gives up its blocks and goes back to the head of the queue."""
+        """Frees the newest request's blocks, and puts it back at the head of the queue."""
         if self._prefilling:
             request, self._prefilling = self._prefilling, None
         else:
@@ -312,7 +314,7 @@ class Replica:
         if self._reserve:
             self._reserve.note_preemption(self._decoding.values())
         self._waiting.appendleft(request)
-        self._obstacle = "KV pool"
+        self._blocked_by = "KV pool"
         self.stats.preemptions += 1
 
     def _stop_decoding(self, request: Request) -> None:

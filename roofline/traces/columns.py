@@ -1,4 +1,4 @@
-"""Which column of a request log plays which part."""
+"""Finds the columns of a request log that hold each role: input length, output length, time and so on."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -83,12 +83,10 @@ class LogColumns:
             if column := self._named(role, samples):
                 self.found[role] = column
             elif role in ("input", "output"):
-                raise self._lacking(role, self._names[role][0], samples)
+                raise self._missing_column(role, self._names[role][0], samples)
         if "cached" not in self.found.keys() | self._chosen.keys():
-            unread = (
-                name for name in samples if "cache" in name and "token" in name and name not in self.found.values()
-            )
-            self.unread_cache = next(unread, None)
+            unread = (name for name in samples if name not in self.found.values())
+            self.unread_cache = next((name for name in unread if "cache" in name and "token" in name), None)
         if self._timed and (time := self._named("time", samples) if "time" in self._chosen else self._time(samples)):
             self.found["time"] = time
             if kind_of(samples[time]) is TimeKind.CLOCK and (date := self._date(samples)):
@@ -96,7 +94,7 @@ class LogColumns:
         return self.found
 
     def _named(self, role: str, samples: Samples) -> str | None:
-        """By the whole name, or else by the whole name after a prefix such as `usage.`."""
+        """The column that has one of the role's names, either alone or after a prefix such as `usage.`."""
         if (chosen := self._chosen.get(role)) == NONE and NONE not in samples:
             return None
         names = [chosen] if chosen else self._names[role]
@@ -115,7 +113,7 @@ class LogColumns:
                 f" {role}=NAME."
             )
         if chosen and not prefixed:
-            raise self._lacking(role, chosen, samples)
+            raise self._missing_column(role, chosen, samples)
         return next(iter(prefixed), None)
 
     def _time(self, samples: Samples) -> str | None:
@@ -128,10 +126,8 @@ class LogColumns:
                 doubtful = column
                 del kinds[column]
         for column in _after_a_prefix(names, samples, _QUALIFIERS | _OTHER_THINGS):
-            if (kind := kind_of(samples[column])) is TimeKind.MOMENT and min(
-                kinds.values(), default=TimeKind.DAY
-            ) >= TimeKind.DAY:
-                kinds[column] = kind
+            if kind_of(samples[column]) is TimeKind.MOMENT and all(kind >= TimeKind.DAY for kind in kinds.values()):
+                kinds[column] = TimeKind.MOMENT
         if doubtful and not kinds:
             raise InputError(
                 f"{self._path}: {doubtful} does not rise with the rows, so it may be a latency. Say with"
@@ -146,7 +142,7 @@ class LogColumns:
         named = _exactly(names, samples) + _after_a_prefix(names, samples, _QUALIFIERS)
         return next((column for column in named if kind_of(samples[column]) is TimeKind.DAY), None)
 
-    def _lacking(self, role: str, name: str, samples: Samples) -> InputError:
+    def _missing_column(self, role: str, name: str, samples: Samples) -> InputError:
         hint = did_you_mean(name, set(samples) - set(self.found.values())) if role in self._chosen else ""
         return InputError(
             f"{self._path} has no {role} column among {', '.join(samples)[:200]}.{hint}"
@@ -155,7 +151,7 @@ class LogColumns:
 
 
 def _joined(name: str) -> str:
-    """`PromptTokens` and `prompt_tokens` are one name."""
+    """The name without underscores, so that `PromptTokens` matches `prompt_tokens`."""
     return name.replace("_", "")
 
 
@@ -164,8 +160,8 @@ def _exactly(names: Sequence[str], columns: Samples) -> list[str]:
 
 
 def _after_a_prefix(names: Sequence[str], columns: Samples, barred: frozenset[str]) -> list[str]:
-    endings = {
-        column: {"".join(words[cut:]) for cut in range(1, len(words)) if barred.isdisjoint(words[:cut])}
-        for column, words in ((column, column.split("_")) for column in columns)
-    }
+    endings = {}
+    for column in columns:
+        words = column.split("_")
+        endings[column] = {"".join(words[cut:]) for cut in range(1, len(words)) if barred.isdisjoint(words[:cut])}
     return list(dict.fromkeys(column for name in names for column in columns if _joined(name) in endings[column]))

@@ -20,15 +20,15 @@ LOAD_PREFIX = "traffic_"  # of the keys under which a benchmark records its work
 _SECONDS_AT_A_RATE, _FEWEST_REQUESTS, _REQUESTS_A_CLIENT = 120, 100, 10
 _USUAL_TOKEN_SECONDS = 0.03  # spaces the turns of a chat, since no server is known
 _RETURNING_USERS = 8
-_EVEN = 1000.0
-_DESCRIBING = (
+_MOST_BURSTINESS = 1000.0
+_RECORDED_FIELDS = (
     "input_p95", "input_p99", "output_p95", "output_p99", "length_spread", "shared_prefix", "cache_hit", "turns",
     "think_time", "cancellations", "burst_seconds", "seed",
 )  # fmt: skip
 
 
 def benchmark_size(workload: Workload, replicas: int) -> int:
-    """The requests that one replica needs to show how it fares."""
+    """The number of requests that a benchmark of one replica should send."""
     if workload.requests:
         return math.ceil(workload.requests / replicas)
     if rate := (workload.design_rate or 0) / replicas:
@@ -42,11 +42,10 @@ def load_facts(workload: Workload, replicas: int) -> dict[str, float]:
 
     A log is described by its rate, its tails and its reuse. `read_runs` takes the mean lengths from the result.
     """
-    fields = {
-        name: getattr(workload, name) for name in _DESCRIBING if getattr(workload, name) != getattr(Workload(), name)
-    }
+    defaults = Workload()
+    fields = {name: value for name in _RECORDED_FIELDS if (value := getattr(workload, name)) != getattr(defaults, name)}
     if rate := workload.design_rate:
-        evened = min(workload.burstiness * replicas, _EVEN)  # dealing requests out in turn evens their gaps
+        evened = min(workload.burstiness * replicas, _MOST_BURSTINESS)  # dealing requests out in turn evens their gaps
         fields |= {"rate": rate / replicas, "burstiness": evened, "burst": round(workload.burst / replicas)}
     if trace := workload.trace:
         fields |= {"input_p95": np.percentile(trace.prompts, 95), "output_p95": np.percentile(trace.replies, 95)}
@@ -63,7 +62,7 @@ def load_facts(workload: Workload, replicas: int) -> dict[str, float]:
 
 @checked
 def trace_records(workload: Workload, replicas: int = 1, max_length: int | None = None) -> Iterator[dict[str, Any]]:
-    """One replica's even share, at the peak rate."""
+    """The trace rows of one replica's share of the traffic, at the peak rate."""
     size, rate = benchmark_size(workload, replicas), (workload.design_rate or 0) / replicas
     if size * workload.mean_input > MOST_TOKENS:
         raise InputError(f"That is over {MOST_TOKENS:,} prompt tokens. Ask for fewer with --requests.")
@@ -83,7 +82,7 @@ def trace_records(workload: Workload, replicas: int = 1, max_length: int | None 
 
 
 def _blocks(request: Request, index: int) -> Iterator[Hashable]:
-    """A history that no request of the trace wrote is that of one of a few users who keep returning."""
+    """A key for each block of the prompt. Earlier turns that the trace lacks belong to one of a few returning users."""
     spans = list(request.content)
     if request.has_history:
         spans[-1] = ("user", index % _RETURNING_USERS), spans[-1][1]

@@ -1,12 +1,12 @@
-"""A request log as columns, whether it is CSV or JSON. A batch at a time, so that a long one takes little memory."""
+"""Reads a CSV or JSON request log into columns, a batch at a time, so that a long log takes little memory."""
 
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, starmap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -32,8 +32,8 @@ _SAMPLED = 200  # rows that show what the columns are; a failed request may lack
 _NUMERAL = re.compile(r"[\d.,\s]+")
 
 
-class LogBatch(NamedTuple):
-    """By role. A missing count is 0."""
+class LogBatch(msgspec.Struct, frozen=True):
+    """Some rows of a log, as a column for each role. A missing count is 0."""
 
     counts: dict[str, NDArray[np.int64]]
     cells: dict[str, NDArray[Any]]
@@ -44,8 +44,7 @@ def read_batches(path: Path, columns: LogColumns) -> Iterator[LogBatch]:
         start = file.read(_OPENING).strip()
     opening = "".join(start.split())
     if opening.startswith("[{") or start.partition("\n")[0].rstrip().endswith(("{", "[")):  # one document
-        document = read_json(path)
-        yield from _json_batches(path, iter([_unwrapped([1], [document])]), columns)
+        yield from _json_batches(path, [_unwrapped([1], [read_json(path)])], columns)
     elif opening.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
         yield from _json_batches(path, starmap(_unwrapped, json_lines(path, MAX_BYTES)), columns)
     else:
@@ -103,35 +102,32 @@ def _json_or_nothing(text: str) -> Any:
 
 
 def _table_counts(table: CsvTable, cells: Any, column: str) -> NDArray[np.int64]:
-    """A million cells have a few thousand values, and each is read once."""
+    """The counts in a CSV column. A million cells have a few thousand distinct values, so each is parsed once."""
+
+    def parse(text: str, line: int) -> int | None:
+        if text.isdecimal():
+            return int(text)
+        return None if text.strip().casefold() in NO_VALUE else table.integer(text.strip(), column, line)
+
     codes, texts = cells.factorize()
     first_rows = np.empty(len(texts), np.intp)
     first_rows[codes[::-1]] = np.arange(len(codes))[::-1]
     lines = cells.index[first_rows].tolist()
-    values = [
-        int(text)
-        if text.isdecimal()
-        else None
-        if text.strip().casefold() in NO_VALUE
-        else table.integer(text.strip(), column, line)
-        for text, line in zip(texts.tolist(), lines, strict=True)
-    ]
-    return np.asarray(_counts(table.path, values, lines)[codes])
+    return np.asarray(_counts(table.path, list(map(parse, texts.tolist(), lines)), lines)[codes])
 
 
 def _table_stamps(table: CsvTable, texts: NDArray[Any], lines: Sequence[int], column: str) -> NDArray[Any]:
-    """Dates stay as text, and so do numbers that are written as Python would."""
+    """A CSV time column, with numbers such as `1.234,5` parsed. Dates and plain numbers stay as text."""
     if not _NUMERAL.fullmatch(texts[len(texts) // 2] or next(filter(None, texts), "")):
         return texts
     if table.decimal_mark == "." and not re.search(r"[,\s]", "".join(texts)):
         return texts
     cells = zip(texts, lines, strict=True)
-    return np.fromiter(
-        (table.number(t.strip(), column, line) if _NUMERAL.fullmatch(t) else t for t, line in cells), object
-    )
+    parsed = (table.number(text.strip(), column, line) if _NUMERAL.fullmatch(text) else text for text, line in cells)
+    return np.fromiter(parsed, object)
 
 
-def _json_batches(path: Path, batches: Iterator[Records], columns: LogColumns) -> Iterator[LogBatch]:
+def _json_batches(path: Path, batches: Iterable[Records], columns: LogColumns) -> Iterator[LogBatch]:
     paths: dict[str, tuple[str, ...]] = {}
     for lines, records in filter(lambda batch: batch[1], batches):
         if set(map(type, records)) - {dict}:
@@ -143,10 +139,8 @@ def _json_batches(path: Path, batches: Iterator[Records], columns: LogColumns) -
             roles = columns.assign({name: list(map(str, _at(sample, keys))) for name, keys in named.items()})
             paths = {role: named[name] for role, name in roles.items()}
         counts = {role: _counts(path, _at(records, keys), lines) for role, keys in paths.items() if role in COUNTS}
-        yield LogBatch(
-            counts,
-            {role: np.fromiter(_at(records, keys), object) for role, keys in paths.items() if role not in COUNTS},
-        )
+        cells = {role: np.fromiter(_at(records, keys), object) for role, keys in paths.items() if role not in COUNTS}
+        yield LogBatch(counts, cells)
 
 
 def json_lines(path: Path, limit: int) -> Iterator[Records]:
@@ -168,7 +162,8 @@ def _decode_leniently(path: Path, number: int, line: str) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError):
-        cause = "this is not one JSON object" if line.endswith("\n") else "the file is truncated"
+        not_json = "this is not one JSON object. Write one on each line, with no comments or trailing commas"
+        cause = not_json if line.endswith("\n") else "the file is truncated"
         raise InputError(f"{path}, line {number}: {cause}.") from None
 
 
@@ -187,7 +182,7 @@ def _counts(path: Path, cells: Sequence[Any], lines: Sequence[int]) -> NDArray[n
 
 
 def _count(cell: Any) -> float:
-    """Negative for what is no number."""
+    """A cell as a number: 0 if it is empty, and negative if it is not a number."""
     try:
         return 0 if str(cell).strip().casefold() in NO_VALUE else float(cell)
     except (TypeError, ValueError, OverflowError):

@@ -18,16 +18,11 @@ def _columns(text: str) -> dict[str, str]:
 
 
 class LogFormat(Options, frozen=True, kw_only=True):
-    """What a request log does not say of itself."""
+    """How to read a request log: its column names, its unit of time, and the models to keep."""
 
     trace_columns: Annotated[
         dict[str, str] | None,
-        Text(
-            "--trace-columns",
-            metavar="PAIRS",
-            parse=_columns,
-            help="The log's names: input=NAME,output=NAME,time=NAME.",
-        ),
+        Text("--trace-columns", metavar="PAIRS", parse=_columns, help="Log columns: input=NAME,output=NAME,time=NAME."),
     ] = None
     time_unit: Annotated[
         str | None,
@@ -35,7 +30,7 @@ class LogFormat(Options, frozen=True, kw_only=True):
             "--time-unit",
             among=("s", "ms", "us", "ns", "min", "h", "days"),
             spellings={"sec": "s", "seconds": "s", "milliseconds": "ms", "minutes": "min", "d": "days", "day": "days"},
-            help="Of the log's times. A spreadsheet's dates are in days.",
+            help="The unit of the log's times. A spreadsheet's dates are in days.",
         ),
     ] = None
     trace_model: Annotated[

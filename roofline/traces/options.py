@@ -14,17 +14,18 @@ from .log_options import LogFormat
 
 class TrafficFiles(Options, frozen=True, kw_only=True):
     workload: Annotated[
-        FilePath | None, File("--workload", help="TOML scenarios, which must all hold, and routes.")
+        FilePath | None,
+        File("--workload", help="A TOML file of routes, and of scenarios that the fleet must all serve."),
     ] = None
     metrics: Annotated[
         Sequence[FilePath], Files("--metrics", help="Saved Prometheus scrapes of a vLLM or SGLang server.")
     ] = ()
     metrics_interval: Annotated[
-        float | None, Seconds("--metrics-interval", help="Between scrapes; by default, from the files' times.")
+        float | None, Seconds("--metrics-interval", help="Time between scrapes; by default, from the files' times.")
     ] = None
 
     def scenarios(self, fields: dict[str, Any], log: LogFormat) -> list[Workload]:
-        """`fields` are a Workload's. They replace what scrapes say, and the shared keys of a workload file."""
+        """The workloads to plan for. The Workload `fields` override the scrapes and a workload file's shared keys."""
         if isinstance(trace := fields.get("trace"), str | Path):
             fields = fields | {"trace": log.read(trace, "ignored" if fields.get("concurrency") else "checked")}
         elif log != LogFormat() and not self.workload:

@@ -24,6 +24,8 @@ _METRICS = {
     "vllm:request_success": "requests",
     "vllm:request_prompt_tokens": "input",
     "vllm:request_generation_tokens": "output",
+    "vllm:prompt_tokens": "input",
+    "vllm:generation_tokens": "output",
     "vllm:prefix_cache_hits": "hits",
     "vllm:prefix_cache_queries": "queries",
     "vllm:gpu_prefix_cache_hits": "hits",
@@ -33,8 +35,8 @@ _METRICS = {
     "sglang:generation_tokens_histogram": "output",
     "sglang:cached_tokens": "hits",
     "sglang:prompt_tokens": "queries",
+    "sglang:generation_tokens": "output",
 }
-_SUMS = {"vllm:prompt_tokens": "input", "vllm:generation_tokens": "output", "sglang:generation_tokens": "output"}
 _EARLIEST_STAMP = 1e8
 _SHORTEST_GAP = 5.0  # seconds between files' own times; any less, and they were probably copied together
 
@@ -70,14 +72,11 @@ def read_scrapes(paths: Sequence[str | Path], interval: float | None = None, tim
     if min(change.values()) < 0:
         raise _restarted(first, last)
     if not (requests := last.requests - (first.requests if before else 0)):
-        raise InputError(
-            f"No request ended {f'between {first.path} and' if before else 'before'} {last.path}. Scrape a busy server."
-        )
+        when = f"between {first.path} and" if before else "before"
+        raise InputError(f"No request ended {when} {last.path}. Scrape a busy server.")
     fields = _lengths("input", change, requests, last) | _lengths("output", change, requests, last)
-    found = [
-        f"{requests:,.0f} requests",
-        f"{fields['input_len']:,} tokens in and {fields['output_len']:,} out on average",
-    ]
+    means = f"{fields['input_len']:,} tokens in and {fields['output_len']:,} out on average"
+    found = [f"{requests:,.0f} requests", means]
     if queries := change.get(("queries", "total", 0)):
         fields["cache_hit"] = min(1.0, change.get(("hits", "total", 0), 0) / queries)
         found.append(f"{fields['cache_hit']:.0%} of prompt tokens cached")
@@ -100,27 +99,23 @@ def _read(path: Path) -> _Scrape:
             name, _, part = sample.name.rpartition("_")
             if sample.name == "process_start_time_seconds":
                 started = round(sample.value)
-            elif (
-                name in _METRICS | _SUMS and part in ("total", "sum", "count", "bucket") and math.isfinite(sample.value)
-            ):
-                counters[(_METRICS | _SUMS)[name], part, float(sample.labels.get("le", 0))] += sample.value
+            elif name in _METRICS and part in ("total", "sum", "count", "bucket") and math.isfinite(sample.value):
+                counters[_METRICS[name], part, float(sample.labels.get("le", 0))] += sample.value
                 stamp = float(sample.timestamp) if sample.timestamp else stamp
                 models.add(sample.labels.get("model_name"))
     except (ValueError, IndexError) as error:
         raise InputError(f"{path} is not a Prometheus scrape. Save one with `curl SERVER/metrics > FILE`.") from error
     if not counters:
         raise InputError(f"{path} has no request metrics of vLLM, or of SGLang (which needs --enable-metrics).")
-    if len(models := models - {None}) > 1:
-        raise InputError(
-            f"{path} covers several models ({', '.join(sorted(map(str, models)))}). Keep the lines of one."
-        )
+    if len(names := sorted(name for name in models if name is not None)) > 1:
+        raise InputError(f"{path} covers several models ({', '.join(names)}). Keep the lines of one.")
     if stamp and stamp < _EARLIEST_STAMP:  # OpenMetrics counts seconds, where the parser expects milliseconds
         stamp *= 1000
     return _Scrape(path, dict(counters), stamp, started)
 
 
 def _in_order(scrapes: list[_Scrape], interval: float | None) -> list[_Scrape]:
-    """By their timestamps, else by the files' times if those are to be the clock, else as they were given.
+    """The scrapes in order of their timestamps, else of the files' times if those are used, else as they were given.
 
     The counters show the order only where the scrapes prove that they are of one process, since a restart resets them.
     """
@@ -154,15 +149,13 @@ def _restarted(one: _Scrape, other: _Scrape) -> InputError:
 
 
 def _lengths(side: str, change: dict[_Counter, float], requests: float, last: _Scrape) -> dict[str, Any]:
-    """The mean, and as much of the tail as agrees with it."""
+    """The Workload fields of one side's lengths: the mean, and those tail percentiles that agree with it."""
     count = change.get((side, "count", 0))
     total = change.get((side, "total", 0)) or (change.get(("queries", "total", 0)) if side == "input" else None)
     if not (mean := change.get((side, "sum", 0), 0) / count if count else (total or 0) / requests):
         raise InputError(f"{last.path} has no count of {side} tokens: it may be cut short. Save the whole of /metrics.")
     mean = max(1, round(mean))
-    buckets = sorted(
-        (bound, value) for (name, part, bound), value in change.items() if (name, part) == (side, "bucket")
-    )
+    buckets = sorted((bound, n) for (name, part, bound), n in change.items() if (name, part) == (side, "bucket"))
     p95, p99 = (_percentile(buckets, share * count) if count else None for share in (0.95, 0.99))
     for tail in ((p95, p99), (p95, None)):
         with suppress(InputError):
@@ -172,7 +165,7 @@ def _lengths(side: str, change: dict[_Counter, float], requests: float, last: _S
 
 
 def _percentile(buckets: list[tuple[float, float]], rank: float) -> int | None:
-    """Buckets widen by a ratio, so a place within one is found on a logarithmic scale."""
+    """The length at this rank of a histogram, interpolated on a log scale, since the buckets widen by a ratio."""
     for (low, below), (high, within) in pairwise([(1.0, 0.0), *buckets]):
         if within >= rank:
             share = (rank - below) / (within - below)

@@ -24,7 +24,7 @@ from .timestamps import NO_VALUE, UNITS, TimeColumn
 Times = Literal["checked", "as written", "ignored"]
 
 _MODELS_NAMED = 8
-_EXPLAINED = 0.8
+_EXPLAINED_HIT_SHARE = 0.8
 _LONG_SILENCE = 0.5  # of the span
 
 
@@ -36,7 +36,7 @@ def read_trace(
     times: Times = "checked",
     model: str | None = None,
 ) -> Trace:
-    """`columns` names the log's own columns by role, such as `input`, `output` and `time`.
+    """The requests in a log. `columns` names the log's own columns by role, such as `input`, `output` and `time`.
 
     `model` keeps only the rows of that model, or of several with commas between them.
     """
@@ -73,7 +73,7 @@ class _Log:
         self.arrivals: NDArray[np.float64] | None = None
         self.tick, self.unit = 0.0, ""
         if unread := self.columns.unread_cache:
-            self.notes.append(f"{path.name}: {unread} is not read. If it counts hits: --trace-columns cached={unread}.")
+            self._note(f"{unread} is not read. If it counts prefix-cache hits, give --trace-columns cached={unread}.")
         if "sum" in self.columns.found["input"].split("_") and "requests" not in chosen:
             raise self._totals_refusal(f"it has {self.columns.found['input']}", ", --input-len and --output-len")
         if (requests := self.counts.get("requests")) is not None and requests.max() > 1:
@@ -102,13 +102,11 @@ class _Log:
             check_span(self.path, name, arrivals, unit_is_stated=bool(unit))
             self.tick = tick_of(self.path, name, arrivals)
             if self.tick >= PEAK_WINDOW_SECONDS:
-                self.notes.append(f"{self.path.name}: {name} has no seconds, so requests are spread over their minute.")
+                self._note(f"{name} has no seconds, so requests are spread over their minute.")
             if (period := period_of_totals(arrivals)) and "requests" not in self.chosen:
                 raise self._totals_refusal(f"rows come every {period:,.0f} s", ", --input-len and --output-len")
             if (gap := np.diff(arrivals).max()) > max(_LONG_SILENCE * arrivals[-1], PEAK_WINDOW_SECONDS):
-                self.notes.append(
-                    f"{self.path.name}: no request came for {in_words(gap)}, which lowers the mean rate. Check {name}."
-                )
+                self._note(f"no request came for {in_words(gap)}, which lowers the mean rate. Check {name}.")
 
     def trace(self, flags: tuple[str, ...]) -> Trace:
         prompts, replies = self.prompts[self.kept], self.replies[self.kept]
@@ -140,7 +138,7 @@ class _Log:
         return counts, {role: np.concatenate([batch.cells[role] for batch in batches]) for role in batches[0].cells}
 
     def _keep_block_ids(self, cells: NDArray[Any]) -> NDArray[np.int64]:
-        """Gives how many each row has."""
+        """Stores the rows' block ids, and returns how many each row has."""
         lists = [cell if isinstance(cell, list) else () for cell in cells]
         try:
             self.block_ids.extend(map(hash, chain.from_iterable(lists)))
@@ -163,10 +161,7 @@ class _Log:
             logged_twice[self.kept], retries = repeats(*rows)
             self._leave_out(logged_twice, f"the {name} and the lengths of an earlier row")
             if retries:
-                self.notes.append(
-                    f"{self.path.name}: {retries:,} rows repeat an earlier {name} with other lengths,"
-                    " and count as retries."
-                )
+                self._note(f"{retries:,} rows repeat an earlier {name} with other lengths, and count as retries.")
         if model or "model" in self.cells:
             self._keep_model(model)
 
@@ -175,11 +170,8 @@ class _Log:
             raise InputError(f"{self.path} does not say each request's model. Give --trace-columns model=NAME.")
         codes, names = labels(self.cells["model"])
         rows = np.bincount(codes[self.kept], minlength=len(names))
-        busiest = [
-            place
-            for place in np.argsort(-rows, kind="stable")
-            if rows[place] and names[place].casefold() not in NO_VALUE
-        ]
+        by_rows = np.argsort(-rows, kind="stable")
+        busiest = [place for place in by_rows if rows[place] and names[place].casefold() not in NO_VALUE]
         listed = ", ".join(f"{names[place][:80]} ({rows[place]:,} rows)" for place in busiest[:_MODELS_NAMED])
         if model:
             wanted = {name.strip() for name in model.split(",")}
@@ -207,11 +199,14 @@ class _Log:
         ids = [row if name.casefold() in NO_VALUE else numbers.setdefault(name, row) for row, name in enumerate(names)]
         sessions = Sessions.of(np.array(ids), prompts, replies)
         # Where more was cached than conversations explain, the log's own count tells more.
-        return sessions if sessions.kept.sum() > _EXPLAINED * self.cached[self.kept].sum() else None
+        return sessions if sessions.kept.sum() > _EXPLAINED_HIT_SHARE * self.cached[self.kept].sum() else None
+
+    def _note(self, sentence: str) -> None:
+        self.notes.append(f"{self.path.name}: {sentence}")
 
     def _note_left_out(self, rows: int, why: str) -> None:
         if rows:
-            self.notes.append(f"{self.path.name}: left out {rows:,} rows with {why}.")
+            self._note(f"left out {rows:,} rows with {why}.")
 
     def _totals_refusal(self, evidence: str, lengths: str) -> InputError:
         return InputError(

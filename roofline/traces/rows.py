@@ -28,11 +28,8 @@ def whole_lengths(counts: dict[str, Counts], columns: dict[str, str]) -> tuple[C
     from_cache, beyond, served = cached + written, total - prompts - replies, prompts > 0
     names = [columns[role].replace("_", "") for role in ("input", "cached", "cache_written") if role in columns]
     in_anthropics_words = bool(names[1:]) and all(map(_ANTHROPIC_NAME.fullmatch, names))
-    cache_is_apart = np.where(
-        (beyond > 0) & ((beyond == from_cache) | (beyond == from_cache + thinking)),
-        True,
-        in_anthropics_words or (from_cache > prompts)[served & (replies > 0)].any(),
-    )
+    total_adds_cache = (beyond > 0) & ((beyond == from_cache) | (beyond == from_cache + thinking))
+    cache_is_apart = total_adds_cache | (in_anthropics_words or (from_cache > prompts)[served & (replies > 0)].any())
     is_geminis = "thoughts" in columns.get("thinking", "")
     thinking_is_apart = np.where(total > 0, beyond >= thinking, is_geminis or (thinking > replies)[served].any())
     added = {"input": cache_is_apart * from_cache, "output": thinking_is_apart * thinking}
@@ -69,9 +66,8 @@ def repeats(ids: NDArray[Any], prompts: Counts, replies: Counts) -> tuple[Mask, 
     import pandas as pd
 
     rows = pd.DataFrame({"id": ids.astype(str), "prompt": prompts, "reply": replies})
-    if not (same_id := rows["id"].duplicated() & ~rows["id"].isin(["", "None", "null"])).any():
-        return np.zeros(len(ids), bool), 0
-    if rows["id"].nunique() < _DISTINCT_IDS * len(rows):
+    same_id = rows["id"].duplicated() & ~rows["id"].isin(["", "None", "null"])
+    if not same_id.any() or rows["id"].nunique() < _DISTINCT_IDS * len(rows):
         return np.zeros(len(ids), bool), 0
     same_row = same_id & rows.duplicated()
     return same_row.to_numpy(), int(same_id.sum() - same_row.sum())

@@ -1,4 +1,4 @@
-"""Whether the times in a log can be believed as those at which single requests arrived."""
+"""Checks that the times in a log are plausible as the arrival times of single requests."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ _INSTEAD = "or give --trace-columns time=none and --rate"
 
 
 def without_strays(times: NDArray[np.float64]) -> slice:
-    """Of sorted times: all but a very few at either end that lie far from the rest."""
+    """The slice of sorted times that leaves out a very few at either end that lie far from the rest."""
     if len(times) < _ENOUGH_ROWS:
         return slice(0, len(times))
     few = max(1, int(_STRAY_SHARE * len(times)))
@@ -42,19 +42,13 @@ def check_span(path: Path, column: str, arrivals: NDArray[np.float64], unit_is_s
 
 
 def tick_of(path: Path, column: str, arrivals: NDArray[np.float64]) -> float:
-    """The seconds to which times were cut, where that bunches requests."""
+    """The resolution of the times in seconds, if it is coarse enough to bunch requests, and otherwise 0."""
     gaps = np.diff(arrivals)
     if len(arrivals) < _ENOUGH_ROWS or (gaps == 0).mean() < _TIED_SHARE:
         return 0
     steps = gaps[gaps > 0]
-    tick = next(
-        (
-            tick
-            for tick in _TICKS
-            if np.allclose(steps / tick, np.rint(steps / tick), rtol=0, atol=1e-3) and steps.min() > tick / 2
-        ),
-        0,
-    )
+    dividing = (tick for tick in _TICKS if np.allclose(steps / tick, np.rint(steps / tick), rtol=0, atol=1e-3))
+    tick = next((tick for tick in dividing if steps.min() > tick / 2), 0)
     is_rounded = steps.min() > _TICKS[1] and (gaps == 0).mean() > _REGULAR_SHARE  # as to 1.76001E+12
     if tick > PEAK_WINDOW_SECONDS or is_rounded:
         known = {_TICKS[0]: "day", _TICKS[1]: "hour"}.get(tick, "rough time")
@@ -66,7 +60,7 @@ def tick_of(path: Path, column: str, arrivals: NDArray[np.float64]) -> float:
 
 
 def period_of_totals(arrivals: NDArray[np.float64]) -> float | None:
-    """Where nearly every period has the same few rows, such as one for each model. Requests are never so regular."""
+    """The period in seconds, if nearly every period has the same few rows. Real requests are never so regular."""
     times, rows = np.unique(arrivals, return_counts=True)
     if len(times) < _ENOUGH_ROWS or (period := np.median(gaps := np.diff(times))) < PEAK_WINDOW_SECONDS:
         return None

@@ -23,7 +23,7 @@ _READERS = {".parquet": "pyarrow", ".xlsx": "openpyxl"}
 
 @contextmanager
 def as_text(path: Path) -> Iterator[Path]:
-    """Gives `path` itself if it is a text file. Errors that name a temporary copy are made to name `path`."""
+    """The path of the log as text: `path` itself, or a temporary copy, whose errors are made to name `path`."""
     suffix = path.suffix.casefold()
     if not (suffix in (".gz", *_READERS) or path == STANDARD_INPUT or path.is_fifo() or path.is_char_device()):
         yield path
@@ -31,7 +31,7 @@ def as_text(path: Path) -> Iterator[Path]:
     if path == STANDARD_INPUT:
         note_input(Path("/dev/stdin"))  # which is the log itself if the shell redirected one
     with TemporaryDirectory() as folder:
-        copy = Path(folder, name_of(path))
+        copy = Path(folder, _name_of(path))
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else open_bytes(path, MAX_BYTES) as source:
             if suffix in _READERS:
                 _convert(path, source, copy)
@@ -40,12 +40,11 @@ def as_text(path: Path) -> Iterator[Path]:
         try:
             yield copy
         except InputError as error:
-            raise InputError(
-                str(error).replace(str(copy), name_of(path) if path == STANDARD_INPUT else str(path))
-            ) from error
+            shown = _name_of(path) if path == STANDARD_INPUT else str(path)
+            raise InputError(str(error).replace(str(copy), shown)) from error
 
 
-def name_of(path: Path) -> str:
+def _name_of(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else path.name
 
 
@@ -58,13 +57,13 @@ def _copy(path: Path, source: BinaryIO | BufferedIOBase, copy: Path) -> None:
         with copy.open("wb") as target:
             while piece := source.read(MIB):
                 if target.write(piece) and target.tell() > MAX_BYTES:
-                    raise InputError(f"{name_of(path)} holds more than {MAX_BYTES // GIB} GiB. Keep its busiest day.")
+                    raise InputError(f"{_name_of(path)} holds more than {MAX_BYTES // GIB} GiB. Keep its busiest day.")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is truncated, or is not gzip. Compress the log again.") from error
 
 
 def _convert(path: Path, source: BinaryIO, copy: Path) -> None:
-    """A sheet becomes CSV, so that titles above its header are passed over. Parquet becomes JSON Lines, which nest."""
+    """Writes a spreadsheet as CSV, whose reader skips titles, and Parquet as JSON Lines, which can nest."""
     if not find_spec(reader := _READERS[path.suffix.casefold()]):
         raise InputError(f"Reading {path} needs {reader}. Run `pip install {reader}`, or save the log as CSV.")
     import pandas as pd
@@ -74,9 +73,8 @@ def _convert(path: Path, source: BinaryIO, copy: Path) -> None:
             sheets = pd.read_excel(source, sheet_name=None, header=None, dtype=object)
             filled = {name: sheet for name, sheet in sheets.items() if len(sheet)} or sheets
             if len({tuple(sheet.head(1).astype(str).to_numpy().flat) for sheet in filled.values()}) > 1:
-                raise InputError(
-                    f"{path} has sheets with different headers: {', '.join(filled)}. Save the log's as CSV."
-                )
+                names = ", ".join(filled)
+                raise InputError(f"{path} has sheets with different headers: {names}. Save the log's sheet as CSV.")
             pd.concat(filled.values()).to_csv(copy, header=False, index=False)
             return
         from pyarrow import parquet

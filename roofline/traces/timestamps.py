@@ -39,7 +39,7 @@ _ENOUGH_SECONDS = 30  # different last two digits, all under 60, are no accident
 
 
 class TimeKind(IntEnum):
-    """From the most use to the least."""
+    """What a time column holds, from the most useful to the least."""
 
     MOMENT = 0
     CLOCK = 1  # a time of day
@@ -54,7 +54,7 @@ def kind_of(cells: Iterable[Any]) -> TimeKind:
 
 
 def moves_with_the_rows(cells: Sequence[Any]) -> bool:
-    """As times of arrival do, and latencies do not."""
+    """Whether the values rise or fall with the row number, as arrival times do and latencies do not."""
     values = [value for cell in cells if math.isfinite(value := number(str(cell).replace(",", "")))]
     if len(values) < _FEW_ROWS or min(values) == max(values):
         return True
@@ -97,7 +97,7 @@ class TimeColumn:
         return np.round(values * scale, 3) if scale == DAY else values * scale
 
     def _scale_of_offsets(self, values: NDArray[np.float64], middle: float) -> float:
-        """Of numbers whose unit nothing states."""
+        """The seconds in one unit of these numbers, judged from their values, since nothing states the unit."""
         low, high = np.sort(values)[[len(values) // 20, -1 - len(values) // 20]]  # so that a stray has no say
         span, is_whole = float(high - low) / 0.9, bool((values == np.rint(values)).all())
         gap = span / len(values)
@@ -137,7 +137,7 @@ class TimeColumn:
         return seconds if dates is not None else self._over_midnights(seconds)
 
     def _over_midnights(self, seconds: Seconds) -> Seconds:
-        """In a log that is in order, a time of day that jumps back is the next day's."""
+        """The times of day with a day added at each midnight, which shows as a jump back in a sorted log."""
         known = ~np.isnan(seconds)
         steps = np.diff(seconds[known])
         direction = 1 if (steps > 0).sum() >= (steps < 0).sum() else -1
@@ -150,7 +150,7 @@ class TimeColumn:
         return seconds
 
     def _from_dates(self, cells: NDArray[Any]) -> Seconds:
-        """Dates such as 01/02/2024 are read day first and month first. Only the gaps matter, so those must agree."""
+        """Dates as seconds. One such as 01/02/2024 is read both day first and month first, and the gaps must agree."""
         import pandas as pd
 
         def in_seconds(texts: Any, **how: Any) -> Seconds:
@@ -191,7 +191,7 @@ def _is_given(cell: Any) -> bool:
 
 
 def _is_moment(cell: Any) -> bool:
-    """Rather than nothing, or the zero that a program writes for nothing."""
+    """Whether the cell holds a time: it is neither empty nor the zero that a program writes for a missing one."""
     return _is_given(cell) and number(str(cell)) != 0
 
 

@@ -25,7 +25,7 @@ MAX_ROUTES = 8
 def read_scenarios(
     path: str | Path, overrides: Mapping[str, Any] | None = None, log: LogFormat | None = None
 ) -> list[Workload]:
-    """`overrides` are fields of Workload that replace the file's shared keys; a scenario's own still win."""
+    """A file's scenarios. `overrides` are Workload fields that replace its shared keys, but not a scenario's own."""
     path = Path(path)
     document = {key: value for key, value in read_toml(path).items() if not _holds_routes(key, value)}
     shared = {column_key(key): value for key, value in document.items() if not isinstance(value, dict | list)}
@@ -54,10 +54,9 @@ def read_scenarios(
 
 @checked
 def read_routes(path: str | Path) -> list[Route]:
-    """Written as [routes.short], in the order in which they take requests."""
-    named = [
-        pair for key, value in read_toml(Path(path)).items() if _holds_routes(key, value) for pair in value.items()
-    ]
+    """A file's routes, written as [routes.short], in the order in which they take requests."""
+    document = read_toml(Path(path))
+    named = [pair for key, value in document.items() if _holds_routes(key, value) for pair in value.items()]
     if len(named) > MAX_ROUTES:
         raise InputError(f"{path} has {len(named)} routes, and the limit is {MAX_ROUTES}.")
     routes = []
@@ -70,13 +69,13 @@ def read_routes(path: str | Path) -> list[Route]:
 
 
 def _holds_routes(key: str, value: object) -> bool:
-    """A table of plain keys by that name is a scenario."""
+    """Whether this entry holds the routes. A table of plain keys named `routes` is a scenario."""
     is_table_of_tables = isinstance(value, dict) and all(isinstance(table, dict) for table in value.values())
     return column_key(key) in ("route", "routes") and is_table_of_tables
 
 
 def _scenario_tables(path: Path, document: dict[str, Any]) -> list[dict[str, Any]]:
-    """Written as [normal], as [scenarios.normal], or as [[scenarios]] with a name."""
+    """The scenarios' tables, written as [normal], as [scenarios.normal], or as [[scenarios]] with a name."""
     named: list[tuple[str, Any]] = []
     for key, value in document.items():
         if isinstance(value, list):

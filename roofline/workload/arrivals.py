@@ -1,4 +1,4 @@
-"""When requests come, to the replicas that are simulated."""
+"""The arrival times of the requests that the simulated replicas get, in an open or a closed loop."""
 
 import heapq
 import math
@@ -15,8 +15,8 @@ from .sampling import RequestSampler, User
 from .trace import Trace
 from .workload import Workload
 
-SAMPLE = 800  # requests scored in a steady state, where they differ
-LARGEST_SAMPLE = 4000
+_SCORED = 800  # requests scored in a steady state, where they differ
+_MOST_SCORED = 4000
 _REPLAYED = 2000  # rows around a log's busiest minute
 _EQUAL_WAVES = 4  # scored where requests do not differ
 _BURST_SHARE = 0.25
@@ -28,7 +28,7 @@ _SLOW_REPLY = 1.5  # times the estimate, so that a chat's next turn seldom comes
 
 class Traffic(msgspec.Struct, frozen=True):
     requests: list[Request]
-    scored: slice  # those before warm the servers up, and those after keep them loaded
+    scored: slice  # the measured requests; those before warm the servers up, and those after keep them loaded
     clients: int | None = None
     earlier: Sequence[Request] = ()  # with no reply: each only leaves its prompt in a cache
     common: Content = ()  # in every cache from the start
@@ -37,7 +37,7 @@ class Traffic(msgspec.Struct, frozen=True):
 
 
 class ReplicaGroup(msgspec.Struct, frozen=True):
-    """Some of a fleet's replicas, which stand for all."""
+    """The replicas that are simulated, which stand for the whole fleet and get `share` of its traffic."""
 
     share: float = 1.0
     is_dealt_evenly: bool = True  # rather than at random
@@ -46,52 +46,54 @@ class ReplicaGroup(msgspec.Struct, frozen=True):
 
 
 class TrafficGenerator:
-    """One `draw` of a cell's traffic, `size` times the usual length. The seed decides the first draw alone."""
+    """One sample of a group's traffic, `size` times the usual length. The workload's seed applies only to `index` 0."""
 
-    def __init__(self, workload: Workload, max_length: int, group: ReplicaGroup, draw: int = 0, size: int = 1) -> None:
+    def __init__(self, workload: Workload, max_length: int, group: ReplicaGroup, index: int = 0, size: int = 1) -> None:
         self.workload, self.group, self.size = workload, group, size
-        self.random = np.random.default_rng([draw, 0] if draw else workload.seed)
+        self.random = np.random.default_rng([index, 0] if index else workload.seed)
         self.sampler = RequestSampler(workload, max_length, self.random, 0 if group.keeps_chats else 1 - group.share)
 
     def closed_loop(self, clients: int) -> Traffic:
         if not self.workload.requests:
             return self.steady_loop(clients)
-        return self.benchmark_loop(clients, _whole(self.workload.requests * self.group.share))
+        return self.benchmark_loop(clients, _round_up(self.workload.requests * self.group.share))
 
     def benchmark_loop(self, clients: int, number: int) -> Traffic:
-        return self._of_clients(self.sampler.draw(number), slice(0, number), min(clients, number))
+        return self._client_traffic(self.sampler.draw(number), slice(0, number), min(clients, number))
 
     def steady_loop(self, clients: int, in_step: bool = True) -> Traffic:
-        """Scored over whole waves, after the first. Clients that start `in_step` take more to settle."""
+        """A closed loop, scored over whole waves after the first. Clients that start `in_step` need more waves."""
         workload, draw = self.workload, self.sampler.draw
-        waves = min(_EQUAL_WAVES, math.ceil((LARGEST_SAMPLE / 2 if in_step else SAMPLE) / clients))
-        waves = self.size * max(waves, math.ceil(SAMPLE / clients) if workload.is_varied else 1)
+        waves = min(_EQUAL_WAVES, math.ceil((_MOST_SCORED / 2 if in_step else _SCORED) / clients))
+        waves = self.size * max(waves, math.ceil(_SCORED / clients) if workload.is_varied else 1)
         waves += -waves % math.ceil(workload.turns / clients)  # so that every turn counts equally
         scored = waves * clients
-        after = clients + min(3 * clients + scored * self._is_chained, LARGEST_SAMPLE)
-        return self._of_clients(draw(clients) + draw(scored) + draw(after), slice(clients, clients + scored), clients)
+        after = clients + min(3 * clients + (scored if workload.turns > 1 else 0), _MOST_SCORED)
+        requests = draw(clients) + draw(scored) + draw(after)
+        return self._client_traffic(requests, slice(clients, clients + scored), clients)
 
     def open_loop(self, rate: float, in_flight: float) -> Traffic:
-        """`rate` and the requests `in_flight` are the cell's. The latter says how long warming up takes."""
+        """Traffic that reaches the group at `rate`. The requests that it has `in_flight` set the warm-up's length."""
         workload, draw = self.workload, self.sampler.draw
         margin = 0 if workload.requests else math.ceil(2 * in_flight)
+        usual = min(max(_SCORED, 2 * margin), _MOST_SCORED)
         if workload.trace and workload.trace.rate and not workload.requests:
             rows = len(workload.trace.prompts)
-            scored = max(min(_whole(rows * self.group.share), _REPLAYED), min(max(2 * margin, SAMPLE), LARGEST_SAMPLE))
+            scored = max(min(_round_up(rows * self.group.share), _REPLAYED), usual)
             traffic = self._replay(workload.trace, rate, margin, scored)
         else:
-            usual = self.size * min(max(SAMPLE, 2 * margin), LARGEST_SAMPLE)
-            scored = _whole(workload.requests * self.group.share) if workload.requests else usual
+            scored = _round_up(workload.requests * self.group.share) if workload.requests else self.size * usual
             requests = draw(margin) + draw(scored) + draw(margin)
             _send_at(requests, self._arrivals(len(requests), rate))
             traffic = self._traffic(requests, slice(margin, margin + scored))
         traffic = self._with_bursts(traffic)
-        if self._is_chained:
-            return replace(traffic, earlier=self._chat(traffic.requests, rate, in_flight / rate, not workload.requests))
+        if workload.turns > 1:
+            earlier = self._chain_turns(traffic.requests, rate, in_flight / rate, is_steady=not workload.requests)
+            return replace(traffic, earlier=earlier)
         return replace(traffic, earlier=self._histories(traffic.requests, rate))
 
     def sample(self, number: int, rate: float, in_flight: float) -> list[Request]:
-        """So many requests of an open loop, from a standing start."""
+        """The first `number` requests of an open loop, with no warm-up."""
         if (trace := self.workload.trace) and trace.rate and not self.workload.requests:
             traffic = self._replay(trace, rate, margin=0, scored=number)
         else:
@@ -99,35 +101,34 @@ class TrafficGenerator:
             traffic = self._traffic(requests, slice(0, number))
         traffic = self._with_bursts(traffic)
         requests = traffic.requests[traffic.scored.start :]
-        if self._is_chained:
-            self._chat(requests, rate, in_flight / rate, is_steady=False)
+        if self.workload.turns > 1:
+            self._chain_turns(requests, rate, in_flight / rate, is_steady=False)
         return requests
-
-    @property
-    def _is_chained(self) -> bool:
-        return self.workload.turns > 1
 
     def _traffic(self, requests: list[Request], scored: slice) -> Traffic:
         is_benchmark, seed = bool(self.workload.requests), int(self.random.integers(2**32))
         return Traffic(requests, scored, common=self.sampler.common, is_benchmark=is_benchmark, seed=seed)
 
-    def _of_clients(self, requests: list[Request], scored: slice, clients: int) -> Traffic:
-        """In a steady state, the clients are at different points of their chats and their pauses."""
+    def _client_traffic(self, requests: list[Request], scored: slice, clients: int) -> Traffic:
+        """A closed loop of these requests. In a steady state, clients start at different turns and times."""
         workload, is_steady = self.workload, bool(scored.start)
         if workload.think_time:
             for request, pause in zip(requests, self.sampler.pauses(len(requests), workload.think_time), strict=True):
                 request.pause = float(pause)
-            _send_at(requests[:clients], np.array([request.pause * is_steady for request in requests[:clients]]))
-        for client in range(clients) if self._is_chained else ():
-            user, own = User(self.sampler, is_steady * client * workload.turns // clients), requests[client::clients]
-            for request, following in zip_longest(own, own[1:]):
-                user.send(request)
-                request.next_turn = following
-        earlier = [_left_by(each.content, each.content[-1][1], 0) for each in requests[:clients] if each.has_history]
+            for request in requests[:clients]:
+                request.sent = request.pause if is_steady else 0.0
+        if workload.turns > 1:
+            for client in range(clients):
+                user = User(self.sampler, client * workload.turns // clients if is_steady else 0)
+                own = requests[client::clients]
+                for request, following in zip_longest(own, own[1:]):
+                    user.send(request)
+                    request.next_turn = following
+        earlier = [_cache_entry(r.content, r.content[-1][1], 0) for r in requests[:clients] if r.has_history]
         return replace(self._traffic(requests, scored), clients=clients, earlier=earlier)
 
     def _arrivals(self, number: int, rate: float) -> NDArray[np.float64]:
-        """Dealing a stream out in turn evens its gaps. At random, it brings their squared variation towards 1."""
+        """Arrival times with gamma gaps. Round-robin routing evens the gaps; random routing brings them to Poisson."""
         burstiness, share = self.workload.burstiness, self.group.share
         shape = burstiness / share if self.group.is_dealt_evenly else 1 / (1 + (1 / burstiness - 1) * share)
         gaps = self.random.gamma(shape, size=number)
@@ -136,15 +137,14 @@ class TrafficGenerator:
     def _replay(self, trace: Trace, rate: float, margin: int, scored: int) -> Traffic:
         """The log's busiest stretch, with its busiest minute brought to `rate`. A short log is played again and again.
 
-        A cell takes every so many of the times, but rows in their order, which keeps what they have in common.
+        A group takes every nth arrival time, but consecutive rows, so that it keeps their shared prefixes.
         """
         assert trace.arrivals is not None
         assert trace.rate
         rows, share = len(trace.prompts), self.group.share
         first = trace.busiest(round(scored / share)).start
-        before = (
-            max(margin, min(int(first * share), _REPLAYED)) if self.workload.follows_ids else margin
-        )  # caches warm slowly
+        # Prefix caches need a longer warm-up than queues do.
+        before = max(margin, min(int(first * share), _REPLAYED)) if self.workload.follows_ids else margin
         offsets = np.arange(-before, scored + margin)
         laps, timed = np.divmod(first + np.floor(offsets / share).astype(np.intp), rows)
         times = trace.arrivals[timed] + laps * rows / trace.rate + self.random.uniform(0, trace.tick, len(offsets))
@@ -155,7 +155,7 @@ class TrafficGenerator:
         return self._traffic(requests, slice(before, before + scored))
 
     def _with_bursts(self, traffic: Traffic) -> Traffic:
-        """Where traffic is thin the burst is repeated, well apart, lest it hide beyond the scored percentile."""
+        """The traffic with its burst added. At low rates the burst is repeated, so that it can affect p95."""
         workload = self.workload
         if not (size := round(workload.burst * self.group.share)):
             return traffic
@@ -170,11 +170,11 @@ class TrafficGenerator:
         merged = sorted(traffic.requests + extra, key=lambda request: request.sent)
         return replace(traffic, requests=merged, scored=slice(traffic.scored.start, sum(r.sent <= end for r in merged)))
 
-    def _chat(self, requests: list[Request], rate: float, latency: float, is_steady: bool) -> list[Request]:
+    def _chain_turns(self, requests: list[Request], rate: float, latency: float, is_steady: bool) -> list[Request]:
         """Gives each arrival to the user who has been ready longest, or to a new one. Returns the turns before them."""
         workload, sampler = self.workload, self.sampler
         latency *= _SLOW_REPLY
-        past = sampler.draw(self._remembered(rate, latency, workload.mean_turn)) if is_steady else []
+        past = sampler.draw(self._earlier_count(rate, latency, workload.mean_turn)) if is_steady else []
         _send_at(past, np.arange(-len(past), 0) / rate)
         token_seconds = latency / workload.mean_output
         pauses = sampler.pauses(len(past) + len(requests), workload.think_time).tolist()
@@ -183,22 +183,23 @@ class TrafficGenerator:
             if ready and ready[0][0] <= request.sent:
                 user = heapq.heappop(ready)[2]
             else:
-                user = User(sampler, is_steady * int(self.random.integers(workload.turns)))
+                turn = int(self.random.integers(workload.turns))  # drawn either way, so that a seed keeps its traffic
+                user = User(sampler, turn if is_steady else 0)
             user.send(request)
             heapq.heappush(ready, (request.sent + token_seconds * request.output_len + pause, order, user))
         if self.group.keeps_chats:  # then a chat's last turn leaves all that its earlier ones did, in the same cache
             past = list({turn.content: turn for turn in past}.values())
-        return [_left_by(turn.content, turn.input_len + turn.output_len, turn.sent) for turn in past]
+        return [_cache_entry(turn.content, turn.input_len + turn.output_len, turn.sent) for turn in past]
 
     def _histories(self, requests: list[Request], rate: float) -> list[Request]:
-        """Each is left in a cache a pause before its request. Those of requests that are not drawn take room too."""
+        """Cache entries for earlier turns: each request's, a pause before it, and those of other open chats."""
         workload, sampler = self.workload, self.sampler
         if not (returning := [request for request in requests if request.has_history]):
             return []
         open_chats = (workload.conversations or 0) * self.group.share
         pause = workload.think_time or open_chats / rate
         span = requests[-1].sent + 1 / rate
-        since = -self._remembered(rate, pause, workload.mean_length) / rate if pause else 0
+        since = -self._earlier_count(rate, pause, workload.mean_length) / rate if pause else 0
         earlier = []
         for request, before in zip(returning, sampler.pauses(len(returning), pause).tolist(), strict=True):
             own_lap, time = divmod(request.sent - before, span)
@@ -206,11 +207,11 @@ class TrafficGenerator:
             for lap in range(math.ceil((since - time) / span), 1):
                 is_own = lap == own_lap and not sampler.ran_on_another_replica()
                 content = request.content if is_own else (*sampler.common, (sampler.new_key(), tokens))
-                earlier.append(_left_by(content, tokens, time + lap * span))
+                earlier.append(_cache_entry(content, tokens, time + lap * span))
         return earlier
 
-    def _remembered(self, rate: float, seconds: float, tokens_each: float) -> int:
-        """How many earlier requests matter: those whose user may yet return, unless no cache would still have them."""
+    def _earlier_count(self, rate: float, seconds: float, tokens_each: float) -> int:
+        """The number of earlier requests whose user may yet return, and whose prefix a cache could still hold."""
         returning = rate * _LONGEST_PAUSE * (self.workload.think_time + seconds)
         return math.ceil(min(returning, 2 * self.group.cache_tokens / tokens_each, _MOST_EARLIER))
 
@@ -220,10 +221,10 @@ def _send_at(requests: list[Request], times: NDArray[np.float64]) -> None:
         request.sent = time
 
 
-def _left_by(content: Content, tokens: int, time: float) -> Request:
+def _cache_entry(content: Content, tokens: int, time: float) -> Request:
     return Request(tokens, 0, time, content)
 
 
-def _whole(amount: float) -> int:
-    """Rounded up, but not for the last bit of a float."""
+def _round_up(amount: float) -> int:
+    """The ceiling of `amount`, ignoring floating-point error."""
     return math.ceil(round(amount, 6))

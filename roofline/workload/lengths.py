@@ -19,7 +19,7 @@ _MEAN_WITHIN = 1.02
 
 
 class Lengths(msgspec.Struct, frozen=True):
-    """Even within `spread` of the mean or, given a percentile, two log-normal pieces that meet at p95.
+    """A distribution: uniform within `spread` of the mean or, given a percentile, two log-normals that meet at p95.
 
     One log-normal would not do: its p95 is never more than 3.9 times its mean, and real prompts pass that.
     """

@@ -24,7 +24,7 @@ _STRETCHES = 6
 
 
 class Latency(msgspec.Struct, frozen=True):
-    """Milliseconds, over requests. `low` and `high` bound the mean."""
+    """Statistics of one latency over requests, in milliseconds. `low` and `high` are the mean's error range."""
 
     mean: float
     p50: float
@@ -45,7 +45,7 @@ class Throughput(msgspec.Struct, frozen=True):
 
 
 class Metrics:
-    """Of one or more draws of traffic that have been served."""
+    """Latency and throughput of the scored requests in one or more simulated samples of traffic."""
 
     def __init__(self, *samples: Traffic) -> None:
         self.samples, self.clients = samples, samples[0].clients
@@ -53,9 +53,8 @@ class Metrics:
 
     @cached_property
     def _columns(self) -> NDArray[np.float64]:
-        return np.array(
-            [(r.sent, r.queued, r.started, r.first_token, r.finished, r.output_len) for r in self.requests]
-        ).T
+        rows = [(r.sent, r.queued, r.started, r.first_token, r.finished, r.output_len) for r in self.requests]
+        return np.array(rows).T
 
     @cached_property
     def milliseconds(self) -> dict[Metric, NDArray[np.float64]]:
@@ -74,7 +73,7 @@ class Metrics:
 
     @property
     def requests_per_s(self) -> float:
-        """Of a steady closed loop, by Little's law; otherwise as a benchmark counts, from first send to last reply."""
+        """Throughput: by Little's law in a steady closed loop, and otherwise from first send to last reply."""
         sent, *_, finished, _ = self._columns
         if self.clients and self.samples[0].scored.start:
             pauses = sum(request.pause for request in self.requests)
@@ -89,7 +88,7 @@ class Metrics:
         return _statistic(self.milliseconds[metric], statistic)
 
     def standard_error(self, metric: Metric, statistic: Statistic) -> float:
-        """From the spread between stretches of the run, since requests that share a batch are not independent."""
+        """The standard error over stretches of the run, since requests that share a batch are not independent."""
         values = self.milliseconds[metric]
         if len(values) < 2 * _STRETCHES:
             return 0.0
@@ -103,7 +102,7 @@ class Metrics:
 
 
 def milliseconds_of(request: Request, metric: Metric) -> float:
-    """One request's part in `Metrics.milliseconds`."""
+    """One request's latency, as `Metrics.milliseconds` computes it for all."""
     if metric == "tpot_ms":
         return 1e3 * (request.finished - request.first_token) / max(request.output_len - 1, 1)
     if metric == "queue_ms":
@@ -116,7 +115,7 @@ def _statistic(values: NDArray[np.float64], statistic: Statistic) -> float:
 
 
 def _percentiles(values: NDArray[np.float64], *percents: int) -> list[float]:
-    """As `numpy.percentile`, which would load numpy's masked arrays."""
+    """The result of `numpy.percentile`, without its slow import of masked arrays."""
     places = [(len(values) - 1) * percent / 100 for percent in percents]
     found: list[float] = np.interp(places, np.arange(len(values)), np.sort(values)).tolist()
     return found

@@ -1,7 +1,6 @@
-"""What the requests of a log have in common, where it says: by the ids of their blocks, or of their conversations."""
+"""The prefixes that a log's requests share, found from its block ids or its conversation ids."""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -25,25 +24,23 @@ class BlockIds:
         self.block_size = 2 ** int(np.ceil(np.log2(max(1, np.median(prompts[fullest] / counts[fullest])))))
 
     def content(self, row: int, lap: int) -> Content:
-        """A log that is played again brings new text each `lap`."""
+        """The shared spans of a row's prompt. Each `lap` of a replayed log has new text."""
         spans = self._spans
         own = slice(*spans.first_of_row[row : row + 2])
-        return tuple(
-            ((lap, key), end) for key, end in zip(spans.keys[own].tolist(), spans.ends[own].tolist(), strict=True)
-        )
+        keys, ends = spans.keys[own].tolist(), spans.ends[own].tolist()
+        return tuple(((lap, key), end) for key, end in zip(keys, ends, strict=True))
 
     def reusable_share(self) -> float:
         return self._spans.repeated_tokens / int(self._prompts.sum())
 
     @cached_property
     def _spans(self) -> "_Spans":
-        """Blocks that the same requests share make one span, and those that none shares make none."""
+        """The spans of all rows. A span is a run of blocks that the same requests share; unshared blocks have none."""
         counts, firsts = self._counts, np.cumsum(self._counts) - self._counts
         rows = np.repeat(np.arange(len(counts)), counts)
         places = np.arange(len(rows)) - firsts[rows]
-        mixed = (
-            self._ids[self._starts[rows] + places].view(np.uint64) * _MIXER + places.view(np.uint64) + np.uint64(1)
-        ) * _MIXER
+        mixed = self._ids[self._starts[rows] + places].view(np.uint64) * _MIXER
+        mixed = (mixed + places.view(np.uint64) + np.uint64(1)) * _MIXER
         mixed ^= mixed >> np.uint64(29)
         sums = np.cumsum(mixed := mixed * _MIXER)
         keys = sums - (sums - mixed)[firsts[rows]]  # a hash of each id with all before it in its row
@@ -52,12 +49,11 @@ class BlockIds:
         is_last = (sharers > 1) & ((sharers != np.roll(sharers, -1)) | (places == counts[rows] - 1))
         tokens = np.maximum(0, ends - places * self.block_size)
         repeated = int(tokens.sum() - tokens[first_seen].sum())
-        return _Spans(
-            keys[is_last], ends[is_last], np.searchsorted(rows[is_last], np.arange(len(counts) + 1)), repeated
-        )
+        first_of_row = np.searchsorted(rows[is_last], np.arange(len(counts) + 1))
+        return _Spans(keys[is_last], ends[is_last], first_of_row, repeated)
 
 
-class _Spans(NamedTuple):
+class _Spans(msgspec.Struct, frozen=True):
     keys: NDArray[np.uint64]
     ends: NDArray[np.int64]
     first_of_row: NDArray[np.intp]
@@ -65,7 +61,7 @@ class _Spans(NamedTuple):
 
 
 class Sessions(msgspec.Struct, frozen=True):
-    """A prompt is its conversation's last prompt, that reply, and new tokens, as far as its length allows."""
+    """A log's conversations. A prompt starts with the previous prompt and its reply, as far as its length allows."""
 
     chats: NDArray[np.int64]  # a prompt shorter than the last starts another
     kept: NDArray[np.int64]  # the tokens of each row that the next one begins with

@@ -34,7 +34,7 @@ class Request(msgspec.Struct, eq=False, gc=False):
     generated: int = 0  # like `computed` and `kv_bytes`, as of the step at which it `joined` the decoding batch
     computed: int = 0
     joined: int = 0
-    kv_bytes: int = 0  # bytes, counting shared blocks as its own
+    kv_bytes: int = 0  # counting shared blocks as its own
     final_kv_bytes: int = 0  # the same, at its last token
     block_bytes: int = 0  # of each block that its reply takes
     hit_blocks: int = 0

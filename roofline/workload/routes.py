@@ -1,4 +1,4 @@
-"""Sending some requests elsewhere, by the length of their prompts."""
+"""Routes, which send some requests to another model or to an API, by the length of their prompts."""
 
 import math
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ _SAMPLE = 10_000
 
 
 class Route(Options, frozen=True, kw_only=True):
-    """A request takes the first route that will have it. The plan's own model serves the rest."""
+    """A rule that diverts requests. Each takes the first route that matches; the plan's own model serves the rest."""
 
     name: str
     up_to: Annotated[int | None, Count("up_to", help="Prompts of at most so many tokens.", most=MAX_TOKENS)] = None
     above: Annotated[int | None, Count("above", help="Prompts of more tokens than this.", most=MAX_TOKENS)] = None
-    share: Annotated[float, Amount("share", help="Of those prompts.", least=1e-6, most=1)] = 1.0
-    model: Annotated[str | None, Text("model", metavar="MODEL", help="Hosted on the same kind of card.")] = None
+    share: Annotated[float, Amount("share", help="The share of those prompts to divert.", least=1e-6, most=1)] = 1.0
+    model: Annotated[str | None, Text("model", metavar="MODEL", help="Their model, on the same kind of GPU.")] = None
     weights: Annotated[str | None, Text("weights", metavar="DTYPE", help="Its precision, if not as stored.")] = None
     api: Annotated[bool, Flag("api", help="They go to the API.")] = False
 
@@ -40,11 +40,11 @@ class Route(Options, frozen=True, kw_only=True):
 
 
 def divide(workload: Workload, routes: Sequence[Route]) -> list[Workload | None]:
-    """What each route takes, and then the rest. None where that is nothing."""
+    """The workload of each route, and then that of the remaining requests. None stands for an empty one."""
     if not workload.usual_rate:
         raise InputError("Routes divide a rate of requests. Give a rate or a log with times, and no concurrency.")
     if workload.turns > 1 or workload.follows_ids:
-        raise InputError("Routes go by length, which would tear chats apart. Give their reuse as cache_hit instead.")
+        raise InputError("Routes go by length, and would split chats between models. Give their reuse as cache_hit.")
     trace = workload.trace or _sampled(workload)
     left, parts = np.ones(len(trace.prompts), dtype=bool), []
     for route in routes:

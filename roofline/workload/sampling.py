@@ -11,20 +11,13 @@ from .workload import Workload
 
 
 class RequestSampler:
-    """No request is longer than `max_length`.
+    """A source of a workload's requests, none of them longer than `max_length`.
 
-    `strays` is the chance that a chat's last turn ran on a replica that is not simulated, and so left nothing to find.
+    `p_elsewhere` is the chance that a chat's last turn ran on a replica that is not simulated, and so is not cached.
     """
 
-    def __init__(
-        self, workload: Workload, max_length: int, random: np.random.Generator, p_other_replica: float = 0.0
-    ) -> None:
-        self.workload, self.max_length, self.random, self.p_other_replica = (
-            workload,
-            max_length,
-            random,
-            p_other_replica,
-        )
+    def __init__(self, workload: Workload, max_length: int, rng: np.random.Generator, p_elsewhere: float = 0) -> None:
+        self.workload, self.max_length, self.random, self.p_elsewhere = workload, max_length, rng, p_elsewhere
         self.common: Content = (("prefix", workload.shared_prefix),) if workload.shared_prefix else ()
         self._keys = count()
         self._next_row = 0
@@ -40,17 +33,17 @@ class RequestSampler:
         return self._with_histories(self._requests(prompts, workload.replies.at(self.quantiles(number))), 0)
 
     def from_trace(self, trace: Trace, places: NDArray[np.intp]) -> list[Request]:
-        """Places beyond either end of the log go round it again."""
+        """The requests at these places in a log, which wraps round at either end."""
         laps, rows = np.divmod(places, len(trace.prompts))
         requests = self._requests(trace.prompts[rows], trace.replies[rows])
         if not (trace.prefixes and self.workload.follows_ids):
             return self._with_histories(requests, trace.cached[rows])
         for request, row, lap in zip(requests, rows.tolist(), laps.tolist(), strict=True):
-            request.content = request.content + trace.prefixes.content(row, lap)
+            request.content += trace.prefixes.content(row, lap)
         return requests
 
     def quantiles(self, number: int) -> NDArray[np.float64]:
-        """Evenly spaced and shuffled, so that even a few requests have the right mean and tail."""
+        """Evenly spaced quantiles, shuffled, so that even a few requests have the right mean and tail."""
         return (self.random.permutation(number) + 0.5) / max(number, 1)
 
     def pauses(self, number: int, mean: float) -> NDArray[np.float64]:
@@ -60,7 +53,7 @@ class RequestSampler:
         return "chat", next(self._keys)
 
     def ran_on_another_replica(self) -> bool:
-        return bool(self.p_other_replica) and self.random.random() < self.p_other_replica
+        return bool(self.p_elsewhere) and self.random.random() < self.p_elsewhere
 
     def _requests(self, prompts: NDArray[np.int64], replies: NDArray[np.int64]) -> list[Request]:
         if cancellations := self.workload.cancellations:
@@ -71,7 +64,7 @@ class RequestSampler:
         return list(map(Request, prompts.tolist(), replies.tolist(), repeat(0.0), repeat(self.common)))
 
     def _with_histories(self, requests: list[Request], logged: NDArray[np.int64] | int) -> list[Request]:
-        """A reusable share says nothing of where the tokens came from: they are taken for the user's earlier turns."""
+        """The requests, with the cached part of each prompt marked as its user's earlier turns."""
         prefix, share = self.workload.shared_prefix, self.workload.cache_hit
         if share or np.any(logged):
             prompts = np.array([request.input_len for request in requests])
@@ -83,7 +76,7 @@ class RequestSampler:
 
 
 class User:
-    """Holds one chat after another."""
+    """A user who holds one chat after another, starting at `turn`."""
 
     def __init__(self, sampler: RequestSampler, turn: int = 0) -> None:
         self._sampler, self._turn = sampler, turn
@@ -96,10 +89,8 @@ class User:
         if self._turn == sampler.workload.turns:
             self._turn = self._context = 0
         room = sampler.max_length - request.input_len - request.output_len
-        if (
-            not self._turn or self._context > room or sampler.ran_on_another_replica()
-        ):  # cutting a history changes its start
-            self._key = sampler.new_key()
+        if not self._turn or self._context > room or sampler.ran_on_another_replica():
+            self._key = sampler.new_key()  # nothing to reuse: even a truncated history has a new start
         request.input_len += min(self._context, room)
         request.content = (*sampler.common, (self._key, TO_THE_END))
         self._turn += 1

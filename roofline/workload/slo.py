@@ -50,7 +50,7 @@ class Targets(Options, frozen=True, kw_only=True):
             "--slo-percentile",
             among=get_args(Statistic),
             spellings={"50": "p50", "95": "p95", "99": "p99"},
-            help="What the targets apply to; p95 by default.",
+            help="The statistic that must meet the latency targets; p95 by default.",
         ),
     ] = "p95"
 
@@ -69,18 +69,16 @@ class Targets(Options, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, **{metric: factor * limit for metric, limit in self.limits.items()})
 
     def is_close(self, served: Metrics) -> bool:
-        """Whether the noise of the simulation leaves it open that all the targets are met."""
+        """Whether the result is within the simulation's noise of meeting or missing the targets."""
+        statistic = self.statistic
         margins = [
-            (
-                limit - served.statistic(metric, self.statistic),
-                _CLEAR_BY * served.standard_error(metric, self.statistic),
-            )
+            (limit - served.statistic(metric, statistic), _CLEAR_BY * served.standard_error(metric, statistic))
             for metric, limit in self.limits.items()
         ]
         return all(margin >= -noise for margin, noise in margins) and any(margin < noise for margin, noise in margins)
 
     def watch(self, requests: Sequence[Request]) -> Callable[[Request], bool]:
-        """To be shown each of `requests` as it ends. It says when a target is lost, however fast the rest may be."""
+        """A callback for each request that ends. It returns True once a target is missed, however fast the rest are."""
         limits, is_mean = self.limits, self.statistic == "mean"
         slack: dict[Metric, float] = {}  # milliseconds in all for a mean; slow requests for a percentile
         for metric, limit in limits.items():

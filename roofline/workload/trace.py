@@ -18,19 +18,19 @@ _SPANS = {"years": 365 * 86_400, "days": 86_400, "hours": 3600, "minutes": 60}
 
 
 class Trace(msgspec.Struct, frozen=True, eq=False, dict=True):
-    """Rows are in order of arrival."""
+    """The requests of a log, in order of arrival."""
 
     name: str
     prompts: NDArray[np.int64]
     replies: NDArray[np.int64]
     cached: NDArray[np.int64]  # leading prompt tokens that the log says were cached
     arrivals: NDArray[np.float64] | None  # seconds from the first, if the log says
-    notes: tuple[str, ...] = ()  # what to doubt
+    notes: tuple[str, ...] = ()  # warnings from reading it
     prefixes: BlockIds | Sessions | None = None
     tick: float = 0.0  # seconds to which the times were cut, where that makes requests seem to come together
     columns: str = ""  # those that were read, in words
     left_out: int = 0  # rows
-    flags: tuple[str, ...] = ()  # that read it again
+    flags: tuple[str, ...] = ()  # the command-line flags that read it again
 
     @cached_property
     def mean_prompt(self) -> float:
@@ -46,7 +46,7 @@ class Trace(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     @cached_property
     def reusable_share(self) -> float:
-        """Of prompt tokens."""
+        """The share of prompt tokens that repeat an earlier prefix."""
         return self.prefixes.reusable_share() if self.prefixes else float(self.cached.sum() / self.prompts.sum())
 
     @property
@@ -65,15 +65,14 @@ class Trace(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     @property
     def summary(self) -> str:
-        """What was read, for its owner to check."""
+        """A description of what was read, for the user to check."""
         parts = [f"{len(self.prompts):,} requests"]
         if self.arrivals is not None and self.rate:
-            worth = "" if self._minute_loads is self._next_minute else "the work of "
+            worth = "" if self._minute_loads is self._minute_counts else "the work of "
             busiest = f"{worth}{self.rate * self.peak_to_mean:,.3g} in its busiest minute"
             parts[0] += f" over {in_words(self.arrivals[-1])}, {self.rate:,.3g} a second ({busiest})"
-        parts.append(
-            f"{self.mean_prompt:,.0f} tokens in and {self.mean_reply:,.0f} out on average, {self.longest:,} at most"
-        )
+        means = f"{self.mean_prompt:,.0f} tokens in and {self.mean_reply:,.0f} out on average"
+        parts.append(f"{means}, {self.longest:,} at most")
         if self.reusable_share:
             parts.append(f"{self.reusable_share:.0%} of prompt tokens repeat an earlier prefix")
         parts.append(f"{self.left_out:,} rows left out")
@@ -83,11 +82,11 @@ class Trace(msgspec.Struct, frozen=True, eq=False, dict=True):
         return self.name
 
     def only(self, rows: NDArray[np.bool_]) -> "Trace":
-        """What the rows share through their ids is lost, and so are their times if they span none."""
+        """A trace of these rows. It has no prefix ids, and no times if the rows all arrived at once."""
         times = None if self.arrivals is None else self.arrivals[rows]
         arrivals = times - times[0] if times is not None and times[-1] > times[0] else None
-        columns = {name: getattr(self, name)[rows] for name in ("prompts", "replies", "cached")}
-        return replace(self, **columns, arrivals=arrivals, prefixes=None)
+        prompts, replies, cached = self.prompts[rows], self.replies[rows], self.cached[rows]
+        return replace(self, prompts=prompts, replies=replies, cached=cached, arrivals=arrivals, prefixes=None)
 
     def without_times(self) -> "Trace":
         return replace(self, arrivals=None, notes=())
@@ -95,7 +94,7 @@ class Trace(msgspec.Struct, frozen=True, eq=False, dict=True):
     def busiest(self, count: int) -> slice:
         """Up to `count` consecutive rows around the busiest minute."""
         start = int(self._minute_loads.argmax())
-        middle = start + int(self._next_minute[start]) // 2
+        middle = start + int(self._minute_counts[start]) // 2
         first = max(0, min(middle - count // 2, len(self.prompts) - count))
         return slice(first, first + count)
 
@@ -109,15 +108,15 @@ class Trace(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     @cached_property
     def _minute_loads(self) -> NDArray[Any]:
-        """Requests or, where long ones make some minute clearly heavier, their work in requests of the mean size."""
-        counts, work = self._next_minute, self.prompts + _REPLY_WEIGHT * self.replies
+        """The requests in the minute after each row, weighted by length if that makes some minute clearly heavier."""
+        counts, work = self._minute_counts, self.prompts + _REPLY_WEIGHT * self.replies
         done = np.concatenate([[0], np.cumsum(work)]) / work.mean()
         loads = done[np.arange(len(counts)) + counts] - done[:-1]
         return loads if loads.max() > _CLEARLY_HEAVIER * counts.max() else counts
 
     @cached_property
-    def _next_minute(self) -> NDArray[np.intp]:
-        """For each row, the requests in the minute that it opens."""
+    def _minute_counts(self) -> NDArray[np.intp]:
+        """The number of requests in the minute that starts at each row."""
         assert self.arrivals is not None
         return np.searchsorted(self.arrivals, self.arrivals + PEAK_WINDOW_SECONDS) - np.arange(len(self.arrivals))
 

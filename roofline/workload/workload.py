@@ -30,16 +30,16 @@ def _rate(*flags: str, help: str) -> Amount:
 
 
 class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Lengths are in tokens, rates in requests a second, and shares between 0 and 1."""
+    """One scenario of traffic. Lengths are in tokens, rates in requests a second, and shares between 0 and 1."""
 
     name: str = "default"
     input_len: Annotated[
-        int | None, _tokens("--input-len", "--random-input-len", help="Mean prompt; 1,024 by default.")
+        int | None, _tokens("--input-len", "--random-input-len", help="Mean prompt tokens; 1,024 by default.")
     ] = None
     input_p95: Annotated[int | None, _tokens("--input-p95", help="95th percentile of prompt tokens.")] = None
     input_p99: Annotated[int | None, _tokens("--input-p99", help="99th percentile of prompt tokens.")] = None
     output_len: Annotated[
-        int | None, _tokens("--output-len", "--random-output-len", help="Mean reply; 256 by default.")
+        int | None, _tokens("--output-len", "--random-output-len", help="Mean reply tokens; 256 by default.")
     ] = None
     output_p95: Annotated[int | None, _tokens("--output-p95", help="95th percentile of reply tokens.")] = None
     output_p99: Annotated[int | None, _tokens("--output-p99", help="99th percentile of reply tokens.")] = None
@@ -55,16 +55,14 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
         int | None,
         Count("--requests", "--num-prompts", help="Score a benchmark of so many requests.", most=MAX_REQUESTS),
     ] = None
-    rate: Annotated[float | None, _rate("--rate", "--request-rate", help="Requests a second; finds their fleet.")] = (
-        None
-    )
+    rate: Annotated[float | None, _rate("--rate", "--request-rate", help="Requests a second to plan for.")] = None
     peak_rate: Annotated[float | None, _rate("--peak-rate", help="The rate that the fleet must carry.")] = None
     # The gamma shape of the gaps between requests.
     burstiness: Annotated[
         float, Amount("--burstiness", help="1 is Poisson; less is burstier.", least=0.01, most=1000)
     ] = 1.0
     burst: Annotated[int, Count("--burst", help="Extra requests in one burst.", least=0, most=MAX_BURST)] = 0
-    burst_seconds: Annotated[float, Amount("--burst-seconds", help="Its length; 20 by default.", most=3600)] = 20.0
+    burst_seconds: Annotated[float, Amount("--burst-seconds", help="Burst length; 20 by default.", most=3600)] = 20.0
     conversations: Annotated[
         int | None,
         Count("--conversations", help="Open conversations whose cache must be kept.", most=MAX_CONVERSATIONS),
@@ -114,14 +112,14 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def mean_input(self) -> float:
-        """Of whole prompts, a chat's earlier turns included."""
+        """The mean length of a whole prompt, a chat's earlier turns included."""
         if self.trace:
             return self.trace.mean_prompt
         return self.shared_prefix + self.prompts.mean + (self.turns - 1) / 2 * self.mean_turn
 
     @property
     def mean_turn(self) -> float:
-        """What a request adds to its chat."""
+        """The mean number of tokens that one turn adds to its chat."""
         return self.prompts.mean + self.replies.mean
 
     @property
@@ -134,7 +132,7 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def longest(self) -> int:
-        """Prompt plus reply. Not every turn of a chat is long, so their excesses add as errors do."""
+        """The longest prompt plus reply. Not every turn of a chat is long, so their excesses add in quadrature."""
         if self.trace:
             return self.trace.longest
         excess = self.prompts.longest + self.replies.longest - self.mean_turn
@@ -153,7 +151,7 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def reusable_share(self) -> float:
-        """Of prompt tokens, if no cache ever lost any."""
+        """The share of prompt tokens that would hit a prefix cache that never evicts."""
         own = self.mean_input - self.shared_prefix
         earlier = self.cache_hit * own if self.turns == 1 else own - self.prompts.mean
         return max((self.shared_prefix + earlier) / self.mean_input, self.trace.reusable_share if self.trace else 0)
@@ -170,7 +168,7 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def is_varied(self) -> bool:
-        """Whether chance has a part in what clients send."""
+        """Whether the requests or the pauses between them are random."""
         lengths = (self.length_spread, self.input_p95, self.input_p99, self.output_p95, self.output_p99)
         return bool(self.trace or any(lengths) or self.cancellations or self.think_time)
 
@@ -191,7 +189,7 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def clients(self) -> int:
-        """In a closed loop."""
+        """The number of clients in a closed loop, growth included."""
         return round((self.concurrency or self.conversations or 1) * (1 + self.growth))
 
     def most_in_flight(self, headroom: float) -> int:
@@ -202,12 +200,12 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return math.ceil(headroom * self.design_rate * seconds) + self.burst + _CHANCE_ARRIVALS
 
     def as_closed_loop(self, clients: int, **changes: object) -> "Workload":
-        """The same requests, sent without end by so many clients."""
+        """A workload of the same requests, sent without end by so many clients."""
         no_arrivals = {"rate": None, "peak_rate": None, "burst": 0, "burstiness": 1.0, "retries": 0.0, "growth": 0.0}
         return replace(self, **no_arrivals, requests=None, concurrency=clients, **changes)
 
     def scaled(self, times: float) -> "Workload":
-        """So many times the traffic of an open loop, with its peak in proportion."""
+        """An open loop with so many times the traffic, and its peak in proportion."""
 
         def rate(old: float) -> float:
             return min(max(times * old, MIN_RATE), MAX_RATE)
@@ -222,15 +220,13 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def _check_arrivals(self) -> None:
         if self.concurrency and (self.rate or self.peak_rate):
-            raise InputError("Give a rate or a concurrency, not both. Beside a rate, open chats are --conversations.")
+            raise InputError("Give a rate or a concurrency, not both. With a rate, --conversations counts open chats.")
         if self.rate and self.peak_rate and self.peak_rate < self.rate:
             raise InputError(f"The peak rate, {self.peak_rate:g}, is below the usual rate, {self.rate:g}.")
         if self.trace and not (self.usual_rate or self.concurrency):
             raise InputError(f"{self.trace.name} does not say when requests arrived: add --rate or --concurrency.")
         if not self.usual_rate and self.clients > MAX_CLIENTS:
-            raise InputError(
-                f"That is {self.clients:,} clients at once, and the limit is {MAX_CLIENTS:,}. Give --rate."
-            )
+            raise InputError(f"{self.clients:,} clients are too many: the limit is {MAX_CLIENTS:,}. Give --rate.")
         if not self.usual_rate and (self.burst or self.retries or self.burstiness != 1):
             raise InputError("Bursts and retries add to a rate of arrivals: give --rate too.")
 

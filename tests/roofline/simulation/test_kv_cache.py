@@ -91,15 +91,15 @@ def test_every_request_finishes_and_no_block_is_lost_or_held_twice(
         if kind == 6 and request.input_len > 100:
             request.content, request.has_history = (("system", 40), (("history", index), 100)), True
     limits = {"pool": pool, "max_tokens": max_tokens, "microbatches": microbatches}
-    clock = run(server(linear, policy, **limits), requests, clients, replicas, router)
-    stats = clock.stats
+    loop = run(server(linear, policy, **limits), requests, clients, replicas, router)
+    stats = loop.stats
     assert all(r.sent <= r.started < r.first_token <= r.finished and r.generated == r.output_len for r in requests)
     assert stats.output_tokens == sum(request.output_len for request in requests)
     recomputed = stats.prefill_tokens - sum(request.input_len - request.cached for request in requests)
     assert recomputed >= 0 if stats.preemptions else recomputed == 0
     assert not (stats.preemptions and policy.reserve == NO_EVICT.reserve)
     assert stats.peak_pool <= pool.capacity
-    for replica in clock.replicas:
+    for replica in loop.replicas:
         assert (replica.pool.used, replica.pool.future_bytes, replica.pool.next_growth) == (0, 0, 0)
         assert 0 <= replica.pool.cache.idle_bytes <= pool.capacity
         replica.pool.cache.shrink_to(-1)
@@ -123,8 +123,8 @@ def test_the_chat_that_was_idle_longest_loses_its_tail_first():
 
 def test_a_batch_fits_because_it_shares_a_document():
     requests = [Request(1610, 5, 0, (("document", 1600),)) for _ in range(10)]
-    clock = run(server(blocks=110), requests)
-    assert ({request.finished for request in requests}, clock.stats.peak_pool) == ({5}, 110)
+    loop = run(server(blocks=110), requests)
+    assert ({request.finished for request in requests}, loop.stats.peak_pool) == ({5}, 110)
 
 
 @pytest.mark.parametrize(("host_blocks", "cached", "ttft"), [(0, 0, 1), (15, 0, 1), (100, 160, 1 + 10 / 4)])

@@ -133,9 +133,9 @@ def test_a_run_is_put_aside_only_when_it_would_have_missed_and_can_be_taken_up(m
 
     EventLoop(server(linear), whole := traffic()).run()
     targets = Targets(**{metric: share * Metrics(whole).statistic(metric, statistic)}, statistic=statistic)
-    clock = EventLoop(server(linear), watched := traffic())
-    gave_up = not clock.run(targets.watch(watched.requests))
+    loop = EventLoop(server(linear), watched := traffic())
+    gave_up = not loop.run(targets.watch(watched.requests))
     assert gave_up == (share < 1) or share == 0.98  # so narrow a miss may show only at the end
     assert not gave_up or targets.misses(Metrics(whole))
-    assert clock.run()
+    assert loop.run()
     assert [r.finished for r in watched.requests] == [r.finished for r in whole.requests]

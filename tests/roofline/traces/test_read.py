@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from roofcast.catalog.errors import InputError
-from roofcast.roofline.traces import formats as log_formats, read as trace_file
+from roofcast.roofline.traces import formats
 from roofcast.roofline.traces.read import read_trace
 from roofcast.roofline.workload.arrivals import ReplicaGroup, TrafficGenerator
 from roofcast.roofline.workload.workload import Workload
@@ -99,7 +99,7 @@ def test_a_pipe_is_read_from_its_start():
 
 
 def test_too_many_rows_are_refused(read, monkeypatch):
-    monkeypatch.setattr(trace_file, "MAX_ROWS", 2)
+    monkeypatch.setattr("roofcast.roofline.traces.read.MAX_ROWS", 2)
     with pytest.raises(InputError, match="Keep its busiest day"):
         read("isl,osl\n1,1\n1,1\n1,1\n")
 
@@ -140,7 +140,7 @@ def test_the_busiest_minute_sets_the_design_rate_and_is_what_is_replayed(read):
 
 @pytest.mark.parametrize("batch_rows", [2, 1000])
 def test_a_table_skips_its_filler_and_counts_its_lines_in_any_batches(read, monkeypatch, batch_rows):
-    monkeypatch.setattr(log_formats, "_BATCH_ROWS", batch_rows)
+    monkeypatch.setattr(formats, "_BATCH_ROWS", batch_rows)
     text = 'Title\nid,isl,osl\na,10,5,,\n\n,,\n#b,99,9\nid,isl,osl\n"c\n# d",20 , 6\n,30,7\n'
     trace = read(text)
     assert (trace.prompts.tolist(), trace.replies.tolist(), trace.notes) == ([10, 20, 30], [5, 6, 7], ())
@@ -154,7 +154,7 @@ def test_a_table_skips_its_filler_and_counts_its_lines_in_any_batches(read, monk
 
 
 def test_json_lines_keep_their_numbers_and_may_hold_pythons_nan_elsewhere(read, monkeypatch):
-    monkeypatch.setattr(log_formats, "_BATCH_BYTES", 40)
+    monkeypatch.setattr(formats, "_BATCH_BYTES", 40)
     text = lines({"isl": 10, "osl": 5, "latency": float("nan")}, {"isl": "20", "osl": 6}) + "\n"
     assert read(text).prompts.tolist() == [10, 20]
     with pytest.raises(InputError, match=r"line 4: '\[1\]' is not a count"):
