@@ -61,7 +61,7 @@ class Gemm(_Operation, frozen=True, tag="gemm"):
 
 
 class DecodeAttention(_Operation, frozen=True, tag="decode_attention"):
-    """The last `queries` tokens of each sequence, against a paged cache of `dtype`. A window limits the look back."""
+    """Attention of each sequence's last `queries` tokens to a paged cache of `dtype`, within an optional window."""
 
     batch: int
     context: int
@@ -159,7 +159,7 @@ class GatedDelta(_Operation, frozen=True):
 
     @property
     def flops(self) -> float:
-        """A token reads the state with its key, updates it, and reads it with its query."""
+        """The FLOPs of three passes for each token: a read with its key, an update, and a read with its query."""
         return 6.0 * self.batch * self.tokens * self.value_heads * self.head_dim**2
 
     @property
@@ -169,7 +169,7 @@ class GatedDelta(_Operation, frozen=True):
 
 
 class GatedDeltaDecode(GatedDelta, frozen=True, tag="gated_delta_decode"):
-    """Token by token. Where drafted tokens are checked there are several, and the state is saved after each."""
+    """The gated delta rule, token by token. When drafted tokens are checked, the state is saved after each."""
 
     @property
     def cold_bytes(self) -> float:
@@ -177,7 +177,7 @@ class GatedDeltaDecode(GatedDelta, frozen=True, tag="gated_delta_decode"):
 
 
 class GatedDeltaPrefill(GatedDelta, frozen=True, tag="gated_delta_prefill"):
-    """In chunks, as matrix products. The state is read at the start and saved at the end."""
+    """The gated delta rule in chunks, as matrix products. The state is read at the start and saved at the end."""
 
     @property
     def cold_bytes(self) -> float:
@@ -271,20 +271,20 @@ class DeviceToHost(_Transfer, frozen=True, tag="device_to_host"):
 
 
 class PeerCopy(_Transfer, frozen=True, tag="peer_copy"):
-    """From one card of a host to another, each by its index there."""
+    """A copy from one card of a host to another, each given by its index there."""
 
     sender: int
     receiver: int
 
 
 class Collective(_Transfer, frozen=True):
-    """`bytes` is the size of the tensor that each of `gpus` cards ends with."""
+    """A collective among `gpus` cards. `bytes` is the size of the tensor that each ends with."""
 
     gpus: int
 
     @property
     def link_bytes(self) -> float:
-        """What each card sends, as in NCCL's bus bandwidth."""
+        """The bytes that each card sends, as in NCCL's bus bandwidth."""
         return (self.gpus - 1) / self.gpus * self.bytes
 
 
@@ -352,9 +352,8 @@ def add_rmsnorm(tokens: int, hidden: int) -> Elementwise:
 
 def rope_cache(tokens: int, q_heads: int, kv_heads: int, head_dim: int) -> Elementwise:
     """Reads queries, keys and values; writes the rotated queries, and keys and values to the cache."""
-    return Elementwise(
-        "bf16", 2 * tokens * (q_heads + 2 * kv_heads) * head_dim * ACTIVATION_BYTES, "rope_cache", tokens
-    )
+    width = (q_heads + 2 * kv_heads) * head_dim
+    return Elementwise("bf16", 2 * tokens * width * ACTIVATION_BYTES, "rope_cache", tokens)
 
 
 def silu_mul(tokens: int, width: int) -> Elementwise:

@@ -3,8 +3,9 @@
 from datetime import UTC, datetime
 
 from roofcast.catalog.gpus import find_gpu
+from roofcast.roofline.calibration import Calibration
 from roofcast.roofline.operations import Gemm
-from roofcast.roofline.profiles.datasheet import ideal_seconds
+from roofcast.roofline.profiles.datasheet import hardware_of, ideal_seconds
 from roofcast.roofline.profiles.profile import Device, Measurement, Profile
 from roofcast.roofline.profiles.store import new_profile_path, save_profile
 
@@ -25,6 +26,10 @@ def gemms(efficiency=0.5, dtype="bf16", shapes=SHAPES, rows=ROWS, **more):
 
 def profile_of(measurements, device=DEVICE, day=1, **more):
     return Profile(created=datetime(2026, 1, day, tzinfo=UTC), device=device, measurements=measurements, **more)
+
+
+def calibration_of(profile):
+    return Calibration(hardware_of(profile), [profile], label="the given profile", warnings=profile.warnings)
 
 
 def stored(profile):

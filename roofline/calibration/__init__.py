@@ -1,4 +1,4 @@
-"""From a card's timings to the time of any operation on it."""
+"""Estimates the time of any operation on a card from the card's timings."""
 
 from .calibration import Calibration, Provenance, can_plan
 

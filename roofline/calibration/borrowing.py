@@ -1,4 +1,4 @@
-"""What stands in for a timing that nobody made: a kindred kernel, or the nearest measured card."""
+"""Finds a substitute for a missing timing: a similar kernel, or the nearest measured card."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
@@ -20,9 +20,9 @@ _HALF_RATE = 0.55  # of the donor's peak for each SM, with room for a higher clo
 # on L4 and L40S hosts; that of the L40S's own table is a fifth of it beyond two cards, and stands for cards that
 # must talk through host memory.
 _USUAL_PCIE_HOST, _SLOW_PCIE_HOST = "rtx-pro-6000-server", "l40s"
-_WEIGHTED = ("gemm", "moe")
+_MATMULS = ("gemm", "moe")
 _DECODING = ("decode_attention", "mla_decode")
-_PLAIN: tuple[Dtype, ...] = ("bf16", "fp16", "fp32")
+_UNQUANTISED: tuple[Dtype, ...] = ("bf16", "fp16", "fp32")
 _SAME_WEIGHTS: dict[Dtype, tuple[Dtype, ...]] = {"bf16": ("fp16",), "fp16": ("bf16",)}
 _SAME_CACHE: dict[Dtype, tuple[Dtype, ...]] = {**_SAME_WEIGHTS, "int8": ("fp8",)}
 _KINDRED_DTYPES: dict[Dtype, tuple[Dtype, ...]] = {
@@ -41,45 +41,45 @@ _KINDRED_OPERATIONS = {
 
 def equivalents(name: str, dtype: Dtype) -> tuple[Dtype, ...]:
     """The dtypes whose timings count as timings of this one, since one kernel serves them at one speed."""
-    if name in _WEIGHTED + _DECODING:
-        return dtype, *(_SAME_WEIGHTS if name in _WEIGHTED else _SAME_CACHE).get(dtype, ())
-    return dtype, *_PLAIN
+    if name in _MATMULS + _DECODING:
+        return dtype, *(_SAME_WEIGHTS if name in _MATMULS else _SAME_CACHE).get(dtype, ())
+    return dtype, *_UNQUANTISED
 
 
 def stand_ins(name: str, dtype: Dtype, gpu: Gpu, own: Sequence[Evidence]) -> Iterator[tuple[Evidence, str, Dtype]]:
-    """Where to look, best first, for an operation that the card's own profiles lack."""
+    """The (evidence, operation, dtype) to try, best first, for an operation that the card's own profiles lack."""
     alike = equivalents(name, dtype) + _KINDRED_DTYPES.get(dtype, ())
-    dequantises = name in _WEIGHTED and gpu.dequantises(dtype)
+    dequantises = name in _MATMULS and gpu.dequantises(dtype)
     if dequantises:
         alike = (dtype, "int4")
-    elif name in _WEIGHTED and dtype == "int8":
+    elif name in _MATMULS and dtype == "int8":
         alike = ("fp8",)  # the only INT8 timings on offer are of a torch kernel that engines do not run
     if any(evidence.profile.device.kind == "cpu" for evidence in own):
-        alike += _PLAIN  # any timing of a CPU tells more about it than a GPU's does
-    for operation, dtypes in product((name, *_KINDRED_OPERATIONS.get(name, ())), (alike, _PLAIN)):
+        alike += _UNQUANTISED  # any timing of a CPU tells more about it than a GPU's does
+    for operation, dtypes in product((name, *_KINDRED_OPERATIONS.get(name, ())), (alike, _UNQUANTISED)):
         for evidence in chain(own, map(shipped_evidence, donors(gpu))):
             unlike = [dtype] if dequantises and not evidence.gpu.dequantises(dtype) else []
             yield from ((evidence, operation, other) for other in dtypes if other not in unlike)
 
 
 def donors(gpu: Gpu) -> list[str]:
-    """The other measured cards: the nearest, then those that it borrows from, so that like cards stay alike."""
+    """The ids of the other measured cards: the nearest, then those nearest to it, so that like cards stay alike."""
     first = load_gpus()[gpu.id if gpu.id in shipped_ids() else min(shipped_ids(), key=partial(_distance, gpu))]
     return sorted(set(shipped_ids()) - {gpu.id}, key=partial(_distance, first))
 
 
 def lesser_cards(gpu: Gpu) -> list[Gpu]:
-    """The best of the catalog's cards that `gpu` matches in every rate, among those that share each one's timings."""
-    lesser = [other for other in load_gpus().values() if other.id != gpu.id and _matches(gpu, other)]
+    """The best catalog cards that are no faster than `gpu` in any rate, for each card that lends its timings."""
+    lesser = [other for other in load_gpus().values() if other.id != gpu.id and _is_at_least(gpu, other)]
     origins = {other.id: other.id if other.id in shipped_ids() else donors(other)[0] for other in lesser}
     best: list[Gpu] = []
     for other in sorted(lesser, key=lambda other: (-other.bandwidth, -other.peaks["bf16"], -(other.tdp_w or inf))):
-        if not any(origins[kept.id] == origins[other.id] and _matches(kept, other) for kept in best):
+        if not any(origins[kept.id] == origins[other.id] and _is_at_least(kept, other) for kept in best):
             best.append(other)
     return best
 
 
-def _matches(gpu: Gpu, other: Gpu) -> bool:
+def _is_at_least(gpu: Gpu, other: Gpu) -> bool:
     return (
         gpu.bandwidth * gpu.share_after_ecc >= other.bandwidth * other.share_after_ecc
         and gpu.peaks["bf16"] >= other.peaks["bf16"]
@@ -88,7 +88,7 @@ def _matches(gpu: Gpu, other: Gpu) -> bool:
 
 
 def link_donor(gpu: Gpu, gpus: int) -> Evidence:
-    """Whose collectives stand for those of so many cards that nobody probed together."""
+    """The shipped timings that stand in for collectives among `gpus` cards that nobody probed together."""
     if not gpu.joins_by_nvlink(gpus):
         return shipped_evidence(_USUAL_PCIE_HOST if gpu.peer_to_peer else _SLOW_PCIE_HOST)
     linked = (gpu_id for gpu_id in (gpu.id, *donors(gpu)) if gpu_id in shipped_ids() and load_gpus()[gpu_id].has_nvlink)
@@ -96,7 +96,7 @@ def link_donor(gpu: Gpu, gpus: int) -> Evidence:
 
 
 def _distance(gpu: Gpu, donor_id: str) -> float:
-    """By architecture, then by kind of memory and its bandwidth."""
+    """How unlike `gpu` a measured card is: by architecture, then by kind of memory and its bandwidth."""
     donor = load_gpus()[donor_id]
     architecture = abs(_generation(gpu) - _generation(donor)) if gpu.compute_capability else 0
     other_memory = (gpu.ecc is None) != (donor.ecc is None)
@@ -127,7 +127,7 @@ def with_ecc(gpu: Gpu, measured: Gpu) -> Gpu:
 
 
 def _matmul_law(evidence: Evidence) -> Law | None:
-    fits = (evidence.fit("gemm", dtype) for dtype in _PLAIN)
+    fits = (evidence.fit("gemm", dtype) for dtype in _UNQUANTISED)
     return next((fit.surface.law for fit in fits if fit), None)
 
 

@@ -13,7 +13,7 @@ from ...catalog.dtypes import Dtype
 from ...catalog.errors import InputError
 from ...catalog.gpus import Gpu
 from ..operations import Collective, Gemm, Moe, Operation
-from ..profiles.datasheet import datasheet_of, hardware_of, ideal_seconds, ideal_times
+from ..profiles.datasheet import datasheet_of, ideal_seconds, ideal_times
 from ..profiles.profile import Profile
 from ..profiles.store import shipped_ids
 from .borrowing import comparable_peaks, equivalents, lesser_cards, link_donor, shipped_evidence, stand_ins, with_ecc
@@ -21,12 +21,12 @@ from .evidence import Evidence, FittedSurface, source_of_rows
 
 Provenance = Literal["probed", "published", "borrowed", "spec"]
 
-_REMEMBERED_OPERATIONS = 2**16
+_CACHED_OPERATIONS = 2**16
 _MOST_OF_PIN_RATE = 0.95  # that a kernel is believed to reach unless it was probed: refresh takes the rest
 
 
-class _Basis(msgspec.Struct, frozen=True):
-    """What prices one operation and dtype."""
+class _Estimator(msgspec.Struct, frozen=True):
+    """The fitted timings from which one kind of operation and dtype is estimated."""
 
     fit: FittedSurface
     peaks: Gpu  # to evaluate the surface with
@@ -35,7 +35,7 @@ class _Basis(msgspec.Struct, frozen=True):
 
 
 class Calibration:
-    """`seconds(op)` for any operation, or under `spec` its time at the datasheet's peaks.
+    """The time of any operation on one card, as `seconds(op)`. With `spec`, it is the time at the datasheet's peaks.
 
     Each kind and dtype comes from the first of `profiles` that timed it, else from the card's shipped profile, else
     it is borrowed.
@@ -57,26 +57,22 @@ class Calibration:
             )
         self.gpu = gpu
         self.spec = spec
-        self.warnings = ([] if spec else list(warnings)) + (
-            [f"On the datasheet of {gpu.name}: {gpu.note}."] if gpu.note else []
-        )
+        self.warnings = [] if spec else list(warnings)
+        if gpu.note:
+            self.warnings.append(f"On the datasheet of {gpu.name}: {gpu.note}.")
         self.has_datasheet = not profiles or datasheet_of(profiles[0].device) is not None
         self._label = label
         self._profiles = profiles
         self.evidence = [Evidence(profile) for profile in profiles]
         if self.has_datasheet and gpu.id in shipped_ids():
             self.evidence.append(shipped_evidence(gpu.id))
-        self._bases: dict[tuple[type, Dtype, bool], _Basis | None] = {}
+        self._estimators: dict[tuple[type, Dtype, bool], _Estimator | None] = {}
         self._installed: dict[str, Calibration] = {}
-        self.seconds = lru_cache(_REMEMBERED_OPERATIONS)(self._seconds)
-        self._busy = lru_cache(_REMEMBERED_OPERATIONS)(self._shares_of_peak)
-
-    @classmethod
-    def from_profile(cls, profile: Profile, spec: bool = False) -> "Calibration":
-        return cls(hardware_of(profile), [profile], spec=spec, label="the given profile", warnings=profile.warnings)
+        self.seconds = lru_cache(_CACHED_OPERATIONS)(self._seconds)
+        self._busy = lru_cache(_CACHED_OPERATIONS)(self._shares_of_peak)
 
     def datasheet(self) -> "Calibration":
-        """The same card at its peaks."""
+        """A calibration of the same card at its datasheet's peaks."""
         return self if self.spec else Calibration(self.gpu, self._profiles, spec=True)
 
     def of(self, gpu: Gpu) -> "Calibration":
@@ -114,23 +110,23 @@ class Calibration:
         return f"{self._label}, {made}{on_cpu} ({self.profile.created:%Y-%m-%d})"
 
     def source_of(self, op: Operation) -> Provenance:
-        basis = self._basis(op)
-        return basis.source if basis else "spec"
+        estimator = self._estimator(op)
+        return estimator.source if estimator else "spec"
 
     def origin_of(self, op: Operation) -> str:
-        """`source_of`, or where the first profile is silent, a phrase such as `borrowed from H100 SXM`."""
-        basis = self._basis(op)
-        return basis.origin if basis else "spec"
+        """The source of `op`'s timings, or a phrase such as `borrowed from H100 SXM` if the first profile has none."""
+        estimator = self._estimator(op)
+        return estimator.origin if estimator else "spec"
 
     def provider_of(self, op: Operation) -> str:
         """The kernel that most of the timings behind `seconds(op)` are of."""
-        basis = self._basis(op)
-        return basis.fit.provider if basis else ""
+        estimator = self._estimator(op)
+        return estimator.fit.provider if estimator else ""
 
     def includes_cast(self, op: Gemm) -> bool:
         """Whether `seconds(op)` already pays for quantising the activations."""
-        basis = self._basis(op)
-        return basis is not None and basis.fit.includes_cast
+        estimator = self._estimator(op)
+        return estimator is not None and estimator.fit.includes_cast
 
     def watts(self, op: Operation) -> float | None:
         """The power drawn by the most similar operation whose power was measured on this kind of card."""
@@ -144,11 +140,9 @@ class Calibration:
         return [time / self.seconds(op) for time in ideal_times(op, self.gpu)]
 
     def _seconds(self, op: Operation) -> float:
-        """Tables of experts that are dequantised hold one model's shapes, and stretch badly to another's.
-
-        That kernel is the same on every card, so unless it was probed, it is no slower here than on a lesser one.
-        """
         seconds = self._estimate(op)
+        # Published timings of dequantised experts cover one model's shapes, and extrapolate badly. The kernel is the
+        # same on every card, so unless it was probed, it is no slower here than on a lesser card.
         if isinstance(op, Moe) and self.gpu.dequantises(op.dtype) and self.source_of(op) in ("published", "borrowed"):
             return min([seconds, *(other._estimate(op) for other in self._lesser if other.gpu.dequantises(op.dtype))])
         return seconds
@@ -158,29 +152,29 @@ class Calibration:
         return [] if self._profiles else [Calibration(gpu) for gpu in lesser_cards(self.gpu)]
 
     def _estimate(self, op: Operation) -> float:
-        basis = self._basis(op)
-        if basis is None:
+        estimator = self._estimator(op)
+        if estimator is None:
             return ideal_seconds(op, self.gpu)
-        seconds = basis.fit.surface.seconds(op, basis.peaks)
+        seconds = estimator.fit.surface.seconds(op, estimator.peaks)
         if op.flops and not self.has_datasheet:  # its peaks are the best that it ever did
             return max(seconds, ideal_seconds(op, self.gpu))
-        most = self.gpu.bandwidth * (1 if basis.source == "probed" else _MOST_OF_PIN_RATE)
+        most = self.gpu.bandwidth * (1 if estimator.source == "probed" else _MOST_OF_PIN_RATE)
         return max(seconds, max(op.cold_bytes, op.traffic - (self.gpu.l2_bytes or 0)) / most)
 
-    def _basis(self, op: Operation) -> _Basis | None:
+    def _estimator(self, op: Operation) -> _Estimator | None:
         key = type(op), op.dtype, isinstance(op, Collective) and self.gpu.joins_by_nvlink(op.gpus)
-        if key not in self._bases:
+        if key not in self._estimators:
             kind = op.name, op.dtype
             if self.spec:
-                self._bases[key] = None
+                self._estimators[key] = None
             elif isinstance(op, Collective):
-                self._bases[key] = self._over_links(op)
+                self._estimators[key] = self._for_collective(op)
             else:
-                self._bases[key] = self._measured(*kind) or self._borrowed(*kind)
-        return self._bases[key]
+                self._estimators[key] = self._measured(*kind) or self._borrowed(*kind)
+        return self._estimators[key]
 
-    def _over_links(self, op: Collective) -> _Basis:
-        """The user's own timings stand for their host, and the others for any host with that kind of link."""
+    def _for_collective(self, op: Collective) -> _Estimator:
+        """A collective's estimator. The user's timings stand for their host, and others for any with that link."""
         donor, link = link_donor(self.gpu, op.gpus), self.gpu.bandwidth_among(op.gpus)
         own = [*self.evidence[: len(self._profiles)], *([donor] if donor in self.evidence else [])]
         alike = [evidence for evidence in own if evidence.gpu.bandwidth_among(op.gpus) == link]
@@ -188,8 +182,8 @@ class Calibration:
         for evidence, name in product((*alike, donor), (op.name, "all_reduce")):
             if fit := next(filter(None, (evidence.fit(name, dtype) for dtype in equivalents(name, op.dtype))), None):
                 if evidence in alike and name == op.name:
-                    return _Basis(fit, self.gpu, fit.source, self._origin(evidence, fit))
-                return _Basis(fit, self.gpu, "borrowed", f"borrowed from {evidence.gpu.name}")
+                    return _Estimator(fit, self.gpu, fit.source, self._origin(evidence, fit))
+                return _Estimator(fit, self.gpu, "borrowed", f"borrowed from {evidence.gpu.name}")
         raise AssertionError("every shipped profile times an all-reduce")
 
     def _origin(self, evidence: Evidence, fit: FittedSurface) -> str:
@@ -197,18 +191,18 @@ class Calibration:
         fallback = "an earlier probe" if rank < len(self._profiles) else "the shipped profile"
         return f"taken from {fallback}" if rank else fit.source
 
-    def _measured(self, name: str, dtype: Dtype) -> _Basis | None:
+    def _measured(self, name: str, dtype: Dtype) -> _Estimator | None:
         for evidence in self.evidence:
             for equivalent in equivalents(name, dtype):
                 if fit := evidence.fit(name, equivalent):
-                    return _Basis(fit, self._as_installed(evidence.gpu), fit.source, self._origin(evidence, fit))
+                    return _Estimator(fit, self._as_installed(evidence.gpu), fit.source, self._origin(evidence, fit))
         return None
 
     def _as_installed(self, measured: Gpu) -> Gpu:
         installed = replace(measured, ecc=self.gpu.ecc, pcie_generation=self.gpu.pcie_generation)
         return with_ecc(installed, measured)
 
-    def _borrowed(self, name: str, dtype: Dtype) -> _Basis | None:
+    def _borrowed(self, name: str, dtype: Dtype) -> _Estimator | None:
         for evidence, other_name, other_dtype in stand_ins(name, dtype, self.gpu, self.evidence):
             if fit := evidence.fit(other_name, other_dtype):
                 own = evidence in self.evidence
@@ -216,10 +210,10 @@ class Calibration:
                 if other_name != name or other_dtype not in equivalents(name, dtype):
                     lender += [other_dtype, other_name.replace("_", " ")]
                 peaks = with_ecc(self.gpu, evidence.gpu) if own else comparable_peaks(self.gpu, self.evidence, evidence)
-                return _Basis(fit, peaks, "borrowed", f"borrowed from {' '.join(lender)}")
+                return _Estimator(fit, peaks, "borrowed", f"borrowed from {' '.join(lender)}")
         return None
 
 
 def can_plan(gpu: Gpu) -> bool:
-    """A device outside the catalog has only the peaks that its profile measured."""
+    """Whether the card's memory size, bandwidth and 16-bit peak are known. Outside the catalog, they may not be."""
     return bool(gpu.bandwidth and "bf16" in gpu.peaks and gpu.memory_bytes)

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from ...catalog.dtypes import MATH_UNIT, Dtype, MathUnit
 from ...catalog.providers import traits_of
-from ..operations import Gemm, Operation, is_cache_hit
+from ..operations import DecodeAttention, Gemm, MlaDecode, Operation, is_cache_hit
 from ..profiles.datasheet import hardware_of, ideal_times, pin_bandwidth
 from ..profiles.profile import Measurement, Profile, Source
 from .power_cap import sustained_rates
-from .providers import Rows, best_of, contenders, engine_could_use, grouped, probed_first, provider, without_slow_paths
+from .providers import Rows, best_of, by_provider, contenders, grouped, probed_first, without_slow_paths
 from .surface import Surface
 
 _LATENCY_BOUND = 0.25  # when bytes take less of the time than this, it matters little where they came from
@@ -32,7 +32,7 @@ class Evidence:
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.gpu = hardware_of(profile)
-        self._rows = grouped(filter(engine_could_use, profile.measurements), lambda row: (row.op.name, row.op.dtype))
+        self._rows = grouped(filter(_engine_could_use, profile.measurements), lambda row: (row.op.name, row.op.dtype))
         self._fits: dict[tuple[str, Dtype], FittedSurface | None] = {}
 
     def fit(self, name: str, dtype: Dtype) -> FittedSurface | None:
@@ -43,17 +43,15 @@ class Evidence:
 
     def counted(self, name: str, dtype: Dtype) -> list[Measurement]:
         """The one timing that stands for each measured operation."""
-        by_provider = grouped(self.cold(name, dtype), provider).values()
         providers = [
             [self.sustained(self._without_head_start(row)) for row in best_of(probed_first(rows))]
-            for rows in by_provider
+            for rows in by_provider(self.cold(name, dtype))
         ]
         return without_slow_paths(best_of(contenders(providers, self.gpu)))
 
     def cold(self, name: str, dtype: Dtype) -> list[Measurement]:
         """Every timing whose operands came from memory."""
-        providers = grouped(self._rows.get((name, dtype), ()), provider)
-        rows = [row for own in providers.values() for row in self._without_cache_hits(own)]
+        rows = [row for own in by_provider(self._rows.get((name, dtype), ())) for row in self._without_cache_hits(own)]
         if rows and (name, dtype) == ("moe", "fp8"):  # a kernel for block scales serves a single scale too
             blocked = self.cold(name, "fp8-block")
             rows += [replace(row, op=replace(row.op, dtype=dtype), impl=f"{row.impl} block") for row in blocked]
@@ -70,12 +68,11 @@ class Evidence:
     def _fitted(self, rows: Rows) -> FittedSurface:
         by_engines = sum(traits_of(row.impl).whole_layer for row in rows)
         usual = mode(row.impl for row in rows)
-        return FittedSurface(
-            Surface(rows, self.gpu), source_of_rows(rows), usual, includes_cast=2 * by_engines > len(rows)
-        )
+        includes_cast = 2 * by_engines > len(rows)
+        return FittedSurface(Surface(rows, self.gpu), source_of_rows(rows), usual, includes_cast)
 
     def _without_cache_hits(self, rows: Rows) -> list[Measurement]:
-        """A provider that exceeded pin bandwidth left its operands in L2, so its other small timings are suspect."""
+        """One provider's timings, less its cache hits and any equally small ones that L2 may also have served."""
         pins = pin_bandwidth(self.profile.device) or float("inf")
         cold = [row for row in rows if not is_cache_hit(row.op, row.seconds, pins)]
         hits = [row.op.traffic for row in rows if is_cache_hit(row.op, row.seconds, pins) and not row.timing]
@@ -85,7 +82,7 @@ class Evidence:
         return [row for row in cold if row.op.traffic > cached or not self._bound_by_bytes(row)]
 
     def _without_head_start(self, row: Measurement) -> Measurement:
-        """From Hopper on, the first method let our W4A16 start before the last call had ended. An engine's does not."""
+        """The timing, corrected if method 1 let our W4A16 overlap the call before it, as it did from Hopper on."""
         is_ours = traits_of(row.impl).ours and (row.op.name, row.op.dtype, row.source) == ("gemm", "int4", "probed")
         overlapped = is_ours and row.method == 1 and (self.profile.device.compute_capability or (0, 0)) >= (9, 0)
         return replace(row, seconds=row.seconds + _HEAD_START) if overlapped else row
@@ -95,7 +92,7 @@ class Evidence:
         return memory > max(compute, _LATENCY_BOUND * row.seconds)
 
     def sustained(self, row: Measurement) -> Measurement:
-        """A burst may run no faster than the rate that the card holds under its power cap."""
+        """The timing, slowed if it is a burst faster than the rate that the card holds under its power cap."""
         if row.timing == "sustained" or not isinstance(row.op, Gemm) or self.profile.device.kind == "cpu":
             return row
         rate = self._sustained_rates.get(MATH_UNIT[row.op.dtype])
@@ -105,6 +102,11 @@ class Evidence:
     def _sustained_rates(self) -> dict[MathUnit, float]:
         gemms = [row for name, dtype in self._rows if name == "gemm" for row in self.cold(name, dtype)]
         return sustained_rates(gemms, self.gpu)
+
+
+def _engine_could_use(row: Measurement) -> bool:
+    """Whether the kernel suits an engine, whose KV cache is paged."""
+    return not (traits_of(row.impl).unpaged and isinstance(row.op, DecodeAttention | MlaDecode))
 
 
 def source_of_rows(rows: Rows) -> Source:

@@ -15,7 +15,7 @@ _MANY_ROWS, _WIDE = 1024, 4096
 
 
 def sustained_rates(gemms: Rows, gpu: Gpu) -> dict[MathUnit, float]:
-    """FLOP/s for each unit: as measured, or else inferred from bursts."""
+    """The sustained FLOP/s of each math unit: as measured, or else inferred from bursts."""
     large = [row for row in gemms if _is_large(row.op)]
     gain = _burst_gain(large)
     rates: dict[MathUnit, float] = {}
@@ -43,5 +43,5 @@ def _burst_gain(rows: Rows) -> float:
 
 
 def _is_large(op: Operation) -> bool:
-    """Compute-bound on any card, with tiles enough for every SM."""
+    """Whether `op` is a matmul that is compute-bound on any card, with enough tiles for every SM."""
     return isinstance(op, Gemm) and op.m >= _MANY_ROWS and min(op.n, op.k) >= _WIDE

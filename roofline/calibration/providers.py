@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from ...catalog.gpus import Gpu
 from ...catalog.providers import traits_of
-from ..operations import AllReduce, DecodeAttention, Gemm, MlaDecode, Moe
+from ..operations import AllReduce, Gemm, Moe
 from ..profiles.profile import Measurement
-from .coordinates import TILE_ROWS, coordinates
+from .coordinates import coordinates, is_ragged
 from .surface import Surface
 
 _OUTCLASSED = 1.15  # slower than a rival by more than interpolation could be wrong
@@ -21,10 +21,6 @@ Key = TypeVar("Key", bound=Hashable)
 Rows = Sequence[Measurement]
 
 
-def provider(row: Measurement) -> str:
-    return row.impl.casefold()
-
-
 def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], Key]) -> dict[Key, list[Measurement]]:
     groups = defaultdict(list)
     for row in rows:
@@ -32,25 +28,24 @@ def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], Key]) -> d
     return dict(groups)
 
 
-def engine_could_use(row: Measurement) -> bool:
-    """Engines keep their caches in pages."""
-    return not (traits_of(row.impl).unpaged and isinstance(row.op, DecodeAttention | MlaDecode))
+def by_provider(rows: Iterable[Measurement]) -> Iterable[Rows]:
+    return grouped(rows, lambda row: row.impl.casefold()).values()
 
 
 def best_of(rows: Iterable[Measurement]) -> list[Measurement]:
-    """For each operation the fastest timing, where any sustained one outranks the rest."""
+    """The fastest timing of each operation, where any sustained one outranks the rest."""
     same_op = grouped(rows, lambda row: row.op).values()
     return [min(rivals, key=lambda row: (row.timing != "sustained", row.seconds)) for rivals in same_op]
 
 
 def probed_first(rows: Rows) -> list[Measurement]:
-    """Of one kernel's timings, those on the probed card supersede the same ones published for another."""
+    """One kernel's timings, less the published ones that were also probed on this card."""
     probed = {(row.op, row.timing) for row in rows if row.source == "probed"}
     return [row for row in rows if row.source == "probed" or (row.op, row.timing) not in probed]
 
 
 def contenders(providers: Sequence[Rows], gpu: Gpu) -> list[Measurement]:
-    """The rows that may stand for their shapes. A provider's own grid must not decide where it counts."""
+    """The timings that compete to stand for their shapes, whichever grid of shapes each provider was timed on."""
     if len(providers) < 2:
         return [row for rows in providers for row in rows]
     first_choice = [rows for rows in providers if not _is_fallback(rows)]
@@ -68,7 +63,7 @@ def contenders(providers: Sequence[Rows], gpu: Gpu) -> list[Measurement]:
 
 
 def without_slow_paths(rows: list[Measurement]) -> list[Measurement]:
-    """Engines pad their way round a size that is slower than a larger one, so it must not slow its neighbours."""
+    """The timings, less sizes that are slower than a larger one. Engines pad their way round such sizes."""
     if not rows or not isinstance(rows[0].op, Gemm | Moe | AllReduce):
         return rows
     kept, over_larger = [], {}
@@ -81,8 +76,7 @@ def without_slow_paths(rows: list[Measurement]) -> list[Measurement]:
         # The smallest size anchors the curve, so it is padded rather than dropped.
         kept.append(replace(smallest, seconds=larger) if smallest.seconds > _OUTCLASSED * larger else smallest)
     for alike in grouped(over_larger, _load).values():
-        ragged = isinstance(op := alike[0].op, Gemm) and op.m > TILE_ROWS and op.m % TILE_ROWS
-        if not (ragged and median(over_larger[row] for row in alike) > _USUALLY_SLOWER):
+        if not (is_ragged(alike[0].op) and median(over_larger[row] for row in alike) > _USUALLY_SLOWER):
             kept += [row for row in alike if over_larger[row] <= _OUTCLASSED]
     return kept
 
@@ -94,15 +88,12 @@ def _load(row: Measurement) -> float:
 def _is_fallback(rows: Rows) -> bool:
     """Whether a provider counts only where no other ran: engines do not ship it, or its timing method is unknown."""
     traits = traits_of(rows[0].impl)
-    return (
-        (traits.ours and any(row.source == "probed" for row in rows))
-        or traits.niche
-        or not any(row.timing for row in rows)
-    )
+    probed_ours = traits.ours and any(row.source == "probed" for row in rows)
+    return probed_ours or traits.niche or not any(row.timing for row in rows)
 
 
 def _not_outclassed(rows: Rows, rivals: list[Surface], gpu: Gpu) -> Iterator[Measurement]:
-    """At a load where a provider usually lags, only the shapes where it leads are kept."""
+    """One provider's timings. At a load where it usually lags its rivals, only the shapes where it leads are kept."""
 
     def lag(row: Measurement) -> float:
         estimates = [rival.seconds(row.op, gpu) for rival in rivals if rival.covers(row.op)]

@@ -20,6 +20,7 @@ from ..profiles.profile import Measurement
 from .coordinates import Shape, charged_times, coordinates
 
 Array = NDArray[np.float64]
+Item = TypeVar("Item")
 Times = TypeVar("Times", float, Array)
 
 _OVERLAP = 3.0  # how sharp the roofline's corner is: 1 would add the two times, infinity take the longer
@@ -49,7 +50,7 @@ class Law(msgspec.Struct, frozen=True):
 
     @classmethod
     def fit(cls, memory: Array, compute: Array, seconds: Array) -> "Law":
-        """Gauss-Newton on logarithms, with Huber weights. Importing scipy would take most of a plan's second."""
+        """The law that fits best, by Gauss-Newton on logarithms with Huber weights. scipy is too slow to import."""
         usual, trust = np.log(_USUAL_LAW), np.square(_TRUST_IN_USUAL)
         if not (memory > np.maximum(compute, _LONG_ENOUGH)).any():  # else it would soak up the other terms' errors
             trust[1] = 100
@@ -74,12 +75,12 @@ class Surface:
         bounds = np.array([charged_times(row.op, gpu) for row in rows])
         seconds = np.array([row.seconds for row in rows])
         self.law = Law.fit(bounds[:, 0], bounds[:, 1], seconds)
-        misses = np.log(seconds / self.law.seconds(bounds[:, 0], bounds[:, 1]))
+        residuals = np.log(seconds / self.law.seconds(bounds[:, 0], bounds[:, 1]))
 
         curves: dict[Shape, dict[float, float]] = defaultdict(dict)
-        for row, miss in zip(rows, misses.tolist(), strict=True):
+        for row, residual in zip(rows, residuals.tolist(), strict=True):
             shape, load = coordinates(row.op)
-            curves[shape][load] = min(miss, curves[shape].get(load, miss))
+            curves[shape][load] = min(residual, curves[shape].get(load, residual))
         shapes = _thinned(sorted(curves), _MOST_SHAPES)
         self._shapes = np.array(shapes)
         self._box = self._shapes.min(axis=0), self._shapes.max(axis=0)
@@ -89,7 +90,7 @@ class Surface:
         self._is_near: dict[Shape, bool] = {}
 
     def seconds(self, op: Operation, gpu: Gpu) -> float:
-        """On a `gpu` other than the measured one, latency is kept and the rest scales with the datasheet."""
+        """The time of `op`. On another card than the measured one, all but the latency scales with the datasheet."""
         shape, load = coordinates(op)
         return self.law.seconds(*charged_times(op, gpu)) * exp(_interpolate(load, self._knots, self._curve(shape)))
 
@@ -104,11 +105,11 @@ class Surface:
         loads = sorted(curve)
         return np.interp(self._knots, loads, [curve[load] for load in loads], left=np.nan, right=np.nan)
 
-    def _regress(self, misses: Array) -> tuple[Array, Array]:
-        """For each knot, over the shapes whose curves reach it: the mean miss, and each shape's pull away from it."""
+    def _regress(self, residuals: Array) -> tuple[Array, Array]:
+        """The mean residual at each knot, and each shape's weight there, over the shapes whose curves reach it."""
         covariance = _covariance(np.array([self._distances(shape) for shape in self._shapes]))
-        means, weights = np.nanmean(misses, axis=0), np.zeros_like(misses)
-        for knot, column in enumerate(misses.T):
+        means, weights = np.nanmean(residuals, axis=0), np.zeros_like(residuals)
+        for knot, column in enumerate(residuals.T):
             known = ~np.isnan(column)
             weights[known, knot] = np.linalg.solve(covariance[known][:, known], column[known] - means[knot])
         return means, weights
@@ -136,9 +137,6 @@ def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:
         return ys[0 if above == 0 else -1]
     below = above - 1
     return ys[below] + (ys[above] - ys[below]) * (x - xs[below]) / (xs[above] - xs[below])
-
-
-Item = TypeVar("Item")
 
 
 def _thinned(items: list[Item], most: int) -> list[Item]:

@@ -13,7 +13,7 @@ from .summary import Figure, card_figures, efficiency_curves
 
 
 def card_named(gpu: str) -> Card:
-    """Like `calibrate`, but a profile that is too thin to plan from will do."""
+    """The card that `calibrate` would find, even if its profile has too few timings to plan from."""
     profile = find_profile(gpu)
     if profile and not can_plan(hardware := hardware_of(profile)):
         return Card(hardware.name, hardware, profile, None)

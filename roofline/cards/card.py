@@ -45,8 +45,8 @@ class Card(Struct, frozen=True, dict=True):
 
     @property
     def warnings(self) -> list[str]:
-        told = self.calibration or self.profile
-        return told.warnings if told else []
+        origin = self.calibration or self.profile
+        return origin.warnings if origin else []
 
     @cached_property
     def evidence(self) -> list[Evidence]:
@@ -77,7 +77,8 @@ def _as_planned(calibration: Calibration) -> list[Figure]:
 
 
 def common_reader(cards: Sequence[Card]) -> str | None:
-    """A plain read is faster than any real kernel, so it stands for bandwidth only if every card was timed on one."""
+    """The figure that stands for these cards' bandwidth. None means a plain read, if every card was timed on one."""
+    # A plain read is faster than any real kernel, so it would flatter the cards that have one.
     reads = (card.figures.get("read") for card in cards)
     return None if all(read and read.source != "borrowed" for read in reads) else "thin_matmul.bf16"
 

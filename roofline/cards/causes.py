@@ -28,10 +28,10 @@ class Suspect(msgspec.Struct, frozen=True):
 
 
 def suspects(profile: Profile, reference: Profile | None) -> list[Suspect]:
-    """The most telling first."""
+    """The possible causes of a slow card, the most telling first."""
     device = profile.device
     theirs = reference.device if reference else Device(name=device.name)
-    faults = [*_company(profile), *_power(profile, theirs), *_heat(profile), *_clocks(profile, theirs), *_link(device)]
+    faults = [*_sharing(profile), *_power(profile, theirs), *_heat(profile), *_clocks(profile, theirs), *_link(device)]
     found = [*faults, *_ecc(device, theirs), *_software(device, theirs)]
     if reference and is_tuned_otherwise(profile, reference):
         evidence, advice = "Its kernels lacked the reference's tuned settings.", "Run `roofcast tune`, and probe again."
@@ -57,7 +57,7 @@ def _is_less(value: float | None, usual: float | None) -> bool:
     return bool(value and usual and value < _NOTICEABLY_LESS * usual)
 
 
-def _company(profile: Profile) -> Iterator[Suspect]:
+def _sharing(profile: Profile) -> Iterator[Suspect]:
     spreads = [row.spread for row in profile.measurements if row.spread is not None]
     advice = "Stop whatever else is running, and probe again."
     if others := profile.device.other_processes:
@@ -75,7 +75,7 @@ def _power(profile: Profile, reference: Device) -> Iterator[Suspect]:
         evidence = f"The power limit is {device.power_limit_w:,.0f} W, not {usual:,.0f} W."
         yield Suspect("power cap", evidence, f"Raise it: nvidia-smi --power-limit={usual:.0f}", _CARD)
     if braked := _throttled(profile, "power brake"):
-        evidence = f"The power supply braked the card in {braked}."
+        evidence = f"The power supply made the card slow down (a power brake) in {braked}."
         yield Suspect("power supply", evidence, "Check the supply and its cables.", _CARD)
 
 
@@ -108,10 +108,10 @@ def _clocks(profile: Profile, reference: Device) -> Iterator[Suspect]:
 
 
 def _link(device: Device) -> Iterator[Suspect]:
-    """The driver's maximum allows for the slot, so the datasheet's is the one to hold the link against."""
-    sheet = datasheet_of(device)
-    generation = sheet.pcie_generation if sheet else device.max_pcie_generation
-    width = sheet.pcie_width if sheet else device.max_pcie_width
+    """Faults of the PCIe link, judged by the datasheet, since the driver's maximum already allows for the slot."""
+    card = datasheet_of(device)
+    generation = card.pcie_generation if card else device.max_pcie_generation
+    width = card.pcie_width if card else device.max_pcie_width
     advice = "Check the slot, any riser, and the BIOS settings."
     if _is_less(device.pcie_width, width):
         yield Suspect("narrow PCIe link", f"The PCIe link is x{device.pcie_width}, not x{width}.", advice, ("link",))
@@ -121,8 +121,8 @@ def _link(device: Device) -> Iterator[Suspect]:
 
 
 def _ecc(device: Device, reference: Device) -> Iterator[Suspect]:
-    sheet = datasheet_of(device)
-    is_hbm = (sheet.compute_capability if sheet else device.compute_capability) in _HBM_CARDS
+    card = datasheet_of(device)
+    is_hbm = (card.compute_capability if card else device.compute_capability) in _HBM_CARDS
     if device.ecc and (reference.ecc is False or (reference.ecc is None and not is_hbm)):
         evidence = f"ECC is on, and for the reference it {'was' if reference.ecc is False else 'may have been'} off."
         advice = "ECC costs GDDR memory some bandwidth. Check against a profile made with it on."

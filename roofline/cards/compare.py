@@ -59,7 +59,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 def compare_figures(
     cards: Sequence[Card], prices: Sequence[float | None] = (), baseline: Card | None = None
 ) -> Comparison:
-    """The cards must differ in name. `prices` are of an hour on each; the baseline is the first unless given."""
+    """A comparison of cards with distinct names. `prices` are hourly, and the first card is the default baseline."""
     entries = [_entry(card, price) for card, price in zip(cards, prices or [None] * len(cards), strict=True)]
     baseline = baseline or cards[0]
     rows = [_figure_row(key, cards, entries) for key in _keys(cards)]
@@ -68,7 +68,7 @@ def compare_figures(
         cards=entries,
         baseline=baseline.name,
         rows=[_with_ratios(row, baseline.name) for row in rows if row.values],
-        unlike=_unlike(cards),
+        unlike=_unequal_conditions(cards),
         warnings=[
             f"{', '.join(card.name for card in cards if warning in card.warnings)}: {warning}"
             for warning in dict.fromkeys(warning for card in cards for warning in card.warnings)
@@ -78,7 +78,7 @@ def compare_figures(
 
 
 def least_sure(*sources: Provenance) -> Provenance:
-    """A figure derived from several is only as good as the weakest."""
+    """The least reliable of the sources, which is that of any figure derived from them all."""
     return max(sources, key=_SUREST_FIRST.index)
 
 
@@ -146,7 +146,7 @@ def _with_ratios(row: FigureRow, baseline: str) -> FigureRow:
     return replace(row, values={name: replace(v, ratio=v.measured / base) for name, v in row.values.items()})
 
 
-def _unlike(cards: Sequence[Card]) -> list[str]:
+def _unequal_conditions(cards: Sequence[Card]) -> list[str]:
     devices = {card.name: card.device for card in cards if card.device}
     remarks = differences(devices)
     for name, device in devices.items():

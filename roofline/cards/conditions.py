@@ -11,7 +11,7 @@ _BY_DESIGN = ("Power limit", "Highest clocks", "PCIe link")
 
 
 def conditions(device: Device) -> dict[str, str]:
-    """Only those that were recorded."""
+    """The conditions that were recorded for the device, as text by name."""
     clocks = device.max_sm_mhz and device.max_memory_mhz
     link = device.pcie_generation and device.pcie_width
     known = {
@@ -31,8 +31,8 @@ def same_kind(one: Device, other: Device) -> bool:
 
 
 def usual_power_limit(device: Device) -> float | None:
-    sheet = datasheet_of(device)
-    return device.default_power_limit_w or (sheet.tdp_w if sheet else None)
+    datasheet = datasheet_of(device)
+    return device.default_power_limit_w or (datasheet.tdp_w if datasheet else None)
 
 
 def differences(devices: Mapping[str, Device]) -> list[str]:

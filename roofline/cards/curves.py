@@ -6,9 +6,8 @@ from math import log
 import msgspec
 from msgspec.structs import asdict
 
-from ...catalog.dtypes import Dtype
 from ..calibration import Provenance
-from ..calibration.coordinates import TILE_ROWS
+from ..calibration.coordinates import is_ragged
 from ..calibration.evidence import Evidence, source_of_rows
 from ..calibration.providers import Rows, best_of, grouped
 from ..operations import Gemm, Operation
@@ -36,22 +35,15 @@ def curve(card: Card, wanted: Sequence[Operation]) -> Curve | None:
             seconds = {row.op: evidence.sustained(row).seconds for row in rows}
             other = {name: size for name in fixed if (size := getattr(rows[0].op, name)) != fixed[name]}
             return Curve(seconds, "borrowed" if rank and source == "probed" else source, other)
-    if card.calibration and card.gpu.compute_capability and card.gpu.is_native(_arithmetic(wanted[0])):
+    math_dtype = wanted[0].dtype if isinstance(wanted[0], Gemm) else "bf16"
+    if card.calibration and card.gpu.compute_capability and card.gpu.is_native(math_dtype):
         return Curve({op: card.calibration.seconds(op) for op in wanted}, "borrowed", {})
     return None
 
 
-def _arithmetic(op: Operation) -> Dtype:
-    return op.dtype if isinstance(op, Gemm) else "bf16"
-
-
-def _is_ragged(op: Operation) -> bool:
-    """Engines pad such sizes, and on a logarithmic axis 257 would sit on top of 256."""
-    return isinstance(op, Gemm) and op.m > TILE_ROWS and op.m % TILE_ROWS > 0
-
-
 def _nearest_series(evidence: Evidence, wanted: Sequence[Operation], fixed: dict[str, int | None]) -> Rows:
-    rows = [row for row in evidence.cold(wanted[0].name, wanted[0].dtype) if not _is_ragged(row.op)]
+    # Engines pad ragged sizes, and on a logarithmic axis 257 would sit on top of 256.
+    rows = [row for row in evidence.cold(wanted[0].name, wanted[0].dtype) if not is_ragged(row.op)]
     rows = best_of([row for row in rows if row.source == "probed"] or rows)
 
     def distance(series: Rows) -> float:

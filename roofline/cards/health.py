@@ -71,23 +71,22 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def check_health(profile: Profile, against: Profile | None = None, tolerance: float | None = None) -> Health:
-    """Hold a profile against another of the same kind of card, or else against what ships for that card.
+    """A profile's health, judged against another of the same kind of card, or else against what ships for that card.
 
     `tolerance` replaces every allowance: 0.02 fails whatever is more than 2% slower.
     """
     if not (against or datasheet_of(profile.device)) and (broken := _broken(profile, None, False)):
         return Health(healthy=False, findings=[], broken=broken, causes=[], remarks=[], not_compared=[])
-    standard = _standard(profile, against)
+    standard = _reference_card(profile, against)
     reference = standard.profile
     broken = _broken(profile, reference, same_tools=against is not None)
-    own = replace(
-        profile, measurements=[r for r in profile.measurements if r.source == "probed"] or profile.measurements
-    )
+    probed = [row for row in profile.measurements if row.source == "probed"]
+    own = replace(profile, measurements=probed or profile.measurements)
     figures = [figure for figure in summarize(own) if figure.unit != "s"]  # launch time is mostly the host's
     judge = _Judge(profile, tolerance)
-    findings = list(judge.like_with_like(own, reference)) if reference else []
+    findings = list(judge.by_same_kernel(own, reference)) if reference else []
     matched = {finding.key for finding in findings}
-    findings += filter(None, (judge.roughly(figure, standard) for figure in figures if figure.key not in matched))
+    findings += filter(None, (judge.by_other_kernel(each, standard) for each in figures if each.key not in matched))
     order = {figure.key: place for place, figure in enumerate(figures)}
     findings.sort(key=lambda finding: order.get(finding.key, len(order)))
     if not findings and not broken:
@@ -107,19 +106,19 @@ def check_health(profile: Profile, against: Profile | None = None, tolerance: fl
 
 
 def case_of(row: Measurement) -> Hashable:
-    """What two timings must share to be held against each other."""
+    """The key that two timings must share to be comparable."""
     return row.op, row.impl, row.timing, row.method
 
 
-def _standard(profile: Profile, against: Profile | None) -> Card:
+def _reference_card(profile: Profile, against: Profile | None) -> Card:
     device = profile.device
     if against:
         if not same_kind(device, against.device):
             raise InputError(f"{device.name} is not the same card as {against.device.name}. Use `roofcast compare`.")
         return Card(device.name, hardware_of(against), against, None)
-    if (sheet := datasheet_of(device)) is None:
+    if (datasheet := datasheet_of(device)) is None:
         raise InputError(f"No reference ships for {device.name}. Give an earlier profile of it with --against.")
-    return Card.calibrated(Calibration(sheet))
+    return Card.calibrated(Calibration(datasheet))
 
 
 class _Judge:
@@ -127,8 +126,8 @@ class _Judge:
         self.device = profile.device
         self.tolerance = tolerance
 
-    def like_with_like(self, profile: Profile, reference: Profile) -> Iterator[Finding]:
-        """For each kernel and timing, the headline figures over just the shapes that both profiles timed."""
+    def by_same_kernel(self, profile: Profile, reference: Profile) -> Iterator[Finding]:
+        """A finding for each headline figure of each kernel, over just the shapes that both profiles timed."""
         theirs = {case_of(row): row for row in probed_first(reference.measurements)}
         shared = [row for row in profile.measurements if case_of(row) in theirs]
         for rows in grouped(shared, lambda row: (row.op.name, row.op.dtype, row.impl, row.timing)).values():
@@ -137,16 +136,15 @@ class _Judge:
             rows = [replace(row, source=peer.source) for row, peer in zip(rows, peers, strict=True)]
             expected = {figure.key: figure for figure in _as_timed(reference, peers)}
             retuned = traits_of(rows[0].impl).ours and is_tuned_otherwise(profile, reference)
+            timing = rows[0].timing
             noise = min(_MOST_NOISE, max(_spread(rows), _spread(peers)))
             for figure in _as_timed(profile, rows):
                 if (peer := expected.get(figure.key)) and figure.unit != "s":
                     slack = _OTHER_KERNEL_SLACK if retuned else _SLACK[peer.source] + noise
-                    yield self._finding(
-                        figure, peer, "other kernel" if retuned else "same kernel", slack, rows[0].timing
-                    )
+                    yield self._finding(figure, peer, "other kernel" if retuned else "same kernel", slack, timing)
 
-    def roughly(self, figure: Figure, standard: Card) -> Finding | None:
-        """Where no kernel was timed on both sides."""
+    def by_other_kernel(self, figure: Figure, standard: Card) -> Finding | None:
+        """A looser finding, for a figure that the two profiles did not time with the same kernel."""
         if figure.key in _HOST_COPIES and figure.datasheet:
             link = replace(figure, measured=_PCIE_PAYLOAD * figure.datasheet, source="spec")
             return self._finding(figure, link, "datasheet", _HOST_SLACK, None)
@@ -180,7 +178,7 @@ class _Judge:
 
 
 def _as_timed(profile: Profile, rows: list[Measurement]) -> list[Figure]:
-    """With bursts left as they were, not turned into sustained rates."""
+    """The figures of `rows`, with bursts left as they were rather than turned into sustained rates."""
     figures = summarize(replace(profile, measurements=rows))
     return [replace(figure, measured=figure.burst or figure.measured) for figure in figures]
 
@@ -196,7 +194,7 @@ def _resource(key: str, unit: Unit) -> Resource:
 
 
 def _broken(profile: Profile, reference: Profile | None, same_tools: bool) -> list[str]:
-    """A wrong answer always counts, and so does a lost worker where the reference had none, or in many cases.
+    """The broken kernels: any that gave a wrong answer, and crashes or hangs that are new or many.
 
     A plain failure may be for want of a tool that only the reference's host had.
     """
@@ -213,7 +211,7 @@ def _broken(profile: Profile, reference: Profile | None, same_tools: bool) -> li
 def _remarks(profile: Profile, reference: Profile | None) -> list[str]:
     remarks = differences({"this card": profile.device, "the reference": reference.device}) if reference else []
     if reference and profile.measurements == reference.measurements:
-        remarks.append("The profile is its own reference, so this shows nothing.")
+        remarks.append("The profile is its own reference, so this check shows nothing.")
     if profile.run and not profile.run.finished:
         remarks.append("The probe did not finish. Run `roofcast probe --resume` to check the rest.")
     failures = Counter(skip.cause for skip in profile.skips if skip.cause in (*FAILURES, "interrupted"))

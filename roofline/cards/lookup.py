@@ -1,4 +1,4 @@
-"""From what a user calls a GPU to its calibration."""
+"""Resolves the name that a user gives for a GPU to its calibration or profile."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -49,7 +49,7 @@ def own_profile(name: FilePath) -> Profile:
 
 @checked
 def reference_profile(name: FilePath) -> Profile:
-    """A card's id means what ships for it: the newest profile of that card may be the very one being checked."""
+    """The profile to check against. A card's id means its shipped one, as the newest may be the one being checked."""
     card = lookup_gpu(name := str(name))
     if profile := shipped_profile(card.id) if card else find_profile(name):
         return profile
@@ -65,7 +65,7 @@ def last_probed() -> str:
 
 
 def name_of(local: Device) -> str:
-    """What `calibrate` should be asked for this very card: its own newest profile, if it has one."""
+    """The name to give `calibrate` for this very card: that of its own newest profile, if it has one."""
     own = _newest_complete(lambda device: (device.name, identity(device)) == (local.name, identity(local)))
     if own and local.gpu_id:
         return own.name
@@ -82,7 +82,7 @@ def _calibrate(name: str, spec: bool, _state: object) -> Calibration:
 
 
 def _state_of_files(name: str) -> tuple[object, ...]:
-    """Changes whenever the answer might, so that a cached one is never stale."""
+    """A cache key that changes whenever a file that could affect the calibration does."""
     paths = filter(is_file, [Path(name), *sorted(store_folder().glob("*.json"))])
     return tuple((path.absolute(), (stat := path.stat()).st_mtime_ns, stat.st_size, stat.st_ino) for path in paths)
 

@@ -32,7 +32,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 def check_many(
     profiles: Mapping[str, Profile], against: Profile | None = None, tolerance: float | None = None
 ) -> Rows[Verdict]:
-    """Peers show up one slow card sooner than any reference. The reference shows up a batch that is all slow."""
+    """A verdict on each card. Its peers reveal one slow card, and the reference reveals a batch that is all slow."""
     verdicts: Rows[Verdict] = Rows()
     for name, profile in profiles.items():
         kin = [other for other in profiles.values() if same_kind(profile.device, other.device)]
@@ -55,7 +55,7 @@ def check_many(
 
 
 def typical(profiles: list[Profile]) -> Profile:
-    """The median of each timing that several share (of two, the faster), under the commonest conditions."""
+    """A profile of the median of each shared timing (of two, the faster), under the commonest conditions."""
     alike = grouped((row for profile in profiles for row in profile.measurements), case_of).values()
     medians = [sorted(rows, key=lambda row: row.seconds)[(len(rows) - 1) // 2] for rows in alike if len(rows) > 1]
     fastest = set(medians)

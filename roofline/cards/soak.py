@@ -17,14 +17,14 @@ _FEWEST_ROUNDS = 3
 
 
 class EccErrors(msgspec.Struct, frozen=True):
-    """Since the driver was loaded."""
+    """The counts of ECC errors since the driver was loaded."""
 
     corrected: int
     uncorrected: int
 
 
 class Round(msgspec.Struct, frozen=True, kw_only=True):
-    """A pattern is written over the free memory, a matmul runs for some seconds, and the pattern is read back."""
+    """One round of a soak: write a pattern over the free memory, run a matmul for some seconds, read it back."""
 
     load: Measurement | Skip
     tested_bytes: int = 0
@@ -77,7 +77,7 @@ def judge_soak(
     if slowed := allowed is not None and fall > allowed:
         faults.append(f"The matmul rate fell by {fall:.1%}, where {allowed:.1%} is allowed.")
     if rate is None:
-        remarks.append(f"Drift takes {_FEWEST_ROUNDS} rounds to show, and {len(loads)} ran.")
+        remarks.append(f"Measuring drift needs at least {_FEWEST_ROUNDS} rounds, and only {len(loads)} ran.")
     if not (ecc_before and ecc_after):
         remarks.append("The driver gave no ECC counts.")
     else:

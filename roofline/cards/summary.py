@@ -7,36 +7,16 @@ from statistics import linear_regression
 from typing import Any, Literal, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from ...catalog.dtypes import Dtype
 from ...catalog.files import GIB
 from ...catalog.gpus import Gpu
+from .. import operations as ops
 from ..calibration import Calibration, Provenance
 from ..calibration.evidence import Evidence
 from ..calibration.providers import Rows, best_of
-from ..operations import (
-    AllGather,
-    AllReduce,
-    AllToAll,
-    Collective,
-    Copy,
-    DecodeAttention,
-    DeviceToHost,
-    GatedDeltaDecode,
-    GatedDeltaPrefill,
-    Gemm,
-    HostToDevice,
-    L2Read,
-    Launch,
-    MlaDecode,
-    Moe,
-    Operation,
-    PeerCopy,
-    PrefillAttention,
-    Read,
-    Triad,
-    Write,
-)
+from ..operations import Gemm, Operation
 from ..profiles.datasheet import datasheet_of, ideal_seconds, ideal_times
 from ..profiles.profile import FAILURES, Measurement, Profile
 
@@ -81,8 +61,8 @@ class _Headline(msgspec.Struct, frozen=True):
         return op.name == self.typical.name and (any_dtype or op.dtype == self.typical.dtype) and self.accepts(op)
 
     def work(self, op: Operation) -> float:
-        """Bytes or FLOPs. For a collective it is the bytes on each link."""
-        if isinstance(op, Collective):
+        """The bytes or FLOPs of `op`. For a collective, it is the bytes on each link."""
+        if isinstance(op, ops.Collective):
             return op.link_bytes
         return op.flops if self.unit == "FLOP/s" else op.traffic
 
@@ -90,10 +70,22 @@ class _Headline(msgspec.Struct, frozen=True):
         return seconds if self.unit == "s" else self.work(op) / seconds
 
     def ceiling(self, gpu: Gpu | None) -> float | None:
-        if gpu is None or isinstance(self.typical, Launch | L2Read):
+        if gpu is None or isinstance(self.typical, ops.Launch | ops.L2Read):
             return None
         memory, compute = ideal_times(self.typical, gpu)
         return self.value(self.typical, compute if self.unit == "FLOP/s" else memory)
+
+    def figure(self, gpu: Gpu | None, measured: float, source: Provenance, provider: str) -> Figure:
+        """This headline with a value, beside the ceiling from `gpu`'s datasheet if there is one."""
+        return Figure(
+            key=self.key,
+            label=self.label,
+            unit=self.unit,
+            datasheet=self.ceiling(gpu),
+            measured=measured,
+            source=source,
+            provider=provider,
+        )
 
 
 def summarize(profile: Profile) -> list[Figure]:
@@ -103,7 +95,7 @@ def summarize(profile: Profile) -> list[Figure]:
 
 
 def why_probe_failed(profile: Profile) -> str | None:
-    """A probe has failed if it timed nothing that it tried, or if failures have cost it a headline figure."""
+    """The reason that a probe failed, if it timed nothing that it tried, or failures cost it a headline figure."""
     if not profile.measurements and any(skip.cause != "unsupported" for skip in profile.skips):
         return "no case could be timed"
     failed = [skip.op for skip in profile.skips if skip.cause in (*FAILURES, "wrong result")]
@@ -126,17 +118,17 @@ def as_planned(figure: Figure, calibration: Calibration) -> Figure:
     """The rate that plans use, on one shape for every card. Profiles differ in their largest shapes and kernels."""
     headline = next(each for each in _headlines() if each.key == figure.key)
     op, profile = headline.typical, calibration.profile
-    if not (op.flops or isinstance(op, AllReduce)) or (profile and profile.device.kind == "cpu"):
+    if not (op.flops or isinstance(op, ops.AllReduce)) or (profile and profile.device.kind == "cpu"):
         return figure
     if calibration.source_of(op) == "borrowed":
         return _inferred(headline, calibration)
     measured = headline.value(op, calibration.seconds(op))
     burst = figure.burst if figure.burst and figure.burst > measured else None
-    return msgspec.structs.replace(figure, measured=measured, burst=burst, provider=calibration.provider_of(op))
+    return replace(figure, measured=measured, burst=burst, provider=calibration.provider_of(op))
 
 
 def efficiency_curves(calibration: Calibration) -> list[dict[str, Any]]:
-    """What plans use for square weights, for each dtype, by rows."""
+    """The matmul efficiency that plans use for square weights of each dtype, by the number of rows."""
     curves = []
     for dtype in filter(calibration.gpu.is_native, _CURVE_DTYPES):
         ops = [Gemm(dtype, m, CURVE_WIDTH, CURVE_WIDTH) for m in CURVE_ROWS]
@@ -146,12 +138,12 @@ def efficiency_curves(calibration: Calibration) -> list[dict[str, Any]]:
 
 
 def _headlines() -> Iterator[_Headline]:
-    for kind, label in ((Read, "read"), (Write, "write"), (Copy, "copy (in + out)"), (Triad, "triad")):
+    for kind, label in ((ops.Read, "read"), (ops.Write, "write"), (ops.Copy, "copy (in + out)"), (ops.Triad, "triad")):
         stream = kind("fp32", 4 * GIB)
-        yield _Headline(stream.name, f"Memory {label}", "B/s", stream, span=1.5, essential=kind is Read)
-    yield _Headline("l2_read", "L2 read", "B/s", L2Read("fp32", 1), span=math.inf)
-    yield _Headline("host_to_device", "Host to device", "B/s", HostToDevice("fp32", GIB), span=1.5)
-    yield _Headline("device_to_host", "Device to host", "B/s", DeviceToHost("fp32", GIB), span=1.5)
+        yield _Headline(stream.name, f"Memory {label}", "B/s", stream, span=1.5, essential=kind is ops.Read)
+    yield _Headline("l2_read", "L2 read", "B/s", ops.L2Read("fp32", 1), span=math.inf)
+    yield _Headline("host_to_device", "Host to device", "B/s", ops.HostToDevice("fp32", GIB), span=1.5)
+    yield _Headline("device_to_host", "Device to host", "B/s", ops.DeviceToHost("fp32", GIB), span=1.5)
     for dtype in get_args(Dtype):
         essential = dtype in ("bf16", "fp8", "int4", "nvfp4")
         square = Gemm(dtype, 8192, 8192, 8192)
@@ -160,24 +152,27 @@ def _headlines() -> Iterator[_Headline]:
         thin, label = Gemm(dtype, _FEW_ROWS, 28672, 8192), f"Matmul {dtype}, M ≤ {_FEW_ROWS}"
         yield _Headline(f"thin_matmul.{dtype}", label, "B/s", thin, _has_few_rows, 4, dtype in ("bf16", "int4"))
     for dtype in get_args(Dtype):
-        decode, label = DecodeAttention(dtype, 64, 8192, 32, 8, 128), f"Decode attention {dtype}"
+        decode, label = ops.DecodeAttention(dtype, 64, 8192, 32, 8, 128), f"Decode attention {dtype}"
         yield _Headline(f"{decode.name}.{dtype}", label, "B/s", decode, span=4, essential=dtype == "bf16")
-        yield _Headline(f"mla_decode.{dtype}", f"MLA decode {dtype}", "B/s", MlaDecode(dtype, 64, 8192, 16, 512, 64))
-    prefill = PrefillAttention("bf16", 1, 8192, 32, 8, 128)
+        latent = ops.MlaDecode(dtype, 64, 8192, 16, 512, 64)
+        yield _Headline(f"{latent.name}.{dtype}", f"MLA decode {dtype}", "B/s", latent)
+    prefill = ops.PrefillAttention("bf16", 1, 8192, 32, 8, 128)
     yield _Headline(prefill.name, "Prefill attention", "FLOP/s", prefill, span=16, essential=True)
-    state, scan = GatedDeltaDecode("bf16", 128, 1, 16, 32, 128), GatedDeltaPrefill("bf16", 1, 8192, 16, 32, 128)
+    state, scan = ops.GatedDeltaDecode("bf16", 128, 1, 16, 32, 128), ops.GatedDeltaPrefill("bf16", 1, 8192, 16, 32, 128)
     yield _Headline(state.name, "Gated delta decode", "B/s", state, span=4)
     yield _Headline(scan.name, "Gated delta prefill", "FLOP/s", scan, span=4)
     for dtype in get_args(Dtype):
-        moe = Moe(dtype, 64, 4096, 1536, 128, 8)
+        moe = ops.Moe(dtype, 64, 4096, 1536, 128, 8)
         yield _Headline(f"moe.{dtype}", f"MoE {dtype}, M ≤ 64", "B/s", moe, _has_few_tokens, span=4)
-    yield _Headline("peer_copy", "Card to card", "B/s", PeerCopy("bf16", GIB, 0, 1), span=1.5)
-    collectives: tuple[type[AllReduce | AllGather | AllToAll], ...] = AllReduce, AllGather, AllToAll
+    yield _Headline("peer_copy", "Card to card", "B/s", ops.PeerCopy("bf16", GIB, 0, 1), span=1.5)
+    collectives: tuple[type[ops.AllReduce | ops.AllGather | ops.AllToAll], ...]
+    collectives = ops.AllReduce, ops.AllGather, ops.AllToAll
     for collective, gpus in product(collectives, (*range(2, 9), 16, 32, 64)):
         joint = collective("bf16", GIB, gpus)
         label = f"{joint.name.replace('_', '-').capitalize()}, {gpus} GPUs"
         yield _Headline(f"{joint.name}.{gpus}", label, "B/s", joint, _same("gpus", joint), 2)
-    for launch, label in ((Launch("bf16"), "Launch in a graph"), (Launch("bf16", "eager"), "Launch from Python")):
+    in_graph, eager = ops.Launch("bf16"), ops.Launch("bf16", "eager")
+    for launch, label in ((in_graph, "Launch in a graph"), (eager, "Launch from Python")):
         yield _Headline(f"launch.{launch.mode}", label, "s", launch, _same("mode", launch))
 
 
@@ -190,7 +185,7 @@ def _has_few_rows(op: Operation) -> bool:
 
 
 def _has_few_tokens(op: Operation) -> bool:
-    return isinstance(op, Moe) and op.tokens <= _FEW_TOKENS
+    return isinstance(op, ops.Moe) and op.tokens <= _FEW_TOKENS
 
 
 def _same(field: str, typical: Operation) -> Callable[[Operation], bool]:
@@ -201,7 +196,7 @@ def _measured(headline: _Headline, evidence: Evidence) -> Figure | None:
     rows = _largest(headline, evidence)
     if not rows:
         return None
-    if isinstance(headline.typical, L2Read):
+    if isinstance(headline.typical, ops.L2Read):
         return _from_slope(headline, best_of(rows))
     power_limited = headline.unit == "FLOP/s"
     held = [row for row in rows if row.timing == "sustained"]
@@ -209,39 +204,21 @@ def _measured(headline: _Headline, evidence: Evidence) -> Figure | None:
     middle = _median(headline, (held or list(map(evidence.sustained, bursts))) if power_limited else rows)
     fastest = _median(headline, bursts or held)
     measured, burst = (headline.value(row.op, row.seconds) for row in (middle, fastest))
-    slowed = power_limited and burst > measured
-    return Figure(
-        key=headline.key,
-        label=headline.label,
-        unit=headline.unit,
-        datasheet=headline.ceiling(datasheet_of(evidence.profile.device)),
-        measured=measured,
-        source=middle.source,
-        provider=middle.impl,
-        burst=burst if slowed else None,
-        derated=slowed and not held,
-    )
+    figure = headline.figure(datasheet_of(evidence.profile.device), measured, middle.source, middle.impl)
+    return replace(figure, burst=burst, derated=not held) if power_limited and burst > measured else figure
 
 
 def _from_slope(headline: _Headline, rows: Rows) -> Figure | None:
-    """A read that fits the cache is so short that much of it is the launch, which a slope over sizes leaves out."""
+    """The L2 bandwidth, from the slope of time over size, which leaves out the launch that dominates a short read."""
     sizes = [row.op.traffic for row in rows]
     if len(set(sizes)) < 2 or (slope := linear_regression(sizes, [row.seconds for row in rows]).slope) <= 0:
         return None
-    return Figure(
-        key=headline.key,
-        label=headline.label,
-        unit=headline.unit,
-        datasheet=None,
-        measured=1 / slope,
-        source=rows[0].source,
-        provider=rows[0].impl,
-    )
+    return headline.figure(None, 1 / slope, rows[0].source, rows[0].impl)
 
 
 def _largest(headline: _Headline, evidence: Evidence) -> Rows:
     typical = headline.typical
-    dtypes = [dtype for dtype in get_args(Dtype) if headline.is_of(msgspec.structs.replace(typical, dtype=dtype))]
+    dtypes = [dtype for dtype in get_args(Dtype) if headline.is_of(replace(typical, dtype=dtype))]
     rows = [row for dtype in dtypes for row in evidence.cold(typical.name, dtype) if headline.is_of(row.op)]
     rows = [row for row in rows if row.source == "probed"] or rows
     least = max((headline.work(row.op) for row in rows), default=0) / headline.span
@@ -260,12 +237,6 @@ def _applies(headline: _Headline, calibration: Calibration) -> bool:
 
 def _inferred(headline: _Headline, calibration: Calibration) -> Figure:
     op = headline.typical
-    return Figure(
-        key=headline.key,
-        label=headline.label,
-        unit=headline.unit,
-        datasheet=headline.ceiling(calibration.gpu if calibration.has_datasheet else None),
-        measured=headline.value(op, calibration.seconds(op)),
-        source="borrowed",
-        provider=calibration.origin_of(op).removeprefix("borrowed ") if calibration.source_of(op) == "borrowed" else "",
-    )
+    gpu = calibration.gpu if calibration.has_datasheet else None
+    lender = calibration.origin_of(op).removeprefix("borrowed ") if calibration.source_of(op) == "borrowed" else ""
+    return headline.figure(gpu, headline.value(op, calibration.seconds(op)), "borrowed", lender)

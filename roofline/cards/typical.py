@@ -65,7 +65,7 @@ def typical_card(newest_first: Iterable[Stored], in_catalog: bool) -> Choice:
 
 
 def identity(device: Device) -> str | None:
-    """What tells one card from another of its kind. Imported timings have nothing, and count as one card."""
+    """The UUID or host that tells a card from others of its kind. Imported timings have none, and count as one card."""
     return device.uuid or device.host
 
 
@@ -84,7 +84,7 @@ def _fails_check(profile: Profile) -> bool:
 
 
 def _of_median_speed(cards: list[History]) -> History:
-    """Of the middle two, the slower, since a fleet is sized on it."""
+    """The profiles of the card of median speed. Of the middle two it is the slower, since a fleet is sized on it."""
     from .health import case_of
     from .outliers import typical
 

@@ -1,1 +1,1 @@
-"""Bytes on one GPU: what the model claims, and what a sequence takes of the KV pool."""
+"""Bytes on one GPU: the model's memory footprint, and what a sequence takes of the KV cache."""

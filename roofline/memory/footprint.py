@@ -1,4 +1,4 @@
-"""Everything on a GPU but the KV pool."""
+"""The memory footprint: everything on a GPU but the KV cache."""
 
 from math import ceil, prod, sqrt
 
@@ -50,7 +50,7 @@ def memory_footprint(
     sequences: int,
     reads_media: bool,
 ) -> MemoryFootprint:
-    """`tokens` and `sequences` are the most in one step."""
+    """The footprint on one GPU of a pipeline stage. `tokens` and `sequences` are the most in one step."""
     weights = stage.weight_bytes + _rotary_bytes(model) + _copied_expert_bytes(model, stage, engine, parallelism.tp)
     weights += _padded_expert_bytes(stage, engine)
     activations = _activation_bytes(model, stage, engine, tokens=tokens, sequences=sequences, pp=parallelism.pp)
@@ -60,11 +60,11 @@ def memory_footprint(
     activations += round(2 * others_tokens * model.hidden * BYTES_PER_ELEMENT[model.dtype])
     if gpu.compute_capability is None:
         return MemoryFootprint(weights, activations)
-    collectives = engine.collectives_gib if gpu.joins_by_nvlink(parallelism.width) else engine.pcie_collectives_gib
-    buffers = engine.buffers_gib + (parallelism.width > 1) * collectives
-    graphs = (
-        (_GRAPH_POOL_GIB + _GRAPH_GIB_PER_LAYER * len(stage.layers)) * _graphs(2 * sequences) / _graphs(_LARGEST_GRAPH)
-    )
+    buffers = engine.buffers_gib
+    if parallelism.width > 1:
+        buffers += engine.collectives_gib if gpu.joins_by_nvlink(parallelism.width) else engine.pcie_collectives_gib
+    all_graphs = _GRAPH_POOL_GIB + _GRAPH_GIB_PER_LAYER * len(stage.layers)
+    graphs = all_graphs * _graph_count(2 * sequences) / _graph_count(_LARGEST_GRAPH)
     return MemoryFootprint(weights, activations, CUDA_CONTEXT_BYTES, round(buffers * GIB), round(graphs * GIB))
 
 
@@ -73,7 +73,7 @@ def live_width(layer: Layer) -> int:
     return _LIVE_HIDDEN_STATES * layer.hidden + max(_mlp_width(layer), _expert_width(layer))
 
 
-def _graphs(largest: int) -> float:
+def _graph_count(largest: int) -> float:
     """How many batch sizes vLLM captures: 1, 2 and 4, then by eights to 256 and by sixteens beyond."""
     largest = min(largest, _LARGEST_GRAPH)
     return 3 + min(largest, 256) / 8 + max(0, largest - 256) / 16
@@ -88,14 +88,14 @@ def _rotary_bytes(model: Model) -> int:
 
 
 def _copied_expert_bytes(model: Model, stage: Stage, engine: EngineSpec, tp: int) -> int:
-    """An engine that runs the shared expert among the routed ones may keep a copy of it for each GPU."""
+    """The bytes of the shared expert's copies, one for each GPU, in an engine that runs it among the routed ones."""
     if model.family not in engine.copies_shared_expert_of:
         return 0
     return (tp - 1) * sum(count * linear.bytes for layer, count in stage.kinds for linear in layer.expert_linears)
 
 
 def _padded_expert_bytes(stage: Stage, engine: EngineSpec) -> int:
-    """What rounding MXFP4 experts up to a kernel's tiles adds."""
+    """The bytes added by padding MXFP4 experts to a kernel's tiles."""
     added = 0.0
     for layer, count in stage.kinds:
         if layer.experts and (down := layer.expert_linears[-1]).dtype == "mxfp4":
@@ -112,7 +112,8 @@ def _activation_bytes(model: Model, stage: Stage, engine: EngineSpec, *, tokens:
     forward = per_element * (_LIVE_HIDDEN_STATES * model.hidden + max(map(_mlp_width, layers)))
     logits = min(sequences, tokens) * model.vocab * engine.logit_bytes
     sampling = per_element * model.hidden + logits if stage.head else 0
-    held = per_element * (max(map(_expert_width, layers)) + (pp > 1) * _STAGE_HIDDEN_STATES * model.hidden)
+    between_stages = _STAGE_HIDDEN_STATES * model.hidden if pp > 1 else 0
+    held = per_element * (max(map(_expert_width, layers)) + between_stages)
     return round(max(forward, sampling) + held)
 
 
@@ -128,12 +129,12 @@ def _encoder_bytes(model: Model, engine: EngineSpec, step_tokens: int, tp: int) 
 
 
 def _mlp_width(layer: Layer) -> int:
-    """Gate, up, and their product."""
-    return max((mlp.ffn * (2 + mlp.gated) for mlp in layer.mlps if isinstance(mlp, DenseMlp)), default=0)
+    """The values live for a token in a dense MLP: gate, up, and their product."""
+    return max((mlp.ffn * (3 if mlp.gated else 2) for mlp in layer.mlps if isinstance(mlp, DenseMlp)), default=0)
 
 
 def _expert_width(layer: Layer) -> int:
-    """Two buffers, with a row for each expert that a token picks. Each also serves for the output."""
+    """The values held for a token in the experts' two buffers: a row for each pick, reused for the output."""
     if not layer.experts:
         return 0
     up, down = layer.expert_linears

@@ -26,12 +26,12 @@ class Paging(msgspec.Struct, frozen=True):
     state_bytes: int
 
     def sequence_bytes(self, tokens: int, shared_prefix: int = 0) -> int:
-        """Its own blocks and its recurrent state. Only whole blocks of a prefix can be shared."""
+        """The bytes of a sequence's own blocks and recurrent state. Only whole blocks of a prefix can be shared."""
         blocks = ceil(tokens / self.block_size) - min(shared_prefix, tokens) // self.block_size
         return sum(group.bytes_of(blocks) for group in self.groups) + self.state_bytes
 
     def transient_prefill_bytes(self, blocks: int, step_blocks: int) -> int:
-        """What windowed layers hold beyond their windows while a prompt of `blocks` goes through."""
+        """The bytes that windowed layers hold beyond their windows while a prompt of `blocks` is prefilled."""
         windowed = [(group.block_bytes, group.most_blocks) for group in self.groups if group.most_blocks]
         return sum(size * min(max(0, blocks - window), step_blocks) for size, window in windowed)
 
@@ -52,7 +52,7 @@ def paging(stage: Stage, kv_dtype: Dtype, block_size: int) -> Paging:
 
 
 def _window_blocks(attention: Attention, block_size: int) -> int | None:
-    """A sliding window may start in the middle of a block; a chunk does not."""
+    """The most blocks that a window spans. A sliding one may start in the middle of a block; a chunk does not."""
     if attention.window is None:
         return None
     return ceil((attention.window + (0 if attention.chunked else block_size - 1)) / block_size)

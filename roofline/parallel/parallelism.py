@@ -10,8 +10,8 @@ MAX_TP = 64
 MOST_STAGES = 16  # that are tried unasked
 GPUS_PER_HOST = 8
 
-_RANKED_GPUS = 2, 4, 8, 16, 32
-_POWERS = 1, 2, 4, 8
+_DP_ATTENTION_GPUS = 2, 4, 8, 16, 32
+_DP_ATTENTION_TPS = 1, 2, 4, 8
 
 
 class Parallelism(msgspec.Struct, frozen=True):
@@ -36,23 +36,19 @@ class Parallelism(msgspec.Struct, frozen=True):
             raise InputError(f"--pp must be from 1 to the model's {len(model.layers)} layers, not {self.pp}.")
         if self.expert_parallel and not model.is_moe:
             raise InputError(f"{model.name} has no experts to spread. Leave out expert parallelism.")
-        if self.dp_attention > 1 and not model.is_moe:
-            raise InputError(
-                f"{model.name} has no experts for ranks to share, so they are whole copies: give --replicas."
-            )
-        if self.dp_attention > 1 and not replace(self, dp_attention=1).obstacle(model) and self.obstacle(model):
-            raise InputError(
-                f"--dp-attention {self.dp_attention} at TP {self.tp} {self.obstacle(model)} of {model.name}."
-                " Use a power of two."
-            )
-        if obstacle := self.obstacle(model):
+        ranks, obstacle = self.dp_attention, self.obstacle(model)
+        if ranks > 1 and not model.is_moe:
+            raise InputError(f"{model.name} has no experts for data-parallel ranks to share. Give --replicas instead.")
+        if obstacle and ranks > 1 and not replace(self, dp_attention=1).obstacle(model):
+            raise InputError(f"--dp-attention {ranks} at TP {self.tp} {obstacle} of {model.name}. Use a power of two.")
+        if obstacle:
             choices = ", ".join(str(way.tp) for way in parallelisms(model, MAX_TP, None, 1, self.expert_parallel))
             raise InputError(
                 f"TP {self.tp} {obstacle} of {model.name}. Use --tp {choices}, or --pp for other GPU counts."
             )
 
     def obstacle(self, model: Model) -> str | None:
-        """What in the model's shapes rules out this TP."""
+        """A phrase for what in the model's shapes rules out this parallelism, if anything does."""
         for layer, _ in model.kinds:
             for mixer in layer.mixers:
                 if mixer.heads % self.tp:
@@ -79,7 +75,7 @@ def parallelisms(
     expert_parallel: bool = False,
     dp_attention: int = 1,
 ) -> list[Parallelism]:
-    """Every way that the model allows, by TP and then by PP. A given `tp` or `pp` is kept, or else refused."""
+    """Every parallelism that the model allows, by TP and then by PP. A given `tp` or `pp` is kept, or else refused."""
     Parallelism(tp or 1, pp or 1, expert_parallel, dp_attention).check(model)
     widths = [tp] if tp else range(1, min(widest_tp, MAX_TP) + 1)
     depths = [pp] if pp else range(1, min(MOST_STAGES, len(model.layers)) + 1)
@@ -88,10 +84,9 @@ def parallelisms(
 
 
 def data_parallelisms(model: Model, widest_tp: int) -> list[Parallelism]:
-    """The ways with data-parallel attention and whole experts, by their GPUs and then by TP."""
-    ways = (
-        Parallelism(tp, 1, True, gpus // tp) for gpus in _RANKED_GPUS for tp in _POWERS if tp < min(gpus, 2 * widest_tp)
-    )
+    """The parallelisms with data-parallel attention and expert parallelism, by their GPUs and then by TP."""
+    sizes = ((gpus, tp) for gpus in _DP_ATTENTION_GPUS for tp in _DP_ATTENTION_TPS if tp < min(gpus, 2 * widest_tp))
+    ways = (Parallelism(tp, expert_parallel=True, dp_attention=gpus // tp) for gpus, tp in sizes)
     return [way for way in ways if model.is_moe and not way.obstacle(model)]
 
 

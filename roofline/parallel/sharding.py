@@ -76,9 +76,9 @@ def with_groups_whole(model: Model, parallelism: Parallelism) -> Parallelism:
 
 
 def _stage_depths(layers: int, pp: int) -> list[int]:
-    """As vLLM deals them: spare layers go to the stages before the last, which also holds the head."""
+    """The layers in each stage. As in vLLM, spare ones go to the stages before the last, which holds the head."""
     even, spare = divmod(layers, pp)
-    return [even + (pp - 1 - spare <= stage < pp - 1) for stage in range(pp)]
+    return [even + 1 if pp - 1 - spare <= stage < pp - 1 else even for stage in range(pp)]
 
 
 def _split_layer(layer: Layer, parallelism: Parallelism) -> Layer:
@@ -108,9 +108,13 @@ def _split_mlp(mlp: Mlp, parallelism: Parallelism) -> Mlp:
 
 
 def _outer_bytes(model: Model, head: Linear, tp: int, first: bool, last: bool) -> float:
-    """All that lies outside the layers. A pipeline needs tied embeddings at both of its ends."""
+    """The bytes of a stage's weights outside its layers. A pipeline needs tied embeddings at both of its ends."""
     towers = sum(tower.params - tower.split_params * (1 - 1 / tp) for tower in model.towers)
-    params = first * (model.embedding_params / tp + towers) + last * model.final_params
-    embedding = first * (model.embedding_format or FORMATS[model.dtype]).bytes_of(head.n, head.k)
-    own_head = last and not (model.tied and first)
-    return params * BYTES_PER_ELEMENT[model.dtype] + embedding + own_head * head.bytes
+    params, embedding = 0.0, 0.0
+    if first:
+        params = model.embedding_params / tp + towers
+        embedding = (model.embedding_format or FORMATS[model.dtype]).bytes_of(head.n, head.k)
+    if last:
+        params += model.final_params
+    own_head = head.bytes if last and not (model.tied and first) else 0
+    return params * BYTES_PER_ELEMENT[model.dtype] + embedding + own_head

@@ -25,7 +25,7 @@ _ABSURDLY_SLOW = 50
 def build_profile(
     inputs: Sequence[FilePath], gpu: str | None = None, memory_gib: float | None = None, credits: Sequence[str] = ()
 ) -> Profile:
-    """`inputs` are tables of timings, or profiles. The result holds no host name or UUID."""
+    """A profile merged from `inputs`, which are CSV tables of timings or profiles. It holds no host name or UUID."""
     profiles = [load_profile(path) for path in map(Path, inputs) if is_profile_file(path)]
     tables = {path: read_timings(path) for path in map(Path, inputs) if not is_profile_file(path)}
     device = _device(gpu, memory_gib, profiles)
@@ -39,12 +39,12 @@ def build_profile(
 
 
 def _check_unit(path: Path, rows: Sequence[Measurement], device: Device) -> None:
-    """Nanoseconds, read as microseconds, make even the best kernel of a kind absurdly slow."""
-    sheet = datasheet_of(device)
-    card = sheet or find_gpu(_SLOW_CARD)
+    """Refuses a table in nanoseconds, which makes even the best kernel of a kind look absurdly slow."""
+    datasheet = datasheet_of(device)
+    card = datasheet or find_gpu(_SLOW_CARD)
     best: dict[str, float] = {}
     for row in rows if device.kind != "cpu" else ():
-        kind = row.op.name if sheet else "table"
+        kind = row.op.name if datasheet else "table"
         slowness = row.seconds / (ideal_seconds(row.op, card) + _LAUNCH_SECONDS)
         best[kind] = min(slowness, best.get(kind, slowness))
     for kind, slowness in best.items():

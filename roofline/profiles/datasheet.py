@@ -7,35 +7,23 @@ from msgspec.structs import replace
 from ...catalog.dtypes import MATH_UNIT, MathUnit
 from ...catalog.files import GIB
 from ...catalog.gpus import Gpu, load_gpus, match_slice, slug
-from ..operations import (
-    Collective,
-    Copy,
-    DeviceToHost,
-    Gemm,
-    HostToDevice,
-    Moe,
-    Operation,
-    PeerCopy,
-    Read,
-    Triad,
-    Write,
-    is_cache_hit,
-)
+from .. import operations as ops
+from ..operations import Operation
 from .profile import Device, Measurement, Profile
 
-STREAMS = (Read, Write, Copy, Triad)
+_STREAMS = (ops.Read, ops.Write, ops.Copy, ops.Triad)
 
 
 def ideal_times(op: Operation, gpu: Gpu) -> tuple[float, float]:
     """Seconds to move the operation's bytes, and seconds to do its arithmetic."""
-    if isinstance(op, Collective):
+    if isinstance(op, ops.Collective):
         return op.link_bytes / gpu.bandwidth_among(op.gpus), 0.0
-    if isinstance(op, PeerCopy):
+    if isinstance(op, ops.PeerCopy):
         return op.bytes / gpu.link_bandwidth, 0.0
-    if isinstance(op, HostToDevice | DeviceToHost):
+    if isinstance(op, ops.HostToDevice | ops.DeviceToHost):
         return op.bytes / gpu.pcie_bandwidth, 0.0
     # Attention's dtype is only how the cache is stored.
-    return op.traffic / gpu.bandwidth, op.flops / gpu.peak(op.dtype if isinstance(op, Gemm | Moe) else "bf16")
+    return op.traffic / gpu.bandwidth, op.flops / gpu.peak(op.dtype if isinstance(op, ops.Gemm | ops.Moe) else "bf16")
 
 
 def ideal_seconds(op: Operation, gpu: Gpu) -> float:
@@ -47,8 +35,8 @@ def datasheet_of(device: Device) -> Gpu | None:
 
 
 def pin_bandwidth(device: Device) -> float | None:
-    sheet = datasheet_of(device)
-    return device.pin_bandwidth or (sheet.bandwidth if sheet else None)
+    datasheet = datasheet_of(device)
+    return device.pin_bandwidth or (datasheet.bandwidth if datasheet else None)
 
 
 def hardware_of(profile: Profile) -> Gpu:
@@ -57,11 +45,11 @@ def hardware_of(profile: Profile) -> Gpu:
     A rate that such a profile does not show is missing from `peaks`, or is a `bandwidth` of 0.
     """
     device = profile.device
-    if sheet := datasheet_of(device):
-        sheet = sheet.installed(link=None, ecc=device.ecc)
-        return replace(sheet, memory_bytes=device.memory_bytes or sheet.memory_bytes)
+    if datasheet := datasheet_of(device):
+        datasheet = datasheet.installed(link=None, ecc=device.ecc)
+        return replace(datasheet, memory_bytes=device.memory_bytes or datasheet.memory_bytes)
     pins = device.pin_bandwidth or float("inf")
-    rows = [row for row in profile.measurements if not is_cache_hit(row.op, row.seconds, pins)]
+    rows = [row for row in profile.measurements if not ops.is_cache_hit(row.op, row.seconds, pins)]
     measured = Gpu(
         id="cpu" if device.kind == "cpu" else slug(device.name),
         name=device.name,
@@ -83,8 +71,8 @@ def hardware_of(profile: Profile) -> Gpu:
 
 
 def _best_bandwidth(rows: Sequence[Measurement]) -> float:
-    """Only the largest buffers count, since a cache may have served the rest."""
-    moving = [row for row in rows if isinstance(row.op, STREAMS)]
+    """The best bandwidth measured on the largest buffers. A cache may have served the smaller ones."""
+    moving = [row for row in rows if isinstance(row.op, _STREAMS)]
     moving = moving or [row for row in rows if row.op.flops]
     large = max((row.op.traffic for row in moving), default=0) / 4
     return max((row.op.traffic / row.seconds for row in moving if row.op.traffic >= large), default=0.0)
@@ -93,7 +81,7 @@ def _best_bandwidth(rows: Sequence[Measurement]) -> float:
 def _best_rates(rows: Sequence[Measurement]) -> dict[MathUnit, float]:
     rates: dict[MathUnit, float] = {}
     for row in rows:
-        if isinstance(row.op, Gemm):
+        if isinstance(row.op, ops.Gemm):
             unit = MATH_UNIT[row.op.dtype]
             rates[unit] = max(rates.get(unit, 0.0), row.op.flops / row.seconds)
     if "fp32" in rates:  # a CPU with no 16-bit arithmetic widens its operands

@@ -20,7 +20,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What was measured. Any fact that the driver would not give is None."""
+    """The device that was measured. Any fact that the driver would not give is None."""
 
     name: str
     kind: Literal["cuda", "cpu"] = "cuda"
@@ -68,7 +68,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
 
 
 class Skip(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Something that has no timing, and why."""
+    """An operation that has no timing, and the reason."""
 
     op: Operation
     impl: str

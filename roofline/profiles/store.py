@@ -51,8 +51,12 @@ def load_profile(path: FilePath) -> Profile:
     except (msgspec.DecodeError, RecursionError) as error:
         read_json(path)  # which names the line, if the fault is in the syntax
         raise InputError(f"{path} is not a roofcast profile: {error}.") from error
-    _check_shapes(path, profile)
-    profile.created = _aware(profile.created)
+    if problem := device_problem(profile.device):
+        raise InputError(f"{path}: {problem}")
+    for number, measurement in enumerate(profile.measurements, start=1):
+        if problem := measurement_problem(measurement):
+            raise InputError(f"{path}, measurement {number}: {problem}")
+    profile.created = _with_time_zone(profile.created)
     return profile
 
 
@@ -81,7 +85,7 @@ def new_profile_path(device: Device) -> Path:
 
 
 def stored_profiles() -> list[Stored]:
-    """The store, newest first, and after them the files that are damaged."""
+    """Every stored profile, newest first, and then the files that are damaged."""
     return sorted(search_store(lambda device: True), key=lambda stored: stored.profile is None)
 
 
@@ -92,10 +96,10 @@ def search_store(wanted: Callable[[Device], bool]) -> Iterator[Stored]:
         try:
             heading = msgspec.json.decode(read_text(path), type=_Heading, strict=False)
             if wanted(heading.device):
-                found.append((_aware(heading.created), path.stat().st_mtime_ns, path))
+                found.append((_with_time_zone(heading.created), path.stat().st_mtime_ns, path))
         except (InputError, OSError, RecursionError, msgspec.DecodeError):
-            yield _stored(path)
-    yield from (_stored(path) for *_, path in sorted(found, reverse=True))
+            yield _load_stored(path)
+    yield from (_load_stored(path) for *_, path in sorted(found, reverse=True))
 
 
 def shipped_ids() -> list[str]:
@@ -108,20 +112,12 @@ def shipped_profile(gpu_id: str) -> Profile | None:
     return load_profile(_SHIPPED / f"{gpu_id}.json") if gpu_id in shipped_ids() else None
 
 
-def _aware(moment: datetime) -> datetime:
+def _with_time_zone(moment: datetime) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _stored(path: Path) -> Stored:
+def _load_stored(path: Path) -> Stored:
     try:
         return Stored(path, load_profile(path))
     except InputError as error:
         return Stored(path, problem=str(error))
-
-
-def _check_shapes(path: Path, profile: Profile) -> None:
-    if problem := device_problem(profile.device):
-        raise InputError(f"{path}: {problem}")
-    for number, measurement in enumerate(profile.measurements, start=1):
-        if problem := measurement_problem(measurement):
-            raise InputError(f"{path}, measurement {number}: {problem}")

@@ -58,7 +58,7 @@ class Work(NamedTuple):
 
 
 def token_work(layer: Layer, tokens: int, tp: int, needs_cast: Callable[[Gemm], bool]) -> Iterator[Work]:
-    """All that treats a rank's tokens alike, whichever sequence they belong to."""
+    """A layer's operations that depend only on a rank's number of tokens: linear layers, norms and all-reduces."""
     for linear in layer.linears:
         gemm = Gemm(linear.dtype, tokens, linear.n, linear.k)
         if needs_cast(gemm):
@@ -94,7 +94,7 @@ def token_work(layer: Layer, tokens: int, tp: int, needs_cast: Callable[[Gemm], 
 
 
 def expert_work(layer: Layer, tokens: int, parallelism: Parallelism, skew: float) -> Iterator[Work]:
-    """For the `tokens` of all ranks. Whole experts are sent only their own; slices need every token."""
+    """The routed experts' operations, for the `tokens` of all ranks."""
     if not (experts := layer.experts):
         return
     first, gpus = layer.expert_linears[0], parallelism.width
@@ -102,20 +102,21 @@ def expert_work(layer: Layer, tokens: int, parallelism: Parallelism, skew: float
     if parallelism.dp_attention > 1:
         size = tokens * first.k * ACTIVATION_BYTES
         reached = 1 - (1 - 1 / gpus) ** experts.top_k  # the share of GPUs that one token goes to
-        crossing = AllToAll("bf16", ceil(size * reached), gpus) if experts.ranks > 1 else AllGather("bf16", size, gpus)
-        yield from (Work("dispatch", crossing), Work("combine", crossing))
+        # Whole experts are sent only their own tokens; slices of experts need every token.
+        exchange = AllToAll("bf16", ceil(size * reached), gpus) if experts.ranks > 1 else AllGather("bf16", size, gpus)
+        yield from (Work("dispatch", exchange), Work("combine", exchange))
 
 
 def decode_work(layer: Layer, batch: int, context: int, kv_dtype: Dtype, queries: int = 1) -> Iterator[Work]:
-    """The last `queries` tokens of each of `batch` sequences look back over `context`, which is read once for all.
+    """A layer's decode attention, for the last `queries` tokens of `batch` sequences with `context` tokens cached.
 
-    Where an indexer picks what each token reads, they share nothing.
+    A sequence's queries share one read of its cache, unless an indexer picks what each token reads.
     """
     for mixer in layer.mixers:
         match mixer:
             case Attention():
                 shape = mixer.heads, mixer.kv_heads, _mean_head_dim(mixer)
-                window = _reach(mixer, context)
+                window = _effective_window(mixer, context)
                 name = "decode attention" + (", windowed" if mixer.window else "")
                 yield Work(name, DecodeAttention(kv_dtype, batch, context, *shape, window, queries))
             case LatentAttention():
@@ -143,7 +144,7 @@ def chunk_work(layer: Layer, chunk: Chunk, kv_dtype: Dtype) -> Iterator[Work]:
     def attention(
         heads: int, kv_heads: int, head_dim: int, window: int | None = None, pool: int = 1
     ) -> PrefillAttention:
-        """Against one key for every `pool` tokens, the work is that of `pool` sequences, each as much shorter."""
+        """The chunk's attention. With one key for every `pool` tokens, it costs as `pool` shorter sequences do."""
         strands = min(pool, chunk.tokens)
         tokens, context = ceil(chunk.tokens / strands), chunk.context // pool
         return PrefillAttention(kv_dtype, chunk.count * strands, tokens, heads, kv_heads, head_dim, context, window)
@@ -151,7 +152,7 @@ def chunk_work(layer: Layer, chunk: Chunk, kv_dtype: Dtype) -> Iterator[Work]:
     for mixer in layer.mixers:
         match mixer:
             case Attention():
-                window = _reach(mixer, chunk.context + chunk.tokens)
+                window = _effective_window(mixer, chunk.context + chunk.tokens)
                 name = "prefill attention" + (", windowed" if mixer.window else "")
                 yield Work(name, attention(mixer.heads, mixer.kv_heads, _mean_head_dim(mixer), window))
             case LatentAttention():
@@ -177,7 +178,7 @@ def chunk_work(layer: Layer, chunk: Chunk, kv_dtype: Dtype) -> Iterator[Work]:
 
 
 def head_work(head: Linear, sequences: int, tp: int) -> Iterator[Work]:
-    """Logits are needed only for the token that each sequence samples from."""
+    """The LM head's operations. Logits are needed only for the token that each sequence samples from."""
     yield Work("norm", add_rmsnorm(sequences, head.k))
     yield Work("head", Gemm(head.dtype, sequences, head.n, head.k))
     if tp > 1:  # a gather moves half of what an all-reduce of the same tensor does
@@ -185,29 +186,29 @@ def head_work(head: Linear, sequences: int, tp: int) -> Iterator[Work]:
 
 
 def handover_work(tokens: int, hidden: int) -> Iterator[Work]:
-    """Branch and residual go to the next pipeline stage, at the rate of an all-reduce between two cards."""
+    """The send of hidden state and residual to the next pipeline stage, timed as an all-reduce between two cards."""
     yield Work("stage handover", AllReduce("bf16", 2 * tokens * hidden * ACTIVATION_BYTES, 2))
 
 
 def _rope_and_cache(tokens: int, heads: int, kv_heads: int, head_dim: int) -> Iterator[Work]:
-    """Engines rotate queries and keys in one kernel, and write the cache in another."""
+    """The rotary embedding and the KV cache write, which engines run as two kernels."""
     yield Work("rope", rope_cache(tokens, heads - kv_heads, kv_heads, head_dim))
     yield Work("cache write", rope_cache(tokens, 0, kv_heads, head_dim))
 
 
 def _norm(tokens: int, width: int) -> Work:
-    """With no residual to add, a norm moves half the bytes."""
+    """A norm with no residual to add, which moves half the bytes of a fused one."""
     return Work("norm", add_rmsnorm(tokens, ceil(width / 2)))
 
 
 def _convolution(mixer: Recurrent, sequences: int, tokens: int) -> Work:
-    """A short causal convolution reads and writes the new tokens, and the few before them that it keeps."""
+    """A short causal convolution, which reads and writes the new tokens and the few before them that it keeps."""
     rows = sequences * (tokens + mixer.conv_taps - 1)
     return Work("convolution", Elementwise("bf16", 2 * rows * mixer.conv_width * ACTIVATION_BYTES))
 
 
 def _delta_shape(mixer: Recurrent) -> tuple[int, int, int]:
-    """Values that are wider than keys count as more heads, which have the same state between them."""
+    """The key heads, value heads and head size. Values wider than keys count as more heads with the same state."""
     return mixer.heads, ceil(mixer.out_width / mixer.delta_dim), mixer.delta_dim
 
 
@@ -216,11 +217,11 @@ def _mean_head_dim(attention: Attention) -> int:
 
 
 def _indexer_shape(mixer: LatentAttention | CompressedAttention) -> tuple[int, int, int]:
-    """Keys with no values: half the work of attention."""
+    """The indexer's heads, KV heads and head size. It has keys but no values, so half the work of attention."""
     return mixer.index_heads, 1, ceil(mixer.index_dim / 2)
 
 
-def _reach(attention: Attention, length: int) -> int | None:
+def _effective_window(attention: Attention, length: int) -> int | None:
     """How far back a token looks, if not all the way. A chunked window restarts, so on average it is half full."""
     if attention.window is None or length <= attention.window:
         return None
@@ -228,14 +229,14 @@ def _reach(attention: Attention, length: int) -> int | None:
 
 
 def _expand_cached_latents(layer: Layer, chunk: Chunk) -> Iterator[Work]:
-    """Prefill attends to whole keys and values, which it must first rebuild for the tokens already cached."""
+    """The matmul that rebuilds keys and values from cached latents, which MLA's prefill needs whole."""
     for linear in layer.linears:
         if linear.name == "latent.kv_up" and chunk.context:
             yield Work(linear.name, Gemm(linear.dtype, chunk.count * chunk.context, linear.n, linear.k))
 
 
 def _busiest_experts(experts: Experts, first: Linear, tokens: int, skew: float) -> Moe:
-    """Under expert parallelism a step waits for the GPU that was dealt the most, by the expected binomial maximum."""
+    """The MoE operation of the GPU that a step waits for: the one dealt most, by the expected binomial maximum."""
     picks, ranks = tokens * experts.top_k, experts.ranks
     dealt = min(picks, picks / ranks + sqrt(picks / ranks * (1 - 1 / ranks) * log(ranks)))
     top_k = min(experts.held, ceil(dealt / tokens))

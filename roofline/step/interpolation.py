@@ -1,4 +1,4 @@
-"""Stand-ins for costly functions of a step's shape, which evaluate them only at the few knots that a run comes near."""
+"""Interpolates costly functions of a step's shape, evaluating them only at the few knots that a run comes near."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -9,7 +9,7 @@ _KNOTS = sorted({1, 33, 65, 129, 257, 513} | {2**n for n in range(32)} | {3 * 2*
 
 
 def curve(function: Callable[[int], float]) -> Callable[[int], float]:
-    """Of a count from 1 up."""
+    """A piecewise linear approximation to a function of a count from 1 up."""
     exact = cache(function)
 
     @cache
@@ -24,7 +24,7 @@ def curve(function: Callable[[int], float]) -> Callable[[int], float]:
 
 
 def lines(function: Callable[[int, int], float]) -> Callable[[int, int], tuple[float, float]]:
-    """Of a count and a context, as an intercept and a slope for the count and the context's bit length.
+    """An approximation to `function(count, context)`: an intercept and a slope, by count and context's bit length.
 
     Attention is close to linear in the context, so one knot an octave is enough.
     """

@@ -19,9 +19,10 @@ class Network(msgspec.Struct, frozen=True):
         return size / (_USABLE_SHARE * self.gbps * 1e9 / 8)
 
     def added_to(self, op: Operation) -> float:
-        """Where a collective spans hosts. All but an all-to-all cross once for each host, shared among its GPUs."""
+        """The seconds that the network adds to `op`, if it is a collective that spans hosts."""
         if not isinstance(op, Collective) or op.gpus <= GPUS_PER_HOST:
             return 0.0
+        # All but an all-to-all cross once for each host, shared among its GPUs.
         remote = op.link_bytes * (op.gpus - GPUS_PER_HOST) / (op.gpus - 1)
         return _CROSSING_SECONDS + self.seconds(remote if isinstance(op, AllToAll) else remote / GPUS_PER_HOST)
 

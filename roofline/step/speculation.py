@@ -21,7 +21,7 @@ _CHANCES: dict[Method, tuple[float, float, float]] = {
     "eagle3": (0.5, 0.69, 0.9),
     "mtp": (0.55, 0.8, 0.9),
 }
-_LUCK = 0.15
+_MOST_JITTER = 0.15
 _EAGLE_VOCAB, _EAGLE_HEAD_DIM, _EAGLE_KV_HEADS, _EAGLE_WIDENING = 32_000, 128, 8, 3.5  # as Llama 3.1 8B's head has
 
 
@@ -38,55 +38,53 @@ class Speculation(msgspec.Struct, frozen=True):
 
     @property
     def acceptance_jitter(self) -> float:
-        """How far one reply's steps may be from the mean. So equal requests do not stay in lock step."""
-        return min(_LUCK, self.acceptance_length - 1)
+        """The share by which one reply's steps may differ from the mean, so that equal requests leave lock step."""
+        return min(_MOST_JITTER, self.acceptance_length - 1)
 
     @property
     def likely_lengths(self) -> tuple[float, ...]:
-        """The least, the usual and the most."""
+        """The acceptance lengths on hard, usual and easy text."""
         usual = (sum(chance**place for place in range(self.tokens + 1)) for chance in _CHANCES[self.method])
         return tuple(self.given_length or round(length, 2) for length in usual)
 
 
 @lru_cache(maxsize=64)
 def speculation(model: Model, method: Method, draft: str | None, tokens: int, length: float | None) -> Speculation:
-    drafters = {"draft": _small_model, "eagle3": _eagle_head, "mtp": _own_layer}
+    drafters = {"draft": _draft_model, "eagle3": _eagle_head, "mtp": _mtp_head}
     return Speculation(method, tokens, length, None if method == "ngram" else drafters[method](model, draft))
 
 
-def _small_model(model: Model, draft: str | None) -> Model:
+def _draft_model(model: Model, draft: str | None) -> Model:
     if not draft:
         raise InputError("--speculative draft runs a small model of the same family: name it with --draft-model.")
     return load_model(draft)
 
 
 def _eagle_head(model: Model, draft: str | None) -> Model:
-    """As its folder describes it, or else of the usual shape: one dense layer, and a cut-down vocabulary."""
+    """The EAGLE head as its folder describes it, or else of the usual shape: one dense layer and a small vocabulary."""
     if draft and Path(draft).exists():
-        return _head_of(model, load_model(draft).layers[-1], min(model.vocab, _EAGLE_VOCAB))
+        return _one_layer_drafter(model, load_model(draft).layers[-1], min(model.vocab, _EAGLE_VOCAB))
     heads = next(mixer.heads for mixer in _last_attending(model).mixers)
     kv_heads = _EAGLE_KV_HEADS if heads % _EAGLE_KV_HEADS == 0 else heads
     mlp = DenseMlp(round(_EAGLE_WIDENING * model.hidden / heads) * heads)
     layer = Layer(model.hidden, (Attention(heads, kv_heads, _EAGLE_HEAD_DIM),), (mlp,))
-    return _head_of(model, layer, min(model.vocab, _EAGLE_VOCAB))
+    return _one_layer_drafter(model, layer, min(model.vocab, _EAGLE_VOCAB))
 
 
-def _own_layer(model: Model, _draft: str | None) -> Model:
+def _mtp_head(model: Model, _draft: str | None) -> Model:
     if not model.mtp_layers:
         raise InputError(f"{model.name} has no layer for multi-token prediction. Try --speculative eagle3 or ngram.")
-    return _head_of(model, _last_attending(model), model.vocab)
+    return _one_layer_drafter(model, _last_attending(model), model.vocab)
 
 
 def _last_attending(model: Model) -> Layer:
-    """With the MLP of the very last layer."""
+    """The model's last attention layer. If it has no MLP, it takes that of the very last layer."""
     attending = (each for each in reversed(model.layers) if each.mixers and not isinstance(each.mixers[0], Recurrent))
     layer = next(attending, model.layers[-1])
     return layer if layer.mlps else replace(layer, mlps=model.layers[-1].mlps)
 
 
-def _head_of(model: Model, layer: Layer, vocab: int) -> Model:
-    """The matrix that joins the model's hidden state to a token's embedding is counted among `other_params`."""
-    joining = 2 * model.hidden**2
-    return Model(
-        f"{model.name}'s drafter", model.family, model.hidden, vocab, (layer,), tied=True, other_params=joining
-    )
+def _one_layer_drafter(model: Model, layer: Layer, vocab: int) -> Model:
+    """A drafter of one layer. `other_params` is the matrix that joins the hidden state to a token's embedding."""
+    name, joining = f"{model.name}'s drafter", 2 * model.hidden**2
+    return Model(name, model.family, model.hidden, vocab, (layer,), tied=True, other_params=joining)

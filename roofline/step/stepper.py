@@ -19,9 +19,9 @@ from .network import USUAL_NETWORK, Network
 __all__ = ["Batch", "Chunk", "ForwardPassModel", "OperationTime", "Stepper", "is_much_borrowed"]
 
 # Timed alone, a tiny kernel repeats with its code and parameters cached. Between others it takes about this long.
-SHORTEST_KERNEL = 2.5e-6
+_SHORTEST_KERNEL = 2.5e-6
 _MUCH_BORROWED = 0.25  # of their time
-_REMEMBERED = 2**15
+_CACHE_SIZE = 2**15
 _KIND_NAMES = {
     "gemm": "matmul",
     "moe": "MoE",
@@ -33,7 +33,7 @@ _KIND_NAMES = {
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """`decodes` sequences that each add `queries` tokens to a mean of `context`, and the prompts in their step."""
+    """One step's batch: `decodes` sequences that each add `queries` tokens to a mean `context`, and prefill chunks."""
 
     decodes: int = 0
     context: int = 0
@@ -46,7 +46,7 @@ class Batch(msgspec.Struct, frozen=True):
 
     @property
     def sequences(self) -> int:
-        """Or rather, the tokens that are sampled from."""
+        """The number of positions that need logits: each decode's queries, and the last token of each chunk."""
         return self.queries * self.decodes + sum(chunk.count for chunk in self.chunks)
 
 
@@ -59,13 +59,15 @@ class OperationTime(msgspec.Struct, frozen=True):
 
 
 def is_much_borrowed(costs: Iterable[OperationTime]) -> bool:
-    return sum(cost.seconds * ((cost.source == "borrowed") - _MUCH_BORROWED) for cost in costs) > 0
+    costs = list(costs)
+    borrowed = sum(cost.seconds for cost in costs if cost.source == "borrowed")
+    return borrowed > _MUCH_BORROWED * sum(cost.seconds for cost in costs)
 
 
 class ForwardPassModel:
     """Times batches of one model on one group of GPUs. `routing_skew` is the Zipf exponent of experts' popularity.
 
-    A batch is that of each rank of data-parallel attention. A pass is the sum of five remembered parts, for callers
+    A batch is that of each rank of data-parallel attention. A pass is the sum of five cached parts, for callers
     that keep tables of their own: the `_seconds` of tokens, experts, head, decoding, and each chunk.
     """
 
@@ -88,36 +90,35 @@ class ForwardPassModel:
         self.kv_dtype = model.cache_dtype(kv_dtype)
         self.stages = shard(model, parallelism)
         self._kinds = list(Counter(layer for stage in self.stages for layer in stage.layers).items())
-        self.token_seconds = lru_cache(_REMEMBERED)(self._token_seconds)
-        self.expert_seconds = lru_cache(_REMEMBERED)(self._expert_seconds)
-        self.head_seconds = lru_cache(_REMEMBERED)(self._head_seconds)
-        self.decode_seconds = lru_cache(_REMEMBERED)(self._decode_seconds)
-        self.chunk_seconds = lru_cache(_REMEMBERED)(self._chunk_seconds)
+        self.token_seconds = lru_cache(_CACHE_SIZE)(self._token_seconds)
+        self.expert_seconds = lru_cache(_CACHE_SIZE)(self._expert_seconds)
+        self.head_seconds = lru_cache(_CACHE_SIZE)(self._head_seconds)
+        self.decode_seconds = lru_cache(_CACHE_SIZE)(self._decode_seconds)
+        self.chunk_seconds = lru_cache(_CACHE_SIZE)(self._chunk_seconds)
 
     def seconds(self, batch: Batch) -> float:
-        """Through every pipeline stage in turn."""
-        return sum(
-            (
-                self.token_seconds(batch.tokens),
-                self.expert_seconds(batch.tokens * self.parallelism.dp_attention),
-                self.head_seconds(batch.sequences),
-                self.decode_seconds(batch.decodes, batch.context, batch.queries),
-                *map(self.chunk_seconds, batch.chunks),
-            )
+        """The time of one pass, through every pipeline stage in turn."""
+        parts = (
+            self.token_seconds(batch.tokens),
+            self.expert_seconds(batch.tokens * self.parallelism.dp_attention),
+            self.head_seconds(batch.sequences),
+            self.decode_seconds(batch.decodes, batch.context, batch.queries),
+            *map(self.chunk_seconds, batch.chunks),
         )
+        return sum(parts)
 
     def breakdown(self, batch: Batch) -> list[OperationTime]:
-        """`seconds`, operation by operation."""
+        """The time of one pass, operation by operation."""
         counts: Counter[Work] = Counter()
         for layer, count in self._kinds:
             for work in self._layer_work(layer, batch):
                 counts[work] += count
         counts.update(work for stage in self.stages for work in self._exit_work(stage, batch))
-        seconds, source = self._in_a_step, self.calibration.source_of
+        seconds, source = self._work_seconds, self.calibration.source_of
         return [OperationTime(*work, count, count * seconds(work), source(work.op)) for work, count in counts.items()]
 
     def joules(self, batch: Batch) -> float | None:
-        """Over all the GPUs while they work, if the card's power was measured."""
+        """The energy of one pass over all the GPUs, if the card's power was measured."""
         energy = 0.0
         for cost in self.breakdown(batch):
             if (watts := self.calibration.watts(cost.op)) is None:
@@ -126,34 +127,33 @@ class ForwardPassModel:
         return self.parallelism.width * energy
 
     def source(self, batch: Batch) -> Provenance:
-        """That of the card's timings, unless the model's own matmuls are largely borrowed."""
+        """The source of the card's timings, or `borrowed` if the model's own matmuls largely are."""
         if self.model.gguf_type and not self.calibration.spec:
             return "borrowed"
         matmuls = (cost for cost in self.breakdown(batch) if isinstance(cost.op, Gemm | Moe))
         return "borrowed" if is_much_borrowed(matmuls) else self.calibration.source
 
     def description(self, batch: Batch) -> str:
-        partly = self.source(batch) != self.calibration.source
-        return self.calibration.description + f", but with {self.model.precision} matmuls borrowed" * partly
+        if self.source(batch) == self.calibration.source:
+            return self.calibration.description
+        return f"{self.calibration.description}, but with {self.model.precision} matmuls borrowed"
 
     def caveats(self, batch: Batch) -> list[str]:
-        """What a reader of the time should know: borrowed efficiency, and formats that the card only emulates."""
-        calibration, gpu = self.calibration, self.calibration.gpu
+        """Warnings about the pass's time, such as borrowed efficiency and formats that the card only emulates."""
+        gpu, width = self.calibration.gpu, self.parallelism.width
         costs = self.breakdown(batch)
         second_hand: dict[str, dict[str, None]] = defaultdict(dict)
         for cost in costs:
-            if (origin := calibration.origin_of(cost.op)) != cost.source:
+            if (origin := self.calibration.origin_of(cost.op)) != cost.source:
                 second_hand[origin][_kind(cost.op)] = None
         caveats = [f"Efficiency is {origin} for {', '.join(kinds)}." for origin, kinds in second_hand.items()]
-        links, width = (
-            {cost.source for cost in costs if cost.name in ("all-reduce", "dispatch")},
-            self.parallelism.width,
-        )
+        links = {cost.source for cost in costs if cost.name in ("all-reduce", "dispatch")}
         if links - {"probed", "spec"} and not gpu.joins_by_nvlink(width):
-            bridge = " With NVLink bridges, give --link bridge." * (width <= (gpu.nvlink_gpus or 0))
+            bridge = " With NVLink bridges, give --link bridge." if width <= (gpu.nvlink_gpus or 0) else ""
             caveats.append(
                 f"All-reduce is timed as on a {'well-wired' if gpu.peer_to_peer else 'slow'} PCIe {gpu.pcie_generation}"
-                f" host. Beyond two cards, hosts differ fivefold by their topology: probe yours.{bridge}"
+                f" host. With more than two cards, its speed differs fivefold between hosts, depending on their PCIe"
+                f" topology, so measure yours with `roofcast probe`.{bridge}"
             )
         if self.model.gguf_type:
             caveats = ["No probe times GGUF kernels. Their speed is a formula, fitted to llama.cpp of February 2025."]
@@ -168,40 +168,37 @@ class ForwardPassModel:
     def _token_seconds(self, tokens: int) -> float:
         if not tokens:
             return 0.0
-        layers = sum(count * self._total(self._token_work(layer, tokens)) for layer, count in self._kinds)
+        layers = self._over_layers(lambda layer: token_work(layer, tokens, self.tp, self._needs_cast))
         return layers + sum(self._total(handover_work(tokens, self.model.hidden)) for _ in self.stages[1:])
 
     def _expert_seconds(self, tokens: int) -> float:
-        return sum(count * self._total(self._expert_work(layer, tokens)) for layer, count in self._kinds)
+        if not tokens:
+            return 0.0
+        return self._over_layers(lambda layer: expert_work(layer, tokens, self.parallelism, self.routing_skew))
 
     def _head_seconds(self, sequences: int) -> float:
         head = self.stages[-1].head
         return self._total(head_work(head, sequences, self.tp)) if head and sequences else 0.0
 
     def _decode_seconds(self, decodes: int, context: int, queries: int = 1) -> float:
-        batch = Batch(decodes, context, queries=queries)
-        return sum(count * self._total(self._decode_work(layer, batch)) for layer, count in self._kinds)
+        if not decodes:
+            return 0.0
+        return self._over_layers(lambda layer: decode_work(layer, decodes, max(1, context), self.kv_dtype, queries))
 
     def _chunk_seconds(self, chunk: Chunk) -> float:
-        return sum(count * self._total(chunk_work(layer, chunk, self.kv_dtype)) for layer, count in self._kinds)
+        return self._over_layers(lambda layer: chunk_work(layer, chunk, self.kv_dtype))
+
+    def _over_layers(self, work_of: Callable[[Layer], Iterable[Work]]) -> float:
+        return sum(count * self._total(work_of(layer)) for layer, count in self._kinds)
 
     def _layer_work(self, layer: Layer, batch: Batch) -> Iterator[Work]:
-        yield from self._token_work(layer, batch.tokens)
-        yield from self._expert_work(layer, batch.tokens * self.parallelism.dp_attention)
-        yield from self._decode_work(layer, batch)
+        if tokens := batch.tokens:
+            yield from token_work(layer, tokens, self.tp, self._needs_cast)
+            yield from expert_work(layer, tokens * self.parallelism.dp_attention, self.parallelism, self.routing_skew)
+        if batch.decodes:
+            yield from decode_work(layer, batch.decodes, max(1, batch.context), self.kv_dtype, batch.queries)
         for chunk in batch.chunks:
             yield from chunk_work(layer, chunk, self.kv_dtype)
-
-    def _token_work(self, layer: Layer, tokens: int) -> Iterable[Work]:
-        return token_work(layer, tokens, self.tp, self._needs_cast) if tokens else ()
-
-    def _expert_work(self, layer: Layer, tokens: int) -> Iterable[Work]:
-        return expert_work(layer, tokens, self.parallelism, self.routing_skew) if tokens else ()
-
-    def _decode_work(self, layer: Layer, batch: Batch) -> Iterable[Work]:
-        if not batch.decodes:
-            return ()
-        return decode_work(layer, batch.decodes, max(1, batch.context), self.kv_dtype, batch.queries)
 
     def _exit_work(self, stage: Stage, batch: Batch) -> Iterable[Work]:
         if not batch.tokens:
@@ -215,11 +212,11 @@ class ForwardPassModel:
         return narrow and not self.calibration.includes_cast(gemm)
 
     def _total(self, works: Iterable[Work]) -> float:
-        return sum(map(self._in_a_step, works))
+        return sum(map(self._work_seconds, works))
 
-    def _in_a_step(self, work: Work) -> float:
+    def _work_seconds(self, work: Work) -> float:
         seconds = self.calibration.seconds(work.op) * self._stretch(work) + self._network.added_to(work.op)
-        return seconds if self.calibration.spec else max(seconds, SHORTEST_KERNEL)
+        return seconds if self.calibration.spec else max(seconds, _SHORTEST_KERNEL)
 
 
 class Stepper(ForwardPassModel):

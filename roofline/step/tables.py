@@ -9,7 +9,7 @@ PromptChunk = tuple[int, int]  # the tokens to compute, and those already cached
 
 
 class InterpolatedPassTimes:
-    """`decodes` are those of all ranks, each with `queries` tokens. The rank with most sets the pace."""
+    """Pass times, set by the busiest rank. `decodes` counts the sequences of all ranks, each with `queries` tokens."""
 
     def __init__(self, decoding: ForwardPassModel, prefilling: ForwardPassModel, ranks: int, queries: int = 1) -> None:
         self._ranks, self._queries = ranks, queries
@@ -21,14 +21,14 @@ class InterpolatedPassTimes:
         self._chunk = lines(lambda tokens, context: prefilling.chunk_seconds(Chunk(tokens, context)))
 
     def decoding(self, decodes: int, octave: int) -> tuple[float, float]:
-        """An intercept, and a slope for each token of a context of that bit length."""
+        """The seconds of a decode-only pass, as an intercept and a slope over contexts whose bit length is `octave`."""
         own = -(-decodes // self._ranks)
         intercept, slope = self._decode(own, octave)
         tokens, routed = own * self._queries, max(1, round(decodes * self._queries * self._sharing))
         return self._tokens(tokens) + self._experts(routed) + self._head(tokens) + intercept, slope
 
     def with_prompts(self, decodes: int, context: float, chunks: Sequence[PromptChunk], others: int) -> float:
-        """`chunks` are the busiest rank's, and the rest have `others` prompt tokens between them."""
+        """The seconds of a pass with prefills: the busiest rank's `chunks`, and `others` tokens on the other ranks."""
         own, seconds, prompt_tokens = -(-decodes // self._ranks), 0.0, 0
         if own:
             intercept, slope = self._decode(own, int(context).bit_length())

@@ -9,12 +9,12 @@ import threading
 from itertools import permutations
 
 import pytest
+from made_up import calibration_of
 from torch import distributed
 
 from roofcast.cli.app import main
 from roofcast.probes.harness.joint import SIZES
 from roofcast.probes.harness.ranks import Meeting, Rank
-from roofcast.roofline.calibration import Calibration
 from roofcast.roofline.operations import AllReduce
 from roofcast.roofline.profiles.profile import Device
 from roofcast.roofline.profiles.store import load_profile
@@ -82,7 +82,7 @@ def test_under_torchrun_each_rank_measures_its_device_and_then_the_links(tmp_pat
     profile, largest = profiles[0], AllReduce("bf16", SIZES["cpu"][-1], 3)
     profile.device = Device(name="NVIDIA L40S", gpu_id="l40s")  # a datasheet, to plan with
     (seconds,) = (row.seconds for row in profile.measurements if row.op == largest)
-    calibration = Calibration.from_profile(profile)
+    calibration = calibration_of(profile)
     assert calibration.source_of(largest) == "probed"
     assert calibration.seconds(largest) == pytest.approx(seconds, rel=0.05)
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 from hypothesis import given, strategies as st
-from made_up import H100, ROWS, SHAPES, gemms, profile_of, timed
+from made_up import H100, ROWS, SHAPES, calibration_of, gemms, profile_of, timed
 from msgspec.structs import replace
 
 from roofcast.catalog.gpus import load_gpus
@@ -25,7 +25,7 @@ THIN = Gemm("bf16", 16, 8192, 8192)
 
 
 def calibrated(rows):
-    return Calibration.from_profile(profile_of(rows))
+    return calibration_of(profile_of(rows))
 
 
 def efficiency(rows, op):

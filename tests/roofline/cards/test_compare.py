@@ -1,8 +1,8 @@
 import pytest
-from made_up import DEVICE, gemms, profile_of, stored, timed
+from made_up import DEVICE, calibration_of, gemms, profile_of, stored, timed
 from msgspec.structs import replace
 
-from roofcast.roofline.api import Calibration, Workload
+from roofcast.roofline.api import Workload
 from roofcast.roofline.cards.by_name import card_named
 from roofcast.roofline.cards.card import Card
 from roofcast.roofline.cards.compare import compare_figures
@@ -18,7 +18,7 @@ USERS = [Workload(concurrency=8, input_len=256, output_len=32)]
 
 def card(name, memory=0.9, compute=0.5, telemetry=None, **facts):
     profile = profile_of([timed(READ, memory, telemetry=telemetry), *gemms(compute)], replace(DEVICE, **facts))
-    calibration = Calibration.from_profile(profile)
+    calibration = calibration_of(profile)
     return Card(name, calibration.gpu, profile, calibration)
 
 

@@ -1,12 +1,11 @@
 """Which profile answers for a name, and what is borrowed when it is silent."""
 
 import pytest
-from made_up import H100, gemms, profile_of, stored, timed
+from made_up import H100, calibration_of, gemms, profile_of, stored, timed
 
 from roofcast.catalog.errors import InputError
 from roofcast.catalog.files import GIB
 from roofcast.catalog.gpus import load_gpus
-from roofcast.roofline.calibration import Calibration
 from roofcast.roofline.cards.lookup import calibrate
 from roofcast.roofline.operations import AllReduce, DecodeAttention, Gemm, Moe, Read
 from roofcast.roofline.profiles.datasheet import ideal_seconds
@@ -53,7 +52,7 @@ def test_unfinished_and_damaged_profiles_are_passed_over_with_a_warning():
 
 def test_the_probed_memory_size_wins():
     device = Device(name="NVIDIA L40S", gpu_id="l40s", memory_bytes=47 * GIB)
-    assert Calibration.from_profile(profile_of([], device)).gpu.memory_bytes == 47 * GIB
+    assert calibration_of(profile_of([], device)).gpu.memory_bytes == 47 * GIB
 
 
 @pytest.mark.parametrize(("kind", "name"), [("cuda", "NVIDIA Z9000"), ("cpu", "cpu")])

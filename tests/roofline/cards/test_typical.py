@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 import pytest
-from made_up import stored
+from made_up import calibration_of, stored
 from msgspec.structs import replace
 
 from roofcast.roofline import api
@@ -22,7 +22,7 @@ def probed(card, day, slower=1.0, **facts):
 
 
 def slowness(gpu="h100-sxm"):
-    return api.calibrate(gpu).seconds(LARGE) / api.Calibration.from_profile(HEALTHY).seconds(LARGE)
+    return api.calibrate(gpu).seconds(LARGE) / calibration_of(HEALTHY).seconds(LARGE)
 
 
 def test_the_median_of_the_healthy_cards_speaks_for_their_kind():

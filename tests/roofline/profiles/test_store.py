@@ -2,11 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from made_up import DEVICE, gemms, profile_of, stored
+from made_up import DEVICE, calibration_of, gemms, profile_of, stored
 from msgspec.structs import replace
 
 from roofcast.catalog.errors import InputError
-from roofcast.roofline.calibration import Calibration
 from roofcast.roofline.operations import Gemm
 from roofcast.roofline.profiles.store import load_profile, shipped_ids, shipped_profile, stored_profiles
 
@@ -19,7 +18,7 @@ def test_a_profile_survives_the_disk():
 
 
 def test_a_format_1_profile_still_loads_and_calibrates():
-    calibration = Calibration.from_profile(load_profile(FORMAT_1))
+    calibration = calibration_of(load_profile(FORMAT_1))
     assert (calibration.gpu.id, calibration.source, calibration.profile.run.finished) == ("cpu", "probed", True)
     assert calibration.seconds(Gemm("bf16", 32, 4096, 1024)) == pytest.approx(937.46e-6)
 
@@ -29,7 +28,7 @@ def test_a_w4a16_that_was_timed_with_a_head_start_forecasts_without_it(capabilit
     rows = gemms(0.5, "int4", impl="triton", method=method)
     profile = load_profile(stored(profile_of(rows, replace(DEVICE, compute_capability=capability))))
     assert profile.measurements == rows
-    assert Calibration.from_profile(profile).seconds(rows[7].op) == pytest.approx(rows[7].seconds + added, rel=0.02)
+    assert calibration_of(profile).seconds(rows[7].op) == pytest.approx(rows[7].seconds + added, rel=0.02)
 
 
 @pytest.mark.parametrize(
