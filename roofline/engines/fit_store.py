@@ -44,7 +44,7 @@ class FittedRun(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Subject(msgspec.Struct, frozen=True, kw_only=True):
-    """What the benchmarks ran on."""
+    """The card, model and layout that the benchmarks ran on."""
 
     gpu: str
     model: str
@@ -79,8 +79,8 @@ class Entry(NamedTuple):
         return self.path.stem
 
 
-class _Early(msgspec.Struct):
-    """Formats 1 and 2, whose files are named after their engine."""
+class _OldFit(msgspec.Struct):
+    """A fit in format 1 or 2, whose file is named after its engine."""
 
     format_version: int
     engine_version: str
@@ -91,7 +91,7 @@ class _Early(msgspec.Struct):
 
 
 def new_fit_path(engine: str, subject: Subject) -> Path:
-    """A name in the store that no other fit has."""
+    """A path in the store that no other fit has."""
     words = slug(f"{engine} {subject.gpu} {Path(subject.model).name}")[:100]
     return home() / "fits" / f"{words}-{datetime.now(UTC):%Y%m%d}-{os.urandom(3).hex()}.json"
 
@@ -101,7 +101,7 @@ def save_fit(fit: StoredFit, path: Path) -> None:
 
 
 def stored_fits() -> list[Entry]:
-    """The newest first, and after them the files that are damaged."""
+    """Every file in the store: the fits, newest first, and then any that are damaged."""
     paths = [*home().glob("fits/*.json"), *home().glob("engines/*.json")]
     entries = [_read(path, path.lstat().st_mtime_ns) for path in sorted(paths)]
     return sorted(entries, key=lambda entry: -entry.fit.created.timestamp() if entry.fit else 0)
@@ -115,7 +115,7 @@ def _read(path: Path, _modified: int) -> Entry:
         if isinstance(version, int) and version > FORMAT_VERSION:
             return Entry(path, None, f"{path} was written by a newer roofcast. Upgrade to use it.")
         if version in (1, 2):
-            return Entry(path, _migrated(msgspec.convert(document, _Early), engine=path.stem))
+            return Entry(path, _migrated(msgspec.convert(document, _OldFit), engine=path.stem))
         fit = msgspec.convert(document, StoredFit)
         msgspec.convert(fit.constants, Overheads)  # which holds each to its limits
         Version(fit.engine_version)
@@ -126,18 +126,18 @@ def _read(path: Path, _modified: int) -> Entry:
         return Entry(path, None, f"{path} is damaged: {error}.")
 
 
-def _migrated(early: _Early, engine: str) -> StoredFit:
-    """Every figure is kept. In format 1, three of today's causes were part of others, so they are not charged again."""
-    overheads, names = early.overheads, Overheads.__struct_fields__
-    if early.format_version == 1:
+def _migrated(old: _OldFit, engine: str) -> StoredFit:
+    """An old fit in the current format. Format 1 counted three overheads within others, so they are not added again."""
+    overheads, names = old.overheads, Overheads.__struct_fields__
+    if old.format_version == 1:
         covered = {"delay_ms": 0, "launch_overlap_share": 1, "attention_prefill_factor": overheads.prefill_factor}
         overheads, names = replace(overheads, **covered), (*_IN_FORMAT_1, *covered)
     return StoredFit(
         engine=find_engine_spec(engine).name,
-        engine_version=early.engine_version,
-        created=datetime.combine(early.created, time(), UTC),
+        engine_version=old.engine_version,
+        created=datetime.combine(old.created, time(), UTC),
         subject=None,
-        run_count=early.runs,
+        run_count=old.runs,
         constants={name: getattr(overheads, name) for name in names},
-        generalises=early.generalises,
+        generalises=old.generalises,
     )

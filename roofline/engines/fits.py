@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 from packaging.version import Version
 
 from ...catalog.errors import InputError, did_you_mean
@@ -20,7 +20,7 @@ _SHIPPED = "fitted to published benchmarks"
 class Constants(NamedTuple):
     overheads: Overheads
     origin: str
-    fit: str | None = None  # its name
+    fit: str | None = None  # the name of the stored fit that they come from
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -49,21 +49,22 @@ def engine_constants(deployment: Deployment) -> Constants:
         return _named(deployment, named, entries)
     damaged = tuple(f"A stored fit cannot be used: {entry.problem}" for entry in entries if entry.problem)
     fits = {entry.name: entry.fit for entry in entries if entry.fit and entry.fit.engine == engine.name}
-    nearby = {name: fit for name, fit in fits.items() if fit.generalises and _may_be_of_the_card(fit, deployment)}
+    for_card = {name: fit for name, fit in fits.items() if fit.generalises and _may_match_card(fit, deployment)}
     usable = {
-        name: fit for name, fit in nearby.items() if fit.subject and Version(fit.engine_version) == engine.version
+        name: fit for name, fit in for_card.items() if fit.subject and Version(fit.engine_version) == engine.version
     }
     if not usable:
-        notes = tuple(_why_not_used(name, fit) for name, fit in nearby.items())[:1]
+        notes = tuple(_why_not_used(name, fit) for name, fit in for_card.items())[:1]
         return Constants(engine.spec.overheads, _SHIPPED, warnings=damaged, notes=notes)
-    exact = [name for name, fit in usable.items() if _is_of(fit, deployment)]
+    exact = [name for name, fit in usable.items() if _matches(fit, deployment)]
     name = next(iter(exact or usable))
     return _applied(deployment, name, usable[name], in_full=bool(exact))._replace(warnings=damaged)
 
 
 def uneven_fits(fits: Mapping[str, str | None]) -> list[str]:
     """A warning if only some of the cards were forecast with a fit. `fits` has each card's, or None."""
-    fitted, others = ([card for card, fit in fits.items() if bool(fit) == has] for has in (True, False))
+    fitted = [card for card, fit in fits.items() if fit]
+    others = [card for card, fit in fits.items() if not fit]
     if not (fitted and others):
         return []
     return [
@@ -79,9 +80,9 @@ def _named(deployment: Deployment, name: str, entries: list[Entry]) -> Constants
     if (fit := by_name[name].fit) is None:
         raise InputError(by_name[name].problem)
     if fit.engine != deployment.engine.name:
-        raise InputError(f"The fit {name} is of {fit.engine}. Give --engine {fit.engine}, or another --use-fit.")
+        raise InputError(f"The fit {name} is for {fit.engine}. Give --engine {fit.engine}, or another --use-fit.")
     warnings = []
-    if not _may_be_of_the_card(fit, deployment):
+    if not _may_match_card(fit, deployment):
         warnings.append(f"The fit {name} was made on another card than {deployment.gpu.name}.")
     if not fit.generalises:
         warnings.append(f"The fit {name} forecast the runs that were left out of it worse than the shipped constants.")
@@ -95,19 +96,20 @@ def _applied(deployment: Deployment, name: str, fit: StoredFit, in_full: bool) -
     origin = f"fitted to {runs} ({name})"
     if not in_full:
         origin = f"the host's are {origin}, which ran another model or layout, and the rest are {_SHIPPED}"
-    return Constants(msgspec.structs.replace(deployment.engine.spec.overheads, **constants), origin, name)
+    return Constants(replace(deployment.engine.spec.overheads, **constants), origin, name)
 
 
-def _may_be_of_the_card(fit: StoredFit, deployment: Deployment) -> bool:
+def _may_match_card(fit: StoredFit, deployment: Deployment) -> bool:
     return fit.subject is None or fit.subject.gpu == deployment.gpu.id
 
 
-def _is_of(fit: StoredFit, deployment: Deployment) -> bool:
-    return fit.subject is not None and fit.subject == msgspec.structs.replace(
-        subject_of(deployment), model=fit.subject.model
-    )
+def _matches(fit: StoredFit, deployment: Deployment) -> bool:
+    subject = fit.subject
+    return subject is not None and subject == replace(subject_of(deployment), model=subject.model)
 
 
 def _why_not_used(name: str, fit: StoredFit) -> str:
-    reason = f"it is of version {fit.engine_version}" if fit.subject else "it does not record its card or its model"
+    reason = (
+        f"it was made on version {fit.engine_version}" if fit.subject else "it does not record its card or its model"
+    )
     return f"Your fit {name} is not used, because {reason}. To use it, give --use-fit {name}."

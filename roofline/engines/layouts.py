@@ -3,7 +3,7 @@
 from itertools import groupby, islice
 
 from ...catalog.errors import InputError
-from ..parallel.parallelism import GPUS_PER_HOST, data_parallelisms
+from ..parallel.parallelism import GPUS_PER_HOST, Parallelism, data_parallelisms
 from .memory_budget import will_start
 from .oom_advice import require_fit
 from .setup import Deployment
@@ -34,22 +34,19 @@ def smallest_layout(deployment: Deployment, node_size: int = GPUS_PER_HOST) -> D
 def layouts_to_search(
     deployment: Deployment, node_size: int, gpus: int | None = None, spare: int = 0
 ) -> list[Deployment]:
-    """Each TP with the fewest pipeline stages that fit and a few more, and then some with data-parallel attention.
+    """Candidate layouts: each TP with the fewest pipeline stages that fit and a few more, then some with DP attention.
 
-    With `gpus`, only those whose replicas take exactly so many between them, with one left to serve beside the spares.
+    With `gpus`, only those whose replicas use exactly so many GPUs, and outnumber the spares.
     """
     setup, model, gpu = deployment.setup, deployment.model, deployment.gpu
     allowed = setup.parallelisms(model, node_size if gpu.has_peers else 1)
     widest = allowed[-1].tp
-    ranked = [] if setup.tp or (setup.pp or 1) > 1 or setup.dp_attention else data_parallelisms(model, node_size)
-    allowed, ranked = (
-        [
-            way
-            for way in ways
-            if (gpu.has_peers or way.gpus == 1) and not (gpus and (gpus % way.gpus or gpus <= spare * way.gpus))
-        ]
-        for ways in (allowed, ranked if model.is_moe else [])
-    )
+
+    def is_possible(way: Parallelism) -> bool:
+        divides = not gpus or (gpus % way.gpus == 0 and gpus > spare * way.gpus)
+        return divides and (gpu.has_peers or way.gpus == 1)
+
+    allowed = list(filter(is_possible, allowed))
     if gpus and not allowed:
         raise InputError(f"{gpus} × {gpu.name} cannot be split as --tp, --pp and --spare ask.")
     layouts: list[Deployment] = []
@@ -58,12 +55,12 @@ def layouts_to_search(
         tried = (deployment.with_parallelism(way) for way in pipelines if may_span_nodes or way.gpus <= node_size)
         fitting = list(islice(filter(will_start, tried), _NVLINK_DEPTHS if gpu.has_nvlink else _PCIE_DEPTHS))
         layouts += [layout for layout in fitting if layout.parallelism.gpus <= node_size] or fitting[:1]
-    # For each number of GPUs, the ranks have the smallest TP that fits.
-    sizes = (
-        filter(will_start, map(deployment.with_parallelism, ways)) for _, ways in groupby(ranked, lambda way: way.gpus)
-    )
-    ranks = list(islice(filter(None, (next(each, None) for each in sizes)), _DP_ATTENTION_SIZES))
-    layouts += [each for each in ranks if each.parallelism.gpus <= max(node_size, 2 * ranks[0].parallelism.gpus)]
+    if not (setup.tp or (setup.pp or 1) > 1 or setup.dp_attention):
+        # For each number of GPUs, the ranks have the smallest TP that fits.
+        sizes = groupby(filter(is_possible, data_parallelisms(model, node_size)), lambda way: way.gpus)
+        smallest = (next(filter(will_start, map(deployment.with_parallelism, ways)), None) for _, ways in sizes)
+        ranks = list(islice(filter(None, smallest), _DP_ATTENTION_SIZES))
+        layouts += [each for each in ranks if each.parallelism.gpus <= max(node_size, 2 * ranks[0].parallelism.gpus)]
     if gpus and not layouts:
         require_fit(deployment.with_parallelism(max(allowed, key=lambda way: (way.gpus, way.tp))))
     return layouts or [smallest_layout(deployment)]

@@ -2,26 +2,32 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from math import ceil
 from pathlib import Path
 
-from ...catalog.dtypes import Dtype
+from msgspec.structs import replace
+
+from ...catalog.dtypes import BYTES_PER_ELEMENT, Dtype
 from ...catalog.files import GIB
 from ...catalog.models import Model
 from ...catalog.models.gguf_types import as_converted
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
-from ..memory.footprint import MemoryFootprint
+from ..memory.footprint import CUDA_CONTEXT_BYTES, MemoryFootprint, live_width
+from ..memory.paging import CacheGroup
 from ..operations import Collective, DecodeAttention, Gemm, MlaDecode, Moe, PrefillAttention
 from ..parallel.sharding import Stage
 from ..step.forward import Work
 from .engine import Engine
 from .kernel_slowdown import KernelFactors
-from .kv_layout import KvLayout
-from .llama_cpp_memory import MICROBATCH_TOKENS, gguf_footprint, slot_layout
+from .kv_layout import KvLayout, pages_of
 from .memory_budget import Memory
 from .setup import Deployment, Setup
 from .shell import Flags, as_argument, command_line
 
+_MICROBATCH_TOKENS = 512
+_Q8_0_BYTES = 34 / 32  # for each cached element
+_SLOT_STEP = 256  # to which it rounds up the context of a slot
 _MARGIN_BYTES = GIB  # which its --fit leaves too
 _CACHE_TYPES = {"int8": "q8_0", "bf16": "bf16", "fp32": "f32"}
 _SPEC_TYPES = {"ngram": "ngram-simple", "draft": "draft-simple", "eagle3": "draft-eagle3", "mtp": "draft-mtp"}
@@ -39,10 +45,28 @@ class LlamaCpp(Engine):
     lower_precisions = "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k"
 
     def footprint(self, deployment: Deployment, stage: Stage, tokens: int, sequences: int) -> MemoryFootprint:
-        return gguf_footprint(deployment, stage, tokens)
+        """The footprint, with FP32 activations and logits for every token of a pass. The embedding is on the host."""
+        model = deployment.model
+        computed = sum(count * layer.weight_bytes for layer, count in stage.kinds)
+        weights = (computed + (stage.head.bytes if stage.head else 0)) * model.weight_bytes / model.computed_bytes
+        if stage.head and not deployment.setup.language_model_only:
+            weights += model.projector_params * BYTES_PER_ELEMENT["fp16"]
+        width = max(model.hidden + (model.vocab if stage.head else 0), *(live_width(layer) for layer, _ in stage.kinds))
+        activations = min(tokens, _MICROBATCH_TOKENS) * width * self.spec.logit_bytes
+        context = CUDA_CONTEXT_BYTES if deployment.gpu.compute_capability else 0
+        return MemoryFootprint(round(weights), round(activations), context)
 
     def kv_layout(self, deployment: Deployment, stage: Stage, room: int, tokens: int, sequences: int) -> KvLayout:
-        return slot_layout(deployment, stage, room, sequences)
+        """Slots that each have a whole context set aside. A sliding window also has room for one pass."""
+        pages, packing = pages_of(deployment, stage), _Q8_0_BYTES if deployment.kv_dtype == "int8" else 1
+        groups = (
+            CacheGroup(ceil(packing * each.block_bytes), each.most_blocks and each.most_blocks + _MICROBATCH_TOKENS)
+            for each in pages.groups
+        )
+        pages = replace(pages, groups=tuple(groups))
+        slot = max(1, pages.sequence_bytes(_SLOT_STEP * ceil(deployment.max_model_len / _SLOT_STEP)))
+        slots = sequences if deployment.setup.max_num_seqs else max(1, min(sequences, room // slot))
+        return KvLayout(pages, min(room, slots * slot), slots * slot, most_running=slots, has_slots=True)
 
     def why_not_loadable(self, model: Model) -> str | None:
         if model.gguf_type:
@@ -56,15 +80,15 @@ class LlamaCpp(Engine):
         return "fp16"
 
     def needs_another_checkpoint(self, deployment: Deployment) -> bool:
-        """Its command names a GGUF file, and its benchmarks the checkpoint whose tokenizer they need."""
+        """Never: the command names a GGUF file, and the benchmarks name the checkpoint only for its tokenizer."""
         return False
 
     def pool_bytes(self, fraction: float, card: int, footprint: MemoryFootprint) -> float:
-        """It has no fraction of its own, and takes only what its context needs of this."""
-        return fraction * card - footprint.total - bool(footprint.context) * _MARGIN_BYTES
+        """The room for the cache. llama.cpp has no memory fraction, and takes only what its context needs of this."""
+        return fraction * card - footprint.total - (_MARGIN_BYTES if footprint.context else 0)
 
     def default_limits(self, deployment: Deployment) -> tuple[int, int]:
-        """Every slot has its cache set aside, so there are no more than the clients can use."""
+        """The usual limits, but no more slots than there are clients, since every slot has its cache set aside."""
         tokens, slots = super().default_limits(deployment)
         return tokens, min(deployment.clients or slots, slots)
 
@@ -97,7 +121,7 @@ class LlamaCpp(Engine):
             yield "Put a GGUF file of the EAGLE-3 head in place of the one after -md."
         if _projector(deployment):
             yield "Put the model's 16-bit projector after --mmproj. For text alone, plan with --language-model-only."
-        yield "It spreads over every GPU that it sees: choose them with CUDA_VISIBLE_DEVICES."
+        yield "llama.cpp uses every GPU that it sees, so choose them with CUDA_VISIBLE_DEVICES."
         yield f"-c is shared out among the slots: {memory.max_num_seqs:,} of {deployment.max_model_len:,} tokens."
 
     def _speculative_flags(self, deployment: Deployment) -> Flags:
@@ -125,8 +149,8 @@ def _file_of(model: Model) -> str:
     return as_argument(f"{Path(model.name).name.removesuffix('.gguf')}-{model.precision.upper()}.gguf")
 
 
-def _bytes_a_weight(model: Model) -> dict[Dtype, float]:
-    """The mean for each dtype of its matrices."""
+def _bytes_per_weight(model: Model) -> dict[Dtype, float]:
+    """The mean size of a weight, for each dtype of the model's matrices."""
     sizes: Counter[Dtype] = Counter()
     weights: Counter[Dtype] = Counter()
     for linear in (each for layer, _ in model.kinds for each in (*layer.linears, *layer.expert_linears)):
@@ -137,12 +161,12 @@ def _bytes_a_weight(model: Model) -> dict[Dtype, float]:
 
 
 class _Kernels(KernelFactors):
-    """No probe times them. A packed matmul reads its weights at the card's measured rate, and its SMs unpack them."""
+    """Its kernels, which no probe times. A matmul reads weights at the measured rate, and SMs unpack them."""
 
     def __init__(self, deployment: Deployment, calibration: Calibration, overheads: Overheads) -> None:
         super().__init__(deployment, calibration, overheads)
         model, gpu, self._calibration = deployment.model, deployment.gpu, calibration
-        self._bytes = _bytes_a_weight(model)
+        self._bytes = _bytes_per_weight(model)
         self._head_bytes = model.head.bytes / model.head.params
         self._bandwidth = _LARGE_READ.traffic / calibration.seconds(_LARGE_READ)
         capability = gpu.compute_capability or (0, 0)
@@ -162,10 +186,9 @@ class _Kernels(KernelFactors):
             return overheads.small_kernel_factor
         if not (self._is_gpu and self._bytes.get(op.dtype, 2) < 2):
             return 1.0
-        weights, tokens = (
-            (op.n * op.k, op.m) if isinstance(op, Gemm) else (op.experts_touched * op.params_per_expert, op.tokens)
-        )
-        reads = weights * -(-tokens // MICROBATCH_TOKENS)
+        weights = op.n * op.k if isinstance(op, Gemm) else op.experts_touched * op.params_per_expert
+        tokens = op.m if isinstance(op, Gemm) else op.tokens
+        reads = weights * ceil(tokens / _MICROBATCH_TOKENS)
         size = self._head_bytes if work.name == "head" else self._bytes[op.dtype]
         clocks = (reads * overheads.unpack_clocks + op.flops / 2 * overheads.multiply_clocks) / 1000
         return (reads * size / self._bandwidth + clocks / self._clocks) / calibration.seconds(op)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from math import ceil, floor, inf
 
 import msgspec
+from msgspec.structs import replace
 
 from ...catalog.dtypes import Dtype
 from ...catalog.errors import InfeasibleError, InputError
@@ -40,7 +41,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     unused_bytes: int
     kv_pool_tokens: int  # in requests of the longest length, which matters where there are windows or state
     longest_bytes: int = 0  # what one request of the longest length needs, for the engine to start
-    shortfall_bytes: int  # what the pool lacks of that
+    shortfall_bytes: int  # how far the pool falls short of that
     kv_dtype: Dtype
     memory_fraction: float
     max_num_seqs: int
@@ -65,7 +66,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
         return self.paging.prefix_bytes(shared_prefix)
 
     def requests_that_fit(self, tokens: int, shared_prefix: int = 0) -> int:
-        """Of `tokens` each, prompt and reply together. A request always has at least its last token to itself."""
+        """How many requests of `tokens`, prompt and reply together, fit at once. None shares its last token."""
         shared_prefix = min(shared_prefix, tokens - 1)
         room = max(0, self.kv_pool_bytes - self.prefix_bytes(shared_prefix))
         count = room // self.sequence_bytes(tokens, shared_prefix)
@@ -73,8 +74,8 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def memory_budget(deployment: Deployment) -> Memory:
-    """A model that does not fit is no error here: see `Memory.fits`."""
-    _check(deployment)
+    """The memory of the GPU that runs out first. A model that does not fit is no error here: see `Memory.fits`."""
+    _check_trained_length(deployment)
     check_support(deployment)
     *stages, last = shard(deployment.model, deployment.parallelism)
     stages.append(_with_drafter(deployment, last))
@@ -83,11 +84,10 @@ def memory_budget(deployment: Deployment) -> Memory:
     tightest = min(caching, key=lambda memory: (-memory.shortfall_bytes, memory.kv_pool_tokens))
     sequences = min(memory.max_num_seqs for memory in budgets)
     if tightest.fits and deployment.engine.spec.state_in_blocks and sequences < _step_limits(deployment)[1]:
-        return memory_budget(
-            deployment.with_settings(max_num_seqs=sequences)
-        )  # as its command will say, which frees some memory
-    tightest = msgspec.structs.replace(tightest, max_num_seqs=sequences)
-    return msgspec.structs.replace(tightest, warnings=tuple(_warnings(deployment, tightest)))
+        # The command will state the lower limit, which frees some memory.
+        return memory_budget(deployment.with_settings(max_num_seqs=sequences))
+    tightest = replace(tightest, max_num_seqs=sequences)
+    return replace(tightest, warnings=tuple(_warnings(deployment, tightest)))
 
 
 def will_start(deployment: Deployment) -> bool:
@@ -99,12 +99,10 @@ def will_start(deployment: Deployment) -> bool:
 
 
 def longest_context(deployment: Deployment) -> int:
-    """That fits, in round steps up to the trained length. 0 if none does."""
+    """The longest context that fits, in round steps up to the trained length, or 0 if none does."""
     trained = deployment.model.max_context or _UNSTATED_CONTEXT
     lengths = [*range(LENGTH_STEP, trained, LENGTH_STEP), trained]
-    fitting = bisect_left(
-        lengths, True, key=lambda n: not will_start(msgspec.structs.replace(deployment, max_model_len=n))
-    )
+    fitting = bisect_left(lengths, True, key=lambda n: not will_start(replace(deployment, max_model_len=n)))
     return lengths[fitting - 1] if fitting else 0
 
 
@@ -117,7 +115,7 @@ def free_context(deployment: Deployment, request_tokens: int) -> int:
 
     def is_costly(length: int) -> bool:
         try:
-            after = memory_budget(msgspec.structs.replace(deployment, max_model_len=length))
+            after = memory_budget(replace(deployment, max_model_len=length))
         except InfeasibleError:
             return True
         return (
@@ -133,7 +131,7 @@ def free_context(deployment: Deployment, request_tokens: int) -> int:
     return [least, *lengths][bisect_left(lengths, True, key=is_costly)]
 
 
-def _check(deployment: Deployment) -> None:
+def _check_trained_length(deployment: Deployment) -> None:
     model, length = deployment.model, deployment.max_model_len
     if model.max_context and length > model.max_context:
         raise InputError(
@@ -153,7 +151,7 @@ def _with_drafter(deployment: Deployment, stage: Stage) -> Stage:
 def _step_limits(deployment: Deployment) -> tuple[int, int]:
     """The most tokens and sequences in a step. A default gives way to what was asked for, so that the engine starts."""
     engine, sequences = deployment.engine, deployment.setup.max_num_seqs
-    policy, each = engine.spec.policy, 1 + (deployment.speculation.tokens if deployment.speculation else 0)
+    policy, per_sequence = engine.spec.policy, 1 + (deployment.speculation.tokens if deployment.speculation else 0)
     usual_tokens, usual_sequences = engine.default_limits(deployment)
     tokens = deployment.setup.max_num_batched_tokens or usual_tokens
     if not policy.chunked_prefill:
@@ -161,17 +159,17 @@ def _step_limits(deployment: Deployment) -> tuple[int, int]:
     if not policy.mixed_batches:
         return tokens, sequences or usual_sequences
     if not sequences:
-        return tokens, max(1, min(usual_sequences, tokens // each))
+        return tokens, max(1, min(usual_sequences, tokens // per_sequence))
     if deployment.setup.max_num_batched_tokens and tokens < sequences:
         raise InputError(
             f"Each running request takes a token of every step, so {engine.title} needs --max-num-batched-tokens"
             f" ({tokens:,}) to be at least --max-num-seqs ({sequences:,})."
         )
-    return (tokens if deployment.setup.max_num_batched_tokens else max(tokens, each * sequences)), sequences
+    return (tokens if deployment.setup.max_num_batched_tokens else max(tokens, per_sequence * sequences)), sequences
 
 
 def _memory_fraction(deployment: Deployment, footprint: MemoryFootprint, step_tokens: int) -> float:
-    """As given, or else the engine's default, lowered if its pool would leave the activations too little room."""
+    """The fraction that was given, or else the engine's default, lowered if activations would have too little room."""
     engine, card, given = deployment.engine, deployment.gpu.memory_bytes, deployment.setup.memory_fraction
     fraction = given or min(engine.default_fraction(deployment, step_tokens), deployment.gpu.memory_fraction or 1)
     pool = engine.pool_bytes(fraction, card, footprint)
@@ -180,7 +178,7 @@ def _memory_fraction(deployment: Deployment, footprint: MemoryFootprint, step_to
     safe = max(floor(100 * (fraction - excess / card) - 0.5) / 100, 0.01)
     if given and footprint.total < card:
         raise InfeasibleError(
-            f"A memory fraction of {given:g} leaves {excess / GIB:.1f} GiB too little for activations and the runtime,"
+            f"A memory fraction of {given:g} leaves activations and the runtime {excess / GIB:.1f} GiB short,"
             f" so {engine.title} would run out of memory. Give --memory-fraction {safe:g}, or leave it out."
         )
     return safe
@@ -193,15 +191,16 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     fraction = _memory_fraction(deployment, footprint, tokens)
     room = round(engine.pool_bytes(fraction, gpu.memory_bytes, footprint))
     pool = engine.kv_layout(deployment, stage, max(0, room), tokens, sequences)
-    pages, shortfall = pool.paging, max(0, pool.longest - pool.bytes - min(0, room))
+    pages, shortfall = pool.paging, max(0, pool.required_bytes - pool.bytes - min(0, room))
     if pool.most_running == 0:
         shortfall = max(shortfall, 1)
-    if not shortfall and pool.startable and (deployment.setup.max_num_seqs or 0) > pool.startable:
+    limit = pool.max_num_seqs_limit
+    if not shortfall and limit and (deployment.setup.max_num_seqs or 0) > limit:
         raise InfeasibleError(
-            f"{engine.title} will not start with --max-num-seqs {sequences:,}: each needs a block for its recurrent"
-            f" state, and the pool has {pool.startable:,}. Give at most {pool.most_running:,}, or leave it out."
+            f"{engine.title} will not start with --max-num-seqs {sequences:,}: each sequence needs a block for its"
+            f" recurrent state, and the pool has {limit:,}. Give at most {pool.most_running:,}, or leave it out."
         )
-    if pool.most_running and not (pool.startable and deployment.setup.max_num_seqs):
+    if pool.most_running and not (limit and deployment.setup.max_num_seqs):
         sequences = min(sequences, pool.most_running)
     blocks = pool.bytes * ceil(length / pages.block_size) // max(1, pages.sequence_bytes(length))
     return Memory(
@@ -215,7 +214,7 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         unused_bytes=max(0, gpu.memory_bytes - footprint.total - pool.bytes - pool.state_bytes),
         kv_pool_tokens=ranks * blocks * pages.block_size,
         shortfall_bytes=shortfall,
-        longest_bytes=pool.longest,
+        longest_bytes=pool.required_bytes,
         kv_dtype=deployment.kv_dtype,
         memory_fraction=fraction,
         max_num_seqs=sequences,

@@ -31,7 +31,7 @@ def require_fit(deployment: Deployment) -> Memory:
 
 
 def changes_that_fit(deployment: Deployment) -> Iterator[str]:
-    """Each is tried before it is offered."""
+    """A phrase for each single change that was tried and makes the model fit."""
     if deployment.gpu.has_peers and (layout := _fewest_gpus(deployment)):
         pipeline = f" --pp {layout.pp}" if layout.pp > 1 or deployment.parallelism.pp > 1 else ""
         yield f"more GPUs (--tp {layout.tp}{pipeline})"
@@ -47,16 +47,15 @@ def changes_that_fit(deployment: Deployment) -> Iterator[str]:
         yield f"a shorter context (--max-model-len {length})"
     if deployment.setup.memory_fraction and will_start(deployment.with_settings(memory_fraction=None)):
         yield "the engine's default memory fraction"
-    if not (deployment.setup.max_num_batched_tokens or deployment.setup.max_num_seqs) and will_start(
-        deployment.with_settings(max_num_batched_tokens=_SMALL_STEP)
-    ):
+    has_step_limits = deployment.setup.max_num_batched_tokens or deployment.setup.max_num_seqs
+    if not has_step_limits and will_start(deployment.with_settings(max_num_batched_tokens=_SMALL_STEP)):
         yield f"smaller steps (--max-num-batched-tokens {_SMALL_STEP})"
     if will_start(deployment.with_settings(max_num_batched_tokens=None, max_num_seqs=None)):
         yield "the engine's default --max-num-batched-tokens and --max-num-seqs"
 
 
 def _fewest_gpus(deployment: Deployment) -> Parallelism | None:
-    """Tensor parallelism first, then pipeline stages of the largest TP."""
+    """The smallest larger layout that fits. It tries TP first, and then pipeline stages of the largest TP."""
     present = deployment.parallelism
     allowed = replace(deployment.setup, tp=None, pp=None).parallelisms(deployment.model, GPUS_PER_HOST)
     larger = (way for way in allowed if way.gpus > present.gpus and (way.pp == 1 or way.tp == allowed[-1].tp))
@@ -64,7 +63,7 @@ def _fewest_gpus(deployment: Deployment) -> Parallelism | None:
 
 
 def highest_precision(deployment: Deployment) -> str | None:
-    """Of those below the model's own, at which it fits."""
+    """The highest precision below the model's own at which it fits."""
     model = deployment.model
     for name in deployment.engine.lower_precisions:
         smaller = with_weights(model, name)

@@ -30,20 +30,6 @@ _MOST_DRAFT_TOKENS = 32
 _NARROWER_GROUPS = 64, 32
 
 
-def _dtype(*flags: str, among: tuple[str, ...], help: str) -> Choice:
-    return Choice(
-        *flags,
-        among=among,
-        help=f"{help}: {', '.join(among)}.",
-        spellings=SPELLINGS | {"q8_0": "int8"},
-        metavar="DTYPE",
-    )
-
-
-def _tokens(*flags: str, help: str) -> Count:
-    return Count(*flags, help=help, least=2, most=MAX_TOKENS)
-
-
 class _Context(Count):
     metavar = "N|auto"
 
@@ -56,8 +42,9 @@ class _Context(Count):
 
 
 class Setup(Options, frozen=True, kw_only=True):
-    """Whatever is left as None is the engine's default, or is chosen by the planner."""
+    """The options of one replica. One that is None takes the engine's default, or is chosen by the planner."""
 
+    # fmt: off
     tp: Annotated[
         int | None,
         Count("--tp", "--tensor-parallel-size", "--tp-size", "--tp_size", help="Tensor-parallel GPUs.", most=MAX_GPUS),
@@ -78,72 +65,61 @@ class Setup(Options, frozen=True, kw_only=True):
     weights: Annotated[
         str | None,
         Choice(
-            "--weights",
-            "--quantization",
-            among=precisions(),
-            spellings=SPELLINGS,
-            metavar="DTYPE",
+            "--weights", "--quantization", among=precisions(), spellings=SPELLINGS, metavar="DTYPE",
             help=f"Weights' precision, if not as stored: {', '.join(get_args(Dtype))}, or GGUF's, such as q4_k_m.",
         ),
     ] = None
     kv_dtype: Annotated[
         KvDtype | None,
-        _dtype("--kv-dtype", "--kv-cache-dtype", among=get_args(KvDtype), help="Precision of the KV cache"),
+        Choice(
+            "--kv-dtype", "--kv-cache-dtype", among=get_args(KvDtype), spellings=SPELLINGS | {"q8_0": "int8"},
+            metavar="DTYPE", help=f"Precision of the KV cache: {', '.join(get_args(KvDtype))}.",
+        ),
     ] = None
     engine: Annotated[
         str,
         Text(
-            "--engine",
-            metavar="|".join(engine_names()),
-            parse=lambda name: find_engine_spec(name).name,
-            help="By default vllm, or for GGUF llama.cpp.",
+            "--engine", metavar="|".join(engine_names()), parse=lambda name: find_engine_spec(name).name,
+            help="The serving engine. By default vllm, or llama.cpp for GGUF weights.",
         ),
     ] = "vllm"
     engine_version: Annotated[
-        str | None, Text("--engine-version", metavar="VERSION", help="Its version; the newest known unless given.")
+        str | None, Text("--engine-version", metavar="VERSION", help="The engine's version; by default the newest.")
     ] = None
     memory_fraction: Annotated[
         float | None,
         Amount(
             "--memory-fraction", "--gpu-memory-utilization", "--mem-fraction-static",
-            "--kv_cache_free_gpu_memory_fraction",
-            help="The engine's memory fraction, in its own meaning.", least=0.01, most=1,
+            "--kv_cache_free_gpu_memory_fraction", least=0.01, most=1,
+            help="The memory fraction, as the chosen engine defines it.",
         ),
-    ] = None  # fmt: skip
+    ] = None
     max_model_len: Annotated[
         int | Literal["auto"] | None,
         _Context(
-            "--max-model-len",
-            "--context-length",
-            "--max_seq_len",
+            "--max-model-len", "--context-length", "--max_seq_len", least=2, most=MAX_TOKENS,
             help="Longest request. By default, the longest that costs no capacity; auto is the longest that fits.",
-            least=2,
-            most=MAX_TOKENS,
         ),
     ] = None
     max_num_seqs: Annotated[
         int | None,
         Count(
-            "--max-num-seqs",
-            "--max-running-requests",
-            "--max_batch_size",
+            "--max-num-seqs", "--max-running-requests", "--max_batch_size", most=MAX_CLIENTS,
             help="Most requests in a batch.",
-            most=MAX_CLIENTS,
         ),
     ] = None
     max_num_batched_tokens: Annotated[
         int | None,
-        _tokens(
-            "--max-num-batched-tokens", "--chunked-prefill-size", "--max_num_tokens", help="Most tokens in a step."
+        Count(
+            "--max-num-batched-tokens", "--chunked-prefill-size", "--max_num_tokens", least=2, most=MAX_TOKENS,
+            help="Most tokens in a step.",
         ),
     ] = None
     state_ratio: Annotated[
         float | None,
         Amount(
-            "--mamba-full-memory-ratio",
+            "--mamba-full-memory-ratio", least=0.001, most=1000,
             help="SGLang's pool of recurrent state over its KV pool. By default, what the load needs.",
-            least=0.001,
-            most=1000,
         ),
     ] = None
     language_model_only: Annotated[
@@ -156,18 +132,15 @@ class Setup(Options, frozen=True, kw_only=True):
     link: Annotated[
         Link | None,
         Choice(
-            "--link",
-            among=get_args(Link),
-            help="Between a host's cards; by default NVLink if built in, else the card's PCIe.",
+            "--link", among=get_args(Link),
+            help="The link between a host's cards. By default NVLink if built in, else the card's PCIe.",
         ),
     ] = None
     ecc: Annotated[
         Literal["on", "off"] | None,
         Choice(
-            "--ecc",
-            among=("on", "off"),
-            spellings={"true": "on", "false": "off"},
-            help="It costs GDDR6 cards memory and bandwidth; by default, as probed or as the card ships.",
+            "--ecc", among=("on", "off"), spellings={"true": "on", "false": "off"},
+            help="ECC costs GDDR6 cards memory and bandwidth. By default, as probed or as the card ships.",
         ),
     ] = None
     kv_offload: Annotated[
@@ -179,37 +152,32 @@ class Setup(Options, frozen=True, kw_only=True):
     network_gbps: Annotated[
         float,
         Amount(
-            "--network",
-            "--network-gbps",
+            "--network", "--network-gbps", least=0.1, most=10**9,
             help="Gb/s for each GPU between machines; 400 by default.",
-            least=0.1,
-            most=10**9,
         ),
     ] = USUAL_NETWORK.gbps
     speculative: Annotated[
         Method | None,
         Choice(
-            "--speculative",
-            among=get_args(Method),
+            "--speculative", among=get_args(Method),
             spellings={"draft_model": "draft", "standalone": "draft", "nextn": "mtp", "none": None},
-            help="How tokens are drafted, for the model to check.",
+            help="The method of speculative decoding.",
         ),
     ] = None
     draft_model: Annotated[
-        str | None, Text("--draft-model", metavar="MODEL", help="The small model of draft, or the head of eagle3.")
+        str | None, Text("--draft-model", metavar="MODEL", help="The draft model, or the EAGLE-3 head.")
     ] = None
     draft_tokens: Annotated[
-        int | None, Count("--draft-tokens", help="Drafted for each step; 3 by default.", most=_MOST_DRAFT_TOKENS)
+        int | None, Count("--draft-tokens", help="Tokens drafted a step; 3 by default.", most=_MOST_DRAFT_TOKENS)
     ] = None
     acceptance_length: Annotated[
         float | None,
         Amount(
-            "--acceptance-length",
+            "--acceptance-length", least=1, most=_MOST_DRAFT_TOKENS + 1,
             help="Mean tokens that a step emits, the model's own included; by default, the method's usual.",
-            least=1,
-            most=_MOST_DRAFT_TOKENS + 1,
         ),
     ] = None
+    # fmt: on
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -226,11 +194,11 @@ class Setup(Options, frozen=True, kw_only=True):
 
     @property
     def parallelism(self) -> Parallelism:
-        """On one GPU, unless it says otherwise."""
+        """The layout that was asked for, with 1 for each size that was not given."""
         return Parallelism(self.tp or 1, self.pp or 1, self.expert_parallel, self.dp_attention or 1)
 
     def parallelisms(self, model: Model, widest_tp: int) -> list[Parallelism]:
-        """The ways that the model allows and that load. A given `tp` is kept even so, for `budget` to refuse."""
+        """The layouts that the model allows and that load. A given `tp` is kept even so, to be refused later."""
         widest_tp = widest_tp if find_engine_spec(self.engine, self.engine_version).has("tensor_parallel") else 1
         allowed = parallelisms(model, widest_tp, self.tp, self.pp, self.expert_parallel, self.dp_attention or 1)
         ways = [with_groups_whole(model, way) for way in allowed]
@@ -244,7 +212,7 @@ class Setup(Options, frozen=True, kw_only=True):
         return gpu.installed(self.link, None if self.ecc is None else self.ecc == "on")
 
     def deploy(self, model: Model, gpu: Gpu, longest_request: int) -> "Deployment":
-        """With a context that is just long enough, unless one was stated."""
+        """A deployment whose context is just long enough, unless one was stated."""
         length = self.stated_length or round_length(min(longest_request, model.max_context or longest_request), model)
         model, way = find_engine(self.engine, self.engine_version).as_loaded(model, self), self.parallelism
         if not way.obstacle(model):
@@ -254,7 +222,7 @@ class Setup(Options, frozen=True, kw_only=True):
 
 
 def _in_groups_that_divide(model: Model, way: Parallelism) -> Model:
-    """INT4 weights that are yet to be chosen may come in narrower groups, if the usual ones do not suit a given TP."""
+    """The model in narrower INT4 groups, if it is yet to be quantised and the usual ones do not suit the TP."""
     if not (model.converted_from and model.precision == "int4"):
         return model
     choices = chain([model], (with_weights(model, "int4", group) for group in _NARROWER_GROUPS))
@@ -262,7 +230,7 @@ def _in_groups_that_divide(model: Model, way: Parallelism) -> Model:
 
 
 class Deployment(msgspec.Struct, frozen=True):
-    """A set-up, with what it left to the planner settled."""
+    """One replica: a model on a card, with the choices that its Setup left to the planner settled."""
 
     model: Model
     gpu: Gpu
@@ -270,7 +238,7 @@ class Deployment(msgspec.Struct, frozen=True):
     max_model_len: int
     parallelism: Parallelism = ONE_GPU
     role: Role | None = None  # where prefill and decode have workers of their own
-    clients: int | None = None  # the most that it will be sent at once, if that is known
+    clients: int | None = None  # the most requests that it will be sent at once, if that is known
     serves_chats: bool = False
 
     @property
@@ -288,7 +256,7 @@ class Deployment(msgspec.Struct, frozen=True):
 
     @property
     def microbatches(self) -> int:
-        """In flight at once. With one, pipeline stages only take turns."""
+        """The microbatches in flight at once. With one, pipeline stages only take turns."""
         return self.parallelism.pp if self.engine.has("microbatches") else 1
 
     @property
@@ -304,11 +272,10 @@ class Deployment(msgspec.Struct, frozen=True):
 
     @property
     def draft_parallelism(self) -> Parallelism:
-        """A drafter with no experts has nothing to share between ranks."""
+        """The drafter's layout. One with no experts has nothing to share between ranks."""
         drafter = self.speculation and self.speculation.drafter
-        return (
-            self.parallelism if drafter and drafter.is_moe and self.model.is_moe else Parallelism(self.parallelism.tp)
-        )
+        shares_experts = drafter and drafter.is_moe and self.model.is_moe
+        return self.parallelism if shares_experts else Parallelism(self.parallelism.tp)
 
     @property
     def runs_in_fp16(self) -> bool:

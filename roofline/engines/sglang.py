@@ -33,33 +33,29 @@ class Sglang(Engine):
     disaggregated_router = "sglang-router launch --pd-disaggregation --prefill URL 8998 --decode URL"
 
     def pool_bytes(self, fraction: float, card: int, footprint: MemoryFootprint) -> float:
-        """The fraction is of what is free before loading, and covers only weights and pool."""
+        """The pool, where the fraction is of what is free before loading, and covers only weights and pool."""
         return fraction * (card - footprint.context - footprint.buffers) - footprint.weights
 
     def default_limits(self, deployment: Deployment) -> tuple[int, int]:
-        """Its limits are a whole replica's, and are divided among the ranks."""
+        """A rank's share of SGLang's limits, which are for a whole replica."""
         tokens, sequences = super().default_limits(deployment)
         ranks = deployment.parallelism.dp_attention
         return tokens // ranks, max(1, _SPECULATING_REQUESTS // ranks) if deployment.speculation else sequences
 
     def default_fraction(self, deployment: Deployment, step_tokens: int) -> float:
-        """All of the card but a reserve for activations and graphs."""
+        """The share of the card that is left after a reserve for activations and graphs."""
         tier, parallelism = self.spec.tier(deployment.gpu), deployment.parallelism
         graphs = _A_GRAPH_SEQUENCE * tier.graph_batches[parallelism.width >= _LARGER_GRAPHS_FROM_TP]
-        graphs += (
-            _LATENT_PREFILL_GRAPHS if deployment.model.has_latent_attention else _A_PREFILL_GRAPH * tier.prefill_graphs
-        )
-        reserve = max(
-            _BASE + _A_STEP_TOKEN * step_tokens * parallelism.dp_attention + _A_GPU * parallelism.gpus + graphs,
-            tier.least_reserve_mib,
-        )
-        fraction = 1 - reserve * MIB / deployment.gpu.memory_bytes
+        is_latent = deployment.model.has_latent_attention
+        graphs += _LATENT_PREFILL_GRAPHS if is_latent else _A_PREFILL_GRAPH * tier.prefill_graphs
+        reserve = _BASE + _A_STEP_TOKEN * step_tokens * parallelism.dp_attention + _A_GPU * parallelism.gpus + graphs
+        fraction = 1 - max(reserve, tier.least_reserve_mib) * MIB / deployment.gpu.memory_bytes
         if towers := deployment.model.towers:
             fraction *= 0.95 * min(max(1.1 - 0.1 * towers[0].split_params / _USUAL_TOWER_PARAMS, 0.8), 1.05)
         return max(_LEAST_FRACTION, round(fraction, 3))
 
     def sized_for(self, deployment: Deployment, request_tokens: int) -> Deployment:
-        """Splits a hybrid model's two pools so that they fill up together, if its usual split would hold the load back.
+        """The deployment with a hybrid model's two pools split to fill up together, if the default limits the load.
 
         Where that is still too little, the pools also get what the default fraction would leave unused.
         """
@@ -74,31 +70,24 @@ class Sglang(Engine):
             lacking = _SPARE_ROOM * (state + cache) * math.ceil(wanted / memory.ranks) - room
             added = max(0, min(lacking, memory.unused_bytes - _LEFT_FREE))
             fraction = math.floor(1000 * (memory.memory_fraction + added / memory.total_bytes)) / 1000
-            deployment, room = (
-                deployment.with_settings(memory_fraction=max(fraction, memory.memory_fraction)),
-                room + int(added),
-            )
+            deployment = deployment.with_settings(memory_fraction=max(fraction, memory.memory_fraction))
+            room += int(added)
         if deployment.setup.state_ratio:
             return deployment
         for_states = min(room * state / (state + cache), _SPARE_ROOM * state * math.ceil(wanted / memory.ranks))
-        kv_pool = max(
-            room - for_states, _SPARE_ROOM * memory.longest_bytes, room * _FOR_CHATS if deployment.serves_chats else 0
-        )
+        for_chats = room * _FOR_CHATS if deployment.serves_chats else 0
+        kv_pool = max(room - for_states, _SPARE_ROOM * memory.longest_bytes, for_chats)
         tuned = deployment.with_settings(state_ratio=min(max(float(f"{room / kv_pool - 1:.3g}"), 0.001), 1000))
-        return max(
-            deployment,
-            tuned,
-            key=lambda each: (after := memory_budget(each)).fits and after.requests_that_fit(request_tokens),
-        )
+        before, after = memory_budget(deployment), memory_budget(tuned)
+        running = before.requests_that_fit(request_tokens) if before.fits else 0
+        return tuned if after.fits and after.requests_that_fit(request_tokens) > running else deployment
 
     def graph_tokens(self, deployment: Deployment, memory: Memory) -> int:
         if deployment.speculation and deployment.model.is_moe:  # as in every run that has been published
             return 0
-        return (
-            min(self.spec.graph_tokens, _LATENT_GRAPH_TOKENS)
-            if deployment.model.has_latent_attention
-            else self.spec.graph_tokens
-        )
+        if deployment.model.has_latent_attention:
+            return min(self.spec.graph_tokens, _LATENT_GRAPH_TOKENS)
+        return self.spec.graph_tokens
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
         parallelism, ranks = deployment.parallelism, deployment.parallelism.dp_attention
@@ -128,7 +117,7 @@ class Sglang(Engine):
         yield "SGLang's memory fraction covers weights and KV pool only. Do not copy vLLM's into it."
         if self._needs_flashinfer(deployment):
             yield "Keep FlashInfer: in this version, on this card, Triton attention is reported to garble MoE models."
-        yield "Its benchmark's random dataset downloads ShareGPT, so that machine needs to reach the Hugging Face Hub."
+        yield "SGLang's benchmark downloads ShareGPT even for random prompts, so it must reach the Hugging Face Hub."
         if deployment.speculation and not deployment.setup.max_num_seqs:
             yield f"When it speculates, SGLang runs {_SPECULATING_REQUESTS} requests at most unless told otherwise."
 
@@ -142,14 +131,12 @@ class Sglang(Engine):
         return command_line(["python", "-m", self.spec.benchmark_module, "--backend", "sglang"], flags)
 
     def _rank_flags(self, ranks: int) -> Flags:
-        return (
-            {"--attn-dp-size": ranks}
-            if self.has("attn_dp_size")
-            else {"--dp-size": ranks, "--enable-dp-attention": True}
-        )
+        if self.has("attn_dp_size"):
+            return {"--attn-dp-size": ranks}
+        return {"--dp-size": ranks, "--enable-dp-attention": True}
 
     def _speculative_flags(self, deployment: Deployment) -> Flags:
-        """A chain of tokens, where its default may be a tree."""
+        """The flags that draft a chain of tokens, since the default may be a tree."""
         if not (speculation := deployment.speculation):
             return {}
         chain = {"--speculative-num-steps": speculation.tokens, "--speculative-eagle-topk": 1}

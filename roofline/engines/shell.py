@@ -19,13 +19,13 @@ def command_line(program: Sequence[str], flags: Flags) -> str:
 
 
 def as_json(**settings: object) -> str | None:
-    """Of those that are set, if any."""
+    """A JSON object of the settings that are not None, or None if there are none."""
     given = {name: value for name, value in settings.items() if value is not None}
     return msgspec.json.encode(given).decode() if given else None
 
 
 def as_argument(name: str) -> str:
-    """A folder's name must not pass for a flag."""
+    """The name as an argument that cannot be taken for a flag."""
     return f"./{name}" if name.startswith("-") else name
 
 

@@ -16,7 +16,7 @@ _SMALL_ALL_REDUCE_TOKENS = 128
 
 
 class EngineStepModel:
-    """A simulated step yields one token a sequence. Under speculation, it lasts that share of a real one."""
+    """The time of a simulated step, which yields one token a sequence. Under speculation, that is part of a step."""
 
     def __init__(
         self, deployment: Deployment, calibration: Calibration, overheads: Overheads, graph_tokens: int
@@ -25,20 +25,20 @@ class EngineStepModel:
         model, parallelism, speculation = deployment.model, deployment.parallelism, deployment.speculation
         self.overheads, self._graph_tokens = overheads, graph_tokens
         self._stages, self._ranks = deployment.microbatches, parallelism.dp_attention
-        self._drafts, self._yield = (speculation.tokens, speculation.acceptance_length) if speculation else (0, 1.0)
+        self._drafts, self._accepted = (speculation.tokens, speculation.acceptance_length) if speculation else (0, 1.0)
         factors = deployment.engine.kernel_factors(deployment, calibration, overheads)
 
         def timers(model: Model, parallelism: Parallelism) -> tuple[ForwardPassModel, ForwardPassModel]:
             shared = model, calibration, parallelism, deployment.kv_dtype, overheads.routing_skew
-            return ForwardPassModel(*shared, factors.decoding, deployment.network), ForwardPassModel(
-                *shared, factors.prefilling, deployment.network
-            )
+            decoding = ForwardPassModel(*shared, factors.decoding, deployment.network)
+            return decoding, ForwardPassModel(*shared, factors.prefilling, deployment.network)
 
         self.decode_pass, self.prefill_pass = timers(model, parallelism)
-        self._model = InterpolatedPassTimes(self.decode_pass, self.prefill_pass, self._ranks, 1 + self._drafts)
+        self._pass_times = InterpolatedPassTimes(self.decode_pass, self.prefill_pass, self._ranks, 1 + self._drafts)
         drafter = speculation and speculation.drafter
         self._drafter = drafter and InterpolatedPassTimes(*timers(drafter, deployment.draft_parallelism), self._ranks)
-        self._launching, self._each_step = _launching(deployment, overheads), _each_step(deployment, overheads)
+        self._launch_seconds = _launch_seconds(deployment, overheads)
+        self._each_step = _fixed_step_seconds(deployment, overheads)
         self._each_peer = (parallelism.tp - 1) * overheads.peer_us / 1e6
         self._bubble = 1 + overheads.pipeline_bubble * (1 - 1 / parallelism.pp)
         self._overhead, self._decoding = cache(self._overhead_seconds), cache(self._decoding_line)
@@ -55,19 +55,19 @@ class EngineStepModel:
         return self._pass(decodes, context, own, sum(n for n, _ in chunks) - sum(n for n, _ in own))
 
     def pass_seconds(self, batch: Batch) -> float:
-        """Of one microbatch, or of that batch on every rank."""
+        """The time of one pass over a microbatch, or over that batch on every rank."""
         chunks = [(chunk.tokens, chunk.context) for chunk in batch.chunks for _ in range(chunk.count)]
         decodes, others = batch.decodes * self._ranks, (self._ranks - 1) * sum(tokens for tokens, _ in chunks)
-        return (
-            self._pass(decodes, batch.context, chunks, others) if chunks else self._decode_pass(decodes, batch.context)
-        )
+        if chunks:
+            return self._pass(decodes, batch.context, chunks, others)
+        return self._decode_pass(decodes, batch.context)
 
     def as_checked(self, batch: Batch) -> Batch:
-        """With its drafted tokens."""
+        """The batch with its drafted tokens, as the model verifies it."""
         return Batch(batch.decodes, batch.context, batch.chunks, 1 + self._drafts)
 
     def _pipelined(self, decodes: int, context: float, chunks: Sequence[PromptChunk]) -> float:
-        """A step is dealt into one microbatch a stage. They go round at the pace of the slowest, with gaps."""
+        """The time of a step that is dealt into one microbatch a stage. The slowest sets the pace, with bubbles."""
         share, bubble = -(-decodes // self._stages), self._bubble if decodes + len(chunks) > 1 else 1
         if chunks:
             return bubble * self._pass(share, context, _heaviest(chunks, self._stages))
@@ -78,24 +78,24 @@ class EngineStepModel:
         return intercept + slope * context
 
     def _decoding_line(self, decodes: int, octave: int) -> tuple[float, float]:
-        """Most steps hold no prompt, so all that would be looked up for them is kept together."""
-        intercept, slope = self._model.decoding(decodes, octave)
+        """The intercept and slope of a decode step's time against context. Most steps are such, so this is cached."""
+        intercept, slope = self._pass_times.decoding(decodes, octave)
         intercept += self._overhead(-(-decodes // self._ranks))
         if self._drafts:
             drafting, growth = self._drafter.decoding(decodes, octave) if self._drafter else (0, 0)
-            each_draft = drafting + bool(self._drafter) * self.overheads.draft_us / 1e6
+            each_draft = drafting + (self.overheads.draft_us / 1e6 if self._drafter else 0)
             intercept += self._drafts * each_draft + self.overheads.verify_ms / 1e3
             slope += self._drafts * growth
-        return intercept / self._yield, slope / self._yield
+        return intercept / self._accepted, slope / self._accepted
 
     def _pass(self, decodes: int, context: float, chunks: Sequence[PromptChunk], others: int = 0) -> float:
-        own, device = -(-decodes // self._ranks), self._model.with_prompts(decodes, context, chunks, others)
-        if device < self._launching and own + sum(tokens for tokens, _ in chunks) > self._graph_tokens:
-            device = self._launching
+        own, device = -(-decodes // self._ranks), self._pass_times.with_prompts(decodes, context, chunks, others)
+        if device < self._launch_seconds and own + sum(tokens for tokens, _ in chunks) > self._graph_tokens:
+            device = self._launch_seconds
         if self._drafter:
             device += self._drafter.with_prompts(0, 0, chunks, others)
         if self._drafts and decodes:  # of the checking that this pass holds, one token's share counts
-            intercept, slope = self._model.decoding(decodes, int(context).bit_length())
+            intercept, slope = self._pass_times.decoding(decodes, int(context).bit_length())
             device += self._decode_pass(decodes, context) - intercept - slope * context - self._overhead(own)
         return device + self._overhead(own + len(chunks))
 
@@ -104,49 +104,42 @@ class EngineStepModel:
         return self._each_step + sequences * self.overheads.sequence_us / 1e6 + reduced * self._each_peer
 
 
-def _launching(deployment: Deployment, overheads: Overheads) -> float:
+def _launch_seconds(deployment: Deployment, overheads: Overheads) -> float:
     """The seconds in which the host can launch a pass, kernel by kernel."""
-    launches = (
-        len(deployment.model.layers) * overheads.launch_us
-        + _count_unfused_router_layers(deployment) * overheads.routing_launch_us
-    )
-    launches *= overheads.launch_overlap_share if deployment.engine.spec.policy.async_scheduling else 1
-    return (
-        launches
-        + bool(deployment.speculation) * _count_recurrent_or_sparse_layers(deployment) * overheads.speculating_launch_us
-    ) / 1e6
+    launches = len(deployment.model.layers) * overheads.launch_us
+    launches += _count_unfused_router_layers(deployment) * overheads.routing_launch_us
+    if deployment.engine.spec.policy.async_scheduling:
+        launches *= overheads.launch_overlap_share
+    if deployment.speculation:
+        launches += _count_recurrent_or_sparse_layers(deployment) * overheads.speculating_launch_us
+    return launches / 1e6
 
 
-def _each_step(deployment: Deployment, overheads: Overheads) -> float:
-    parallelism = deployment.parallelism
-    over_pcie = parallelism.width > 2 and not deployment.gpu.joins_by_nvlink(parallelism.width)
-    in_layers = (
-        _count_unfused_router_layers(deployment) * overheads.routing_us
-        + over_pcie * len(deployment.model.layers) * overheads.pcie_us
-    )
-    in_layers += _count_moe_layers(deployment) * (parallelism.dp_attention - 1) * overheads.lockstep_us
+def _fixed_step_seconds(deployment: Deployment, overheads: Overheads) -> float:
+    model, parallelism = deployment.model, deployment.parallelism
+    in_layers = _count_unfused_router_layers(deployment) * overheads.routing_us
+    if parallelism.width > 2 and not deployment.gpu.joins_by_nvlink(parallelism.width):
+        in_layers += len(model.layers) * overheads.pcie_us
+    moe_layers = sum(count for layer, count in model.kinds if layer.experts)
+    in_layers += moe_layers * (parallelism.dp_attention - 1) * overheads.lockstep_us
     return overheads.step_ms / 1e3 + in_layers / 1e6
 
 
 def _count_recurrent_or_sparse_layers(deployment: Deployment) -> int:
-    """Layers that recur or have an indexer, either of which takes dozens of small kernels."""
+    """The number of layers that recur or have an indexer, either of which takes dozens of small kernels."""
     mixers = (mixer for layer in deployment.model.layers for mixer in layer.mixers if not isinstance(mixer, Attention))
     return sum(isinstance(mixer, Recurrent) or mixer.index_heads > 0 for mixer in mixers)
 
 
-def _count_moe_layers(deployment: Deployment) -> int:
-    return sum(count for layer, count in deployment.model.kinds if layer.experts)
-
-
 def _count_unfused_router_layers(deployment: Deployment) -> int:
-    """Layers whose routing takes kernels of its own."""
+    """The number of MoE layers whose routing takes kernels of its own."""
     if has_fused_experts(deployment):
         return 0
     return sum(count for layer, count in deployment.model.kinds if layer.experts and layer.experts.biased)
 
 
 def _heaviest(chunks: Sequence[PromptChunk], count: int) -> list[PromptChunk]:
-    """Of so many lanes, when each chunk goes to the lightest."""
+    """The chunks of the busiest of `count` ranks or microbatches, when each chunk goes to the least busy."""
     if len(chunks) <= count:
         return [max(chunks)]
     lanes: list[list[PromptChunk]] = [[] for _ in range(count)]

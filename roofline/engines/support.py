@@ -1,4 +1,4 @@
-"""What an engine will not start with."""
+"""Checks that an engine supports a deployment's model, card, layout and features."""
 
 from collections.abc import Iterator
 
@@ -9,18 +9,15 @@ from .setup import Deployment
 
 
 def check_support(deployment: Deployment) -> None:
-    """Raises InfeasibleError, with the way out."""
+    """Raises InfeasibleError, with the cause and the fix, if the engine would not start."""
+    engine, model, gpu = deployment.engine, deployment.model, deployment.gpu
     obstacle = (
-        deployment.engine.why_not_loadable(deployment.model)
-        or _layout(deployment)
-        or (deployment.gpu.compute_capability and (_precision(deployment) or _attention(deployment)))
+        engine.why_not_loadable(model)
+        or _layout_problem(deployment)
+        or (gpu.compute_capability and (_precision_problem(deployment) or _attention_problem(deployment)))
     )
     if obstacle:
-        engine = deployment.engine
-        raise InfeasibleError(
-            f"{engine.label} cannot run {deployment.model.name} on {deployment.gpu.name}: {obstacle}."
-        )
-    engine = deployment.engine
+        raise InfeasibleError(f"{engine.label} cannot run {model.name} on {gpu.name}: {obstacle}.")
     for feature, flags in _features(deployment):
         if not engine.has(feature):
             raise InfeasibleError(f"{engine.label} has no {flags}. {engine.spec.arrival_of(feature)}")
@@ -31,21 +28,21 @@ def check_support(deployment: Deployment) -> None:
 
 
 def _features(deployment: Deployment) -> Iterator[tuple[str, str]]:
-    """Those that it uses, each with the options that ask for it."""
-    method, is_ranked = deployment.setup.speculative, deployment.parallelism.dp_attention > 1
+    """The engine features that the deployment uses, each with the options that ask for it."""
+    method, has_dp_attention = deployment.setup.speculative, deployment.parallelism.dp_attention > 1
     if deployment.parallelism.pp > 1:
         yield "pipeline", "--pp"
     if deployment.parallelism.tp > 1:
-        yield "tensor_parallel", "--tp; it spreads layers, as --pp does"
+        yield "tensor_parallel", "--tp; it splits a model by layers, as --pp does"
     if deployment.kv_dtype == "fp8":
         yield "fp8_cache", "FP8 cache; its 8-bit one is --kv-dtype q8_0"
     if deployment.kv_dtype == "int8":
         yield "int8_cache", "flag for an INT8 cache; --kv-dtype fp8 is the same size"
     if deployment.setup.kv_offload:
         yield "kv_offload", "--kv-offload"
-    if is_ranked:
+    if has_dp_attention:
         yield "dp_attention", "--dp-attention"
-    if is_ranked and deployment.parallelism.tp > 1:
+    if has_dp_attention and deployment.parallelism.tp > 1:
         yield "tp_within_ranks", "--tp above 1 with --dp-attention"
     if deployment.setup.language_model_only:
         yield "text_only", "--language-model-only"
@@ -53,13 +50,13 @@ def _features(deployment: Deployment) -> Iterator[tuple[str, str]]:
         yield "disaggregation", "separate prefill workers"
     if method:
         yield method, f"--speculative {method}"
-    if method and is_ranked:
+    if method and has_dp_attention:
         yield f"{method}_with_dp_attention", f"--speculative {method} with --dp-attention"
 
 
 def _check_drafter(deployment: Deployment, drafter: Model) -> None:
-    engine, model, is_whole = deployment.engine, deployment.model, deployment.setup.speculative == "draft"
-    if is_whole and drafter.vocab != model.vocab and not engine.has("unlike_vocabularies"):
+    engine, model, is_draft_model = deployment.engine, deployment.model, deployment.setup.speculative == "draft"
+    if is_draft_model and drafter.vocab != model.vocab and not engine.has("unlike_vocabularies"):
         raise InfeasibleError(
             f"{engine.title} needs a draft model with the same vocabulary, but {drafter.name} has {drafter.vocab:,}"
             f" tokens and {model.name} {model.vocab:,}. Choose another --draft-model."
@@ -68,7 +65,7 @@ def _check_drafter(deployment: Deployment, drafter: Model) -> None:
         raise InfeasibleError(f"TP {deployment.parallelism.tp} {obstacle} of {drafter.name}. Lower --tp.")
 
 
-def _layout(deployment: Deployment) -> str | None:
+def _layout_problem(deployment: Deployment) -> str | None:
     model, spec, way = deployment.model, deployment.engine.spec, deployment.parallelism
     way.check(model)
     if group := cut_group(model, way):
@@ -83,7 +80,7 @@ def _layout(deployment: Deployment) -> str | None:
     return None
 
 
-def _precision(deployment: Deployment) -> str | None:
+def _precision_problem(deployment: Deployment) -> str | None:
     model, spec, capability = deployment.model, deployment.engine.spec, deployment.gpu.compute_capability or (0, 0)
     kind = model.weights.removesuffix("-block")
     if not deployment.engine.has(kind):
@@ -105,7 +102,7 @@ def _precision(deployment: Deployment) -> str | None:
     return None
 
 
-def _attention(deployment: Deployment) -> str | None:
+def _attention_problem(deployment: Deployment) -> str | None:
     mixers = (mixer for layer, _ in deployment.model.kinds for mixer in layer.mixers)
     majors = deployment.engine.spec.sparse_attention_on
     if majors is None or not any(isinstance(mixer, LatentAttention) and mixer.index_top_k for mixer in mixers):

@@ -20,7 +20,7 @@ class Trtllm(Engine):
     converts_at_load = False
 
     def pool_bytes(self, fraction: float, card: int, footprint: MemoryFootprint) -> float:
-        """The fraction is of what is still free after warming up."""
+        """The pool, where the fraction is of what is still free after warming up."""
         return min(fraction * (card - footprint.total), card - footprint.total)
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
@@ -39,20 +39,19 @@ class Trtllm(Engine):
         return command_line(["trtllm-serve", self.checkpoint(deployment)], flags)
 
     def files(self, deployment: Deployment, memory: Memory) -> dict[str, str]:
-        """What has no flag goes in a file, as JSON, which is also YAML."""
+        """A file of the settings that have no flag. It is written as JSON, which is also YAML."""
         options = self._options(deployment, memory)
         return {f"{deployment.role or 'trtllm'}-options.yaml": options} if options else {}
 
     def _options(self, deployment: Deployment, memory: Memory) -> str | None:
         host_bytes = round(deployment.setup.kv_offload * GIB / deployment.parallelism.gpus)
-        cache = {"dtype": "fp8"} if memory.kv_dtype == "fp8" else {}
-        cache_config = cache | ({"host_cache_size": host_bytes} if host_bytes else {})
+        cache: dict[str, object] = {"dtype": "fp8"} if memory.kv_dtype == "fp8" else {}
+        if host_bytes:
+            cache["host_cache_size"] = host_bytes
         is_unoverlapped = deployment.role == "prefill" or deployment.setup.speculative in ("ngram", "draft")
         balance = {"enable_balance": True, "batching_wait_iters": 0, "timeout_iters": self.spec.policy.holds_steps}
         return as_json(
-            kv_cache_config=cache_config | {"free_gpu_memory_fraction": memory.memory_fraction}
-            if cache_config
-            else None,
+            kv_cache_config=cache | {"free_gpu_memory_fraction": memory.memory_fraction} if cache else None,
             cuda_graph_config=self._graphs(deployment, memory),
             enable_attention_dp=deployment.parallelism.dp_attention > 1 or None,
             attention_dp_config=balance if deployment.parallelism.dp_attention > 1 and not deployment.role else None,
@@ -62,7 +61,7 @@ class Trtllm(Engine):
         )
 
     def _graphs(self, deployment: Deployment, memory: Memory) -> dict[str, object] | None:
-        """By default only a few batch sizes, up to 128, run from a CUDA graph."""
+        """The CUDA graph settings, since by default only a few batch sizes, up to 128, run from a graph."""
         if not self.has("cuda_graph_config") or deployment.role == "prefill":
             return None
         fitting = memory.requests_that_fit(_SHORT_REQUEST) // memory.ranks

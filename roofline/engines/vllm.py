@@ -41,7 +41,7 @@ class Vllm(Engine):
         return min(self.spec.graph_tokens, 2 * memory.max_num_seqs)
 
     def pool_bytes(self, fraction: float, card: int, footprint: MemoryFootprint) -> float:
-        """The fraction is of the whole card, and covers all but the CUDA context."""
+        """The pool, where the fraction is of the whole card, and covers all but the CUDA context."""
         pool = fraction * card - footprint.weights - footprint.activations - footprint.buffers
         if self.has("counts_graphs"):
             pool -= footprint.graphs
@@ -52,6 +52,7 @@ class Vllm(Engine):
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
         parallelism, takes_all = deployment.parallelism, self.has("takes_all_memory")
+        role, text_only = deployment.role, deployment.setup.language_model_only
         flags = {
             "--tensor-parallel-size": parallelism.tp,
             "--pipeline-parallel-size": beyond_one(parallelism.pp),
@@ -64,9 +65,9 @@ class Vllm(Engine):
             "--max-num-batched-tokens": memory.max_num_batched_tokens,
             "--kv-offloading-size": deployment.setup.kv_offload or None,
             "--speculative-config": self._speculative_config(deployment),
-            "--kv-transfer-config": deployment.role
-            and as_json(kv_connector="NixlConnector", kv_role=_ROLES[deployment.role]),
-            **(self._text_only_flags if deployment.setup.language_model_only else {}),
+            "--kv-transfer-config": role and as_json(kv_connector="NixlConnector", kv_role=_ROLES[role]),
+            "--language-model-only": text_only and self.has("language_model_only"),
+            "--limit-mm-per-prompt": _NO_MEDIA if text_only and not self.has("language_model_only") else None,
             **(self._node_flags(deployment, nodes) if nodes > 1 else {}),
         }
         return command_line(["vllm", "serve", self.checkpoint(deployment)], flags)
@@ -81,12 +82,6 @@ class Vllm(Engine):
                 "The vision or audio encoder is on, and its memory is counted. The speeds are for text alone. To serve"
                 " only text, with a larger KV pool, plan with --language-model-only."
             )
-
-    @property
-    def _text_only_flags(self) -> Flags:
-        return (
-            {"--language-model-only": True} if self.has("language_model_only") else {"--limit-mm-per-prompt": _NO_MEDIA}
-        )
 
     def _speculative_config(self, deployment: Deployment) -> str | None:
         if not (speculation := deployment.speculation):

@@ -27,22 +27,16 @@ MAX_REPLICAS = 1000
 _MOST_STEP_MS = 1e6
 
 
-def _step_ms(text: str) -> tuple[float, ...]:
-    return tuple(map(number, text.split(",")))
-
-
 class Scheduler(Options, frozen=True, kw_only=True):
     step_ms: Annotated[
         tuple[float, ...],
         Text(
-            "--step-ms",
-            metavar="BASE,PER_TOKEN",
-            parse=_step_ms,
+            "--step-ms", metavar="BASE,PER_TOKEN", parse=lambda text: tuple(map(number, text.split(","))),
             help="A step of n tokens lasts BASE + PER_TOKEN × n ms.",
         ),
-    ] = ()
+    ] = ()  # fmt: skip
     kv_pool_tokens: Annotated[
-        int | None, Count("--kv-pool-tokens", help="The size of a replica's pool.", most=10**12)
+        int | None, Count("--kv-pool-tokens", help="The size of a replica's KV pool.", most=10**12)
     ] = None
     block_size: Annotated[int, Count("--block-size", help="Tokens in a block; 16 by default.", most=4096)] = 16
     max_num_seqs: int = 256
@@ -89,7 +83,7 @@ def simulate(trace: Trace | FilePath, scheduler: Scheduler | None = None, **opti
     config = _config(scheduler)
     if (rows := len(trace.prompts)) > MAX_REQUESTS:
         raise InputError(
-            f"{trace.name} has {rows:,} requests, and a replay holds {MAX_REQUESTS:,}. Keep its busiest part."
+            f"{trace.name} has {rows:,} requests, but at most {MAX_REQUESTS:,} can be simulated. Keep its busiest part."
         )
     if trace.longest - 1 > config.pool.capacity * scheduler.block_size:
         raise InputError(
@@ -131,7 +125,7 @@ def _config(scheduler: Scheduler) -> SchedulerConfig:
 
 
 def _traffic(trace: Trace, clients: int | None) -> Traffic:
-    """Where a log says only how many tokens were cached, that is taken at its word."""
+    """The log's requests. If it gives only counts of cached tokens, they are taken as the prefix-cache hits."""
     rows = np.arange(len(trace.prompts))
     sampler = RequestSampler(Workload(trace=trace, concurrency=1), 2 * MAX_TOKENS, np.random.default_rng(0))
     requests = sampler.from_trace(trace, rows)

@@ -28,15 +28,10 @@ def time_step(
         raise InputError("A step needs a batch and a context of at least 1.")
     setup, calibration = setup or Setup(), calibrate(calibration)
     calibration = calibration.of(setup.apply_link_and_ecc(calibration.gpu))
-    forward_pass = ForwardPassModel(
-        load_model(model, setup.weights),
-        calibration,
-        setup.parallelism,
-        setup.kv_dtype,
-        network=Network(setup.network_gbps),
-    )
-    if forward_pass.model.gguf_type:
-        raise InputError("`step` adds up kernels that the probes time, and GGUF's are not among them. Use `plan`.")
+    loaded, network = load_model(model, setup.weights), Network(setup.network_gbps)
+    forward_pass = ForwardPassModel(loaded, calibration, setup.parallelism, setup.kv_dtype, network=network)
+    if loaded.gguf_type:
+        raise InputError("`step` adds up kernels that the probes time, and they time no GGUF kernels. Use `plan`.")
     work = Batch(batch, context) if phase == "decode" else Batch(chunks=(Chunk(context, count=batch),))
     costs = forward_pass.breakdown(work)
     seconds = sum(cost.seconds for cost in costs)

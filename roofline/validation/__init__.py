@@ -1,1 +1,1 @@
-"""Predictions held against the results of real benchmarks."""
+"""Compares forecasts with the results of real benchmarks."""

@@ -61,13 +61,8 @@ class Benchmark(msgspec.Struct, frozen=True):
         forecast = replica.forecast(workload, 1)
         measured = msgspec.structs.asdict(self.run.measured)
         metrics = {name: _compare(value, getattr(forecast, name)) for name, value in measured.items() if value}
-        warnings = [
-            *self.assumed,
-            *self.run.assumed,
-            *replica.constants.warnings,
-            *self.calibration.warnings,
-            *replica.caveats,
-        ]
+        warnings = [*self.assumed, *self.run.assumed]
+        warnings += [*replica.constants.warnings, *self.calibration.warnings, *replica.caveats]
         warnings += [f"{workload.name} ran with {feature}, which is not modelled." for feature in self.run.unmodelled]
         if failed := self.run.failed:
             warnings.append(
@@ -92,7 +87,7 @@ class Benchmark(msgspec.Struct, frozen=True):
 
 @checked
 def validate(results: FilePath | Sequence[FilePath], **server: Any) -> Rows[Validation]:
-    """Forecasts beside the runs in benchmark files. `server` holds `model`, `gpu` and fields of Setup."""
+    """A forecast beside each run in the benchmark files. `server` holds `model`, `gpu` and fields of Setup."""
     check_names(server, ["model", "gpu", *options_of(Setup)])
     paths = [results] if isinstance(results, FilePath) else results
     return Rows(benchmark_of(run, server).validate() for path in paths for run in read_runs(path))
@@ -100,7 +95,7 @@ def validate(results: FilePath | Sequence[FilePath], **server: Any) -> Rows[Vali
 
 @checked
 def benchmark_of(run: MeasuredRun, given: Mapping[str, Any]) -> Benchmark:
-    """`given` holds `model`, `gpu` and fields of Setup. It outranks the file; between them they must name both."""
+    """The run with its deployment. `given` holds `model`, `gpu` and fields of Setup, and overrides the file."""
     facts = run.server | dict(given)
     if lacking := [f"--{name}" for name in ("model", "gpu") if name not in facts]:
         raise InputError(
@@ -120,13 +115,11 @@ def benchmark_of(run: MeasuredRun, given: Mapping[str, Any]) -> Benchmark:
         raise InputError(
             f"{run.workload.name}: its requests exceed the context of {deployment.max_model_len:,} tokens."
         )
-    defaults = {
-        "tp": deployment.parallelism.tp,
-        "engine": deployment.engine.name,
-        "engine_version": deployment.engine.version,
-    }
-    assumed = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in defaults.items() if name not in facts)
-    return Benchmark(run, deployment, calibration, (f"Assuming {assumed}: say if it was otherwise.",) * bool(assumed))
+    engine = deployment.engine
+    defaults = {"tp": deployment.parallelism.tp, "engine": engine.name, "engine_version": engine.version}
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in defaults.items() if name not in facts)
+    assumed = (f"Assuming {flags}. If the server ran otherwise, give those options.",) if flags else ()
+    return Benchmark(run, deployment, calibration, assumed)
 
 
 def _compare(measured: float, forecast: Latency | Throughput) -> Agreement:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
 from ...catalog.errors import InputError
@@ -38,7 +39,7 @@ _MOST_FAILED = 0.05  # of a run's requests
 
 
 class Fit(msgspec.Struct, frozen=True, kw_only=True):
-    """Errors are mean absolute shares. `left_out` forecasts each run with constants fitted without it."""
+    """Fitted overheads, with mean absolute relative errors. `error_left_out` is cross-validated."""
 
     overheads: Overheads
     shipped: Overheads
@@ -49,9 +50,7 @@ class Fit(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def generalises(self) -> bool:
         """Whether it forecasts the runs left out better than the shipped constants, without giving up TPOT for it."""
-        shipped, left_out = (
-            np.array(msgspec.structs.astuple(each), float) for each in (self.error_shipped, self.error_left_out)
-        )
+        shipped, left_out = np.array([astuple(self.error_shipped), astuple(self.error_left_out)], float)
         keeps_tpot = (self.error_left_out.tpot_ms or 0) <= (self.error_shipped.tpot_ms or 0) + _NOISE[1]
         return bool(keeps_tpot and np.nanmean(left_out) <= np.nanmean(shipped))
 
@@ -61,7 +60,7 @@ def by_deployment(benchmarks: Sequence[Benchmark]) -> list[list[Benchmark]]:
     groups: dict[object, list[Benchmark]] = {}
     for benchmark in benchmarks:
         deployment, engine = benchmark.deployment, benchmark.deployment.engine
-        subject = msgspec.structs.replace(subject_of(deployment), model="")
+        subject = replace(subject_of(deployment), model="")
         groups.setdefault((engine.name, engine.version, subject), []).append(benchmark)
     return list(groups.values())
 
@@ -108,15 +107,15 @@ def check_runs(benchmarks: Sequence[Benchmark]) -> None:
             raise InputError(
                 f"{run.failed:,} requests of {run.workload.name} failed, so it cannot be fitted. Leave it out."
             )
-    if len({_load(benchmark) for benchmark in benchmarks}) < 2:
+    if len({_load_key(benchmark) for benchmark in benchmarks}) < 2:
         raise InputError(
-            "--fit needs two different loads for each card, model and layout, so that one can test what the other gave."
+            "--fit needs two different loads for each card, model and layout, so that the fit can be cross-validated."
             f" Beside {benchmarks[0].run.workload.name}, add a run with another concurrency or other lengths."
         )
 
 
-def _load(benchmark: Benchmark) -> tuple[object, ...]:
-    """What repeats of one benchmark share. A random dataset's mean lengths differ a little from run to run."""
+def _load_key(benchmark: Benchmark) -> tuple[object, ...]:
+    """A key that repeats of one benchmark share. A random dataset's mean lengths differ a little between runs."""
     load = benchmark.run.workload
     return load.concurrency, load.rate, *(round(4 * math.log2(mean)) for mean in (load.mean_input, load.mean_output))
 
@@ -125,23 +124,23 @@ def fit_overheads(benchmarks: Sequence[Benchmark]) -> Fit:
     check_runs(benchmarks)
     if len(by_deployment(benchmarks)) > 1:
         raise InputError("A fit is of one engine, card, model, precision and layout. Give the runs of one at a time.")
-    problem = _Problem(benchmarks)
+    problem = _LeastSquares(benchmarks)
     everything = np.arange(len(benchmarks))
-    loads = list(dict.fromkeys(map(_load, benchmarks)))  # repeats are left out together, or they would test each other
-    fold_of = np.array([loads.index(_load(benchmark)) % _FOLDS for benchmark in benchmarks])
+    loads = list(dict.fromkeys(map(_load_key, benchmarks)))  # repeats share a fold, or they would test each other
+    fold_of = np.array([loads.index(_load_key(benchmark)) % _FOLDS for benchmark in benchmarks])
     folds = [everything[fold_of == fold] for fold in range(min(_FOLDS, len(loads)))]
-    left_out = [problem.misses(problem.solve(np.setdiff1d(everything, fold)), fold) for fold in folds]
+    left_out = [problem.log_errors(problem.solve(np.setdiff1d(everything, fold)), fold) for fold in folds]
     constants = problem.solve(everything)
     return Fit(
         overheads=problem.overheads(constants),
         shipped=problem.shipped,
-        error_shipped=_mean_error(problem.first_misses),
-        error_fitted=_mean_error(problem.misses(constants, everything)),
+        error_shipped=_mean_error(problem.first_errors),
+        error_fitted=_mean_error(problem.log_errors(constants, everything)),
         error_left_out=_mean_error(np.concatenate(left_out)),
     )
 
 
-class _Problem:
+class _LeastSquares:
     """Least squares on log ratios, pulled towards the shipped constants, which settle what the runs leave open.
 
     A simulation is rough at small scales, so slopes are taken once, over wide steps, and serve every round and fold.
@@ -152,18 +151,18 @@ class _Problem:
         self.shipped = benchmarks[0].deployment.engine.spec.overheads
         self.start = np.array([getattr(self.shipped, name) for name in _FREE])
         everything = np.arange(len(benchmarks))
-        self.first_misses = self.misses(self.start, everything)
-        moved = [self.misses(self.start + step, everything) for step in np.diag(_SCALE)]
-        self.slopes = np.nan_to_num(np.stack([(misses - self.first_misses) / _NOISE for misses in moved], axis=-1))
+        self.first_errors = self.log_errors(self.start, everything)
+        moved = [self.log_errors(self.start + step, everything) for step in np.diag(_SCALE)]
+        self.slopes = np.nan_to_num(np.stack([(errors - self.first_errors) / _NOISE for errors in moved], axis=-1))
 
     def overheads(self, constants: Array) -> Overheads:
-        return msgspec.structs.replace(self.shipped, **dict(zip(_FREE, constants.round(3).tolist(), strict=True)))
+        return replace(self.shipped, **dict(zip(_FREE, constants.round(3).tolist(), strict=True)))
 
-    def misses(self, constants: Array, runs: NDArray[np.intp]) -> Array:
+    def log_errors(self, constants: Array, runs: NDArray[np.intp]) -> Array:
         """log(predicted / measured) by run and metric; NaN where there is nothing to compare."""
         overheads, chosen = self.overheads(constants), [self.benchmarks[run] for run in runs]
-        predicted = np.array([msgspec.structs.astuple(benchmark.predict(overheads)) for benchmark in chosen])
-        measured = np.array([msgspec.structs.astuple(benchmark.run.measured) for benchmark in chosen], dtype=float)
+        predicted = np.array([astuple(benchmark.predict(overheads)) for benchmark in chosen])
+        measured = np.array([astuple(benchmark.run.measured) for benchmark in chosen], dtype=float)
         return np.asarray(np.log(np.where(predicted > 0, predicted, np.nan) / measured))
 
     def solve(self, runs: NDArray[np.intp]) -> Array:
@@ -173,18 +172,17 @@ class _Problem:
         constants = self.start
         tried: list[tuple[float, Array]] = []
         for _ in range(_ROUNDS + 1):
-            misses = self.misses(constants, runs) if tried else self.first_misses[runs]
-            residuals = np.concatenate([np.nan_to_num(misses / _NOISE).ravel(), (constants - self.start) / _SCALE])
+            errors = self.log_errors(constants, runs) if tried else self.first_errors[runs]
+            residuals = np.concatenate([np.nan_to_num(errors / _NOISE).ravel(), (constants - self.start) / _SCALE])
             tried.append((residuals @ residuals, constants))
-            step = lsq_linear(
-                design, -residuals, bounds=((_LEAST - constants) / _SCALE, (_MOST - constants) / _SCALE)
-            ).x
+            bounds = (_LEAST - constants) / _SCALE, (_MOST - constants) / _SCALE
+            step = lsq_linear(design, -residuals, bounds=bounds).x
             if abs(step).max() < _SETTLED:
                 break
             constants = (constants + step * _SCALE).clip(_LEAST, _MOST)
         return min(tried, key=lambda attempt: attempt[0])[1]
 
 
-def _mean_error(misses: Array) -> Means:
-    known = [np.abs(np.expm1(column[~np.isnan(column)])) for column in misses.T]
+def _mean_error(log_errors: Array) -> Means:
+    known = [np.abs(np.expm1(column[~np.isnan(column)])) for column in log_errors.T]
     return Means(*(float(errors.mean()) if len(errors) else None for errors in known))

@@ -1,4 +1,4 @@
-"""The table that `vllm bench serve` and SGLang's benchmark print, under the names of their JSON."""
+"""Reads the table that `vllm bench serve` and SGLang's benchmark print, under the names of their JSON fields."""
 
 import re
 from typing import Any
@@ -33,7 +33,7 @@ _END = re.compile(r"={20,}\s*$", re.MULTILINE)
 
 
 def printed_results(text: str) -> list[dict[str, Any]]:
-    """Of each table in a saved terminal. One that does not say what load it ran under has no `load_is_stated`."""
+    """A result for each table in saved terminal output. `load_is_stated` says if it has a rate or a concurrency."""
     before, *tables = re.split(rf"{HEADING}.*", text)
     results = []
     for table in tables:

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_json, read_text
@@ -30,25 +31,17 @@ _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _SERVER_INFO = ("server_info.server_args", "server_info")
 
 _SPECULATION = {"EAGLE3": "eagle3", "STANDALONE": "draft", "NGRAM": "ngram", "NEXTN": "mtp"}
-# Each fact about the server, under the names that SGLang's `server_info` and vLLM's `--metadata` give it.
-_SERVER_FACTS = {
+# The facts about the server that SGLang's `server_info` and vLLM's `--metadata` give under our names, and the rest.
+_PLAIN_FACTS = (
+    "gpu", "engine", "expert_parallel", "dp_attention", "speculative", "draft_model", "draft_tokens", "link", "ecc",
+    "kv_offload", "weights", "language_model_only",
+)  # fmt: skip
+_SERVER_FACTS = {name: (name,) for name in _PLAIN_FACTS} | {
     "model": ("model_path", "model", "model_id"),
-    "gpu": ("gpu",),
-    "engine": ("engine",),
     "engine_version": ("engine_version", "version"),
     "tp": ("tp", "tp_size", "tensor_parallel_size"),
     "pp": ("pp", "pp_size", "pipeline_parallel_size"),
-    "expert_parallel": ("expert_parallel",),
-    "dp_attention": ("dp_attention",),
-    "speculative": ("speculative",),
-    "draft_model": ("draft_model",),
-    "draft_tokens": ("draft_tokens",),
-    "link": ("link",),
-    "ecc": ("ecc",),
-    "kv_offload": ("kv_offload",),
-    "weights": ("weights",),
     "state_ratio": ("state_ratio", "mamba_full_memory_ratio"),
-    "language_model_only": ("language_model_only",),
     "kv_dtype": ("kv_dtype", "kv_cache_dtype"),
     "memory_fraction": ("memory_fraction", "mem_fraction_static", "gpu_memory_utilization"),
     "max_model_len": ("max_model_len", "context_length"),
@@ -71,17 +64,14 @@ class MeasuredRun(msgspec.Struct, frozen=True):
 @checked
 def read_runs(path: FilePath) -> list[MeasuredRun]:
     path = Path(path)
-    runs: list[MeasuredRun] = []
     documents = _documents(path)
     try:
-        for document in documents:
-            runs += _runs_in(document)
+        runs = [run for document in documents for run in _runs_in(document)]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     if not 0 < len(runs) <= MAX_RUNS:
         raise InputError(f"{path} holds {len(runs)} runs, and must hold from 1 to {MAX_RUNS}.")
     names = [path.name] if len(runs) == 1 else [f"{path.name} #{number + 1}" for number in range(len(runs))]
-    replace = msgspec.structs.replace
     return [replace(run, workload=replace(run.workload, name=name)) for run, name in zip(runs, names, strict=True)]
 
 
@@ -99,10 +89,8 @@ def _documents(path: Path) -> list[Any]:
 
 
 def _runs_in(document: Any) -> list[MeasuredRun]:
-    if _number(document, "mean_ttft_ms", "mean_tpot_ms", "output_throughput") or _find(document, "completed") in (
-        0,
-        "0",
-    ):
+    all_failed = _find(document, "completed") in (0, "0")
+    if all_failed or _number(document, "mean_ttft_ms", "mean_tpot_ms", "output_throughput"):
         return [_bench_serve(document)]
     if isinstance(benchmarks := _find(document, "benchmarks"), list):
         if (version := _number(document, "metadata.version") or 1) > GUIDELLM_FORMAT:
@@ -114,7 +102,7 @@ def _runs_in(document: Any) -> list[MeasuredRun]:
 
 
 def _bench_serve(result: dict[str, Any]) -> MeasuredRun:
-    """SGLang's tool descends from vLLM's, and keeps its names."""
+    """A result of `vllm bench serve`, or of SGLang's tool, which descends from it and keeps its names."""
     completed = _required(result, "completed")
     if result.get("load_is_stated") is False:
         raise InputError(
@@ -142,11 +130,10 @@ def _bench_serve(result: dict[str, Any]) -> MeasuredRun:
         spread=_length_spread(result),
     )
     recorded = _recorded_load(result)
-    if not recorded.keys() & {"turns", "burst", "cancellations"} and (
-        lengths := _lengths_of_each(result, workload.requests)
-    ):
+    is_plain = not recorded.keys() & {"turns", "burst", "cancellations"}
+    if is_plain and (lengths := _lengths_of_each(result, workload.requests)):
         recorded = {name: value for name, value in recorded.items() if name not in LENGTH_FIELDS}
-        workload = msgspec.structs.replace(workload, trace=lengths, input_len=None, output_len=None, length_spread=0.0)
+        workload = replace(workload, trace=lengths, input_len=None, output_len=None, length_spread=0.0)
     workload = _with_recorded_load(workload, recorded)
     # Older versions of SGLang give only the gap between tokens, whose mean is TPOT weighted by the replies' lengths.
     tpot = _number(result, "mean_tpot_ms", "mean_itl_ms")
@@ -157,23 +144,22 @@ def _bench_serve(result: dict[str, Any]) -> MeasuredRun:
 
 def _recorded_load(result: dict[str, Any]) -> dict[str, Any]:
     """The fields of Workload that a benchmark printed by `plan` has put in its result."""
-    values = {
-        name: _number(result, LOAD_PREFIX + name) for name in options_of(Workload) if name not in ("trace", "rate")
-    }
+    names = (name for name in options_of(Workload) if name not in ("trace", "rate"))
+    values = {name: _number(result, LOAD_PREFIX + name) for name in names}
     is_whole = {name for name, option in options_of(Workload).items() if isinstance(option, Count)}
     return {name: round(value) if name in is_whole else value for name, value in values.items() if value}
 
 
 def _with_recorded_load(workload: Workload, recorded: dict[str, Any]) -> Workload:
-    """A burst's requests are among those counted. A sample's mean may not suit the tails that were planned."""
+    """The workload with the recorded fields, less its burst's requests, and less any tails that its mean rules out."""
     recorded = recorded | {"requests": max(1, (workload.requests or 1) - recorded.get("burst", 0))}
     with suppress(InputError):
-        return msgspec.structs.replace(workload, **recorded)
-    return msgspec.structs.replace(workload, **{name: value for name, value in recorded.items() if "_p9" not in name})
+        return replace(workload, **recorded)
+    return replace(workload, **{name: value for name, value in recorded.items() if "_p9" not in name})
 
 
 def _lengths_of_each(result: dict[str, Any], completed: int | None) -> Trace | None:
-    """A detailed result lists every request's lengths, the failed ones' replies as 0."""
+    """Every request's lengths, if the result is detailed. Failed requests, whose replies are 0, are left out."""
     try:
         lengths = np.array([result["input_lens"], result["output_lens"]], dtype=np.int64).reshape(2, -1)
     except (KeyError, TypeError, ValueError, OverflowError):
@@ -185,20 +171,20 @@ def _lengths_of_each(result: dict[str, Any], completed: int | None) -> Trace | N
 
 
 def _length_spread(result: dict[str, Any]) -> float:
-    """SGLang draws each length from `random_range_ratio` of its nominal value up to all of it."""
+    """The spread of lengths. SGLang samples each from `random_range_ratio` of its nominal value up to all of it."""
     ratio = result.get("random_range_ratio")
     if isinstance(ratio, int | float) and 0 <= ratio <= 1 and result.get("dataset_name", "random") == "random":
         return (1 - ratio) / (1 + ratio)
     return _number(result, "length_spread") or 0.0
 
 
-def _ranks(info: Any) -> int | None:
+def _dp_attention_ranks(info: Any) -> int | None:
     size = _number(info, "dp_size") if _find(info, "enable_dp_attention") else _number(info, "attn_dp_size")
     return int(size) if size and size > 1 else None
 
 
 def _speculation(info: Any, result: dict[str, Any]) -> dict[str, Any]:
-    """SGLang calls a model's own extra layer EAGLE too."""
+    """The speculative fields of Setup. SGLang calls a model's own MTP layer EAGLE too."""
     algorithm, drafter = _find(info, "speculative_algorithm"), _find(info, "speculative_draft_model_path")
     is_own = algorithm == "EAGLE" and drafter and drafter == _find(info, "model_path")
     method = "mtp" if is_own else _SPECULATION.get(str(algorithm))
@@ -215,7 +201,7 @@ def _unmodelled(result: dict[str, Any]) -> tuple[str, ...]:
     info = _find(result, *_SERVER_INFO)
     algorithm = _find(info, "speculative_algorithm")
     used = {
-        "data parallelism": (_number(info, "dp_size") or 1) > 1 and not _ranks(info),
+        "data parallelism": (_number(info, "dp_size") or 1) > 1 and not _dp_attention_ranks(info),
         f"speculative decoding by {algorithm}": algorithm and not _speculation(info, result),
         "a tree of drafts": _speculation(info, result) and (_number(info, "speculative_eagle_topk") or 1) > 1,
     }
@@ -236,7 +222,7 @@ def _server(result: dict[str, Any]) -> dict[str, Any]:
         facts["weights"] = "fp8"
     if (_number(stated, "ep_size") or 1) > 1:
         facts["expert_parallel"] = True
-    if ranks := _ranks(info):  # SGLang counts these for a whole replica
+    if ranks := _dp_attention_ranks(info):  # SGLang counts these for a whole replica
         whole = {name: _number(facts, name) for name in ("tp", "max_num_seqs")}
         facts |= {name: max(1, int(size) // ranks) for name, size in whole.items() if size} | {"dp_attention": ranks}
     facts |= _speculation(info, result)
@@ -301,7 +287,7 @@ def _aiperf(result: dict[str, Any]) -> MeasuredRun:
 
 
 def _aiperf_load(config: Any) -> Any:
-    """Later versions list phases, of which warm-ups are left out of the results."""
+    """The settings of the load. Later versions list phases, of which warm-ups are left out of the results."""
     if (load := _find(config, "loadgen")) is not None:
         return load
     phases = _find(config, "phases")
@@ -326,7 +312,7 @@ def _workload(
     burstiness: float,
     spread: float = 0.0,
 ) -> Workload:
-    """With neither a rate nor a limit on clients, every request was sent at once."""
+    """The workload of a run. With neither a rate nor a limit on clients, every request was sent at once."""
     paced = rate is not None and clients is None
     return Workload(
         input_len=max(1, round(prompt)),
