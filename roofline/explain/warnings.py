@@ -97,8 +97,8 @@ def _about_the_cache(chosen: Candidate, fleet: Fleet, forecast: Forecast) -> Ite
         if 0 < cold < (workload.design_rate or 0) and not forecast.overloaded:
             yield (
                 f"This fleet relies on prefix caches that already evict chats. With no hits it serves"
-                f" {cold:,.3g} requests/s. Misses slow it and cause more misses, so check a long run with --replicas and"
-                " --requests 20000."
+                f" {cold:,.3g} requests/s. Misses slow it and cause more misses, so check a long run with"
+                " --replicas and --requests 20000."
             )
 
 
