@@ -1,11 +1,9 @@
+# fmt: off
+# isort: skip_file
 # The stable names, which docs/api.md describes and `roofcast` itself offers too.
 from .calibration import Calibration as Calibration
 from .cards.by_name import check as check, matmul_efficiency as matmul_efficiency, summarize_card as summarize_card
-from .cards.lookup import (
-    calibrate as calibrate,
-    own_profile as own_profile,
-    reference_profile as reference_profile,
-)
+from .cards.lookup import calibrate as calibrate, own_profile as own_profile, reference_profile as reference_profile
 from .cards.outliers import check_many as check_many
 from .compare.gpus import compare as compare, compare_cards as compare_cards
 from .compare.model_fit import fits as fits
@@ -14,11 +12,8 @@ from .planner.solve import plan as plan, solve as solve
 from .profiles.building import build_profile as build_profile
 from .profiles.store import load_profile as load_profile, save_profile as save_profile
 from .reexports import (
-    InfeasibleError as InfeasibleError,
-    InputError as InputError,
-    RoofcastError as RoofcastError,
-    load_model as load_model,
-    size_model as size_model,
+    InfeasibleError as InfeasibleError, InputError as InputError, RoofcastError as RoofcastError,
+    load_model as load_model, size_model as size_model,
 )
 from .schema.job import BatchJob as BatchJob, Job as Job, Sizing as Sizing, Split as Split
 from .schema.plan import Plan as Plan
@@ -38,19 +33,14 @@ from .workload.routes import Route as Route
 from .workload.slo import Targets as Targets
 from .workload.workload import Workload as Workload
 
-# isort: split
 # What the commands use besides, to parse options and to present answers. These may change in any release.
 from .calibration import can_plan as can_plan
 from .calibration.evidence import source_of_rows as source_of_rows
 from .cards.by_name import card_named as card_named
 from .cards.card import Card as Card
 from .cards.compare import (
-    Comparison as Comparison,
-    Entry as Entry,
-    FigureRow as FigureRow,
-    Value as Value,
-    compare_figures as compare_figures,
-    least_sure as least_sure,
+    Comparison as Comparison, Entry as Entry, FigureRow as FigureRow, Value as Value,
+    compare_figures as compare_figures, least_sure as least_sure,
 )
 from .cards.curves import curve as curve
 from .cards.health import Finding as Finding, Health as Health, check_health as check_health
@@ -59,76 +49,41 @@ from .cards.outliers import Verdict as Verdict
 from .cards.peers import links as links
 from .cards.soak import Drift as Drift, Soak as Soak
 from .cards.summary import (
-    CURVE_ROWS as CURVE_ROWS,
-    CURVE_WIDTH as CURVE_WIDTH,
-    Figure as Figure,
-    Unit as Unit,
-    card_figures as card_figures,
-    efficiency_curves as efficiency_curves,
-    summarize as summarize,
-    why_probe_failed as why_probe_failed,
+    CURVE_ROWS as CURVE_ROWS, CURVE_WIDTH as CURVE_WIDTH, Figure as Figure, Unit as Unit, card_figures as card_figures,
+    efficiency_curves as efficiency_curves, summarize as summarize, why_probe_failed as why_probe_failed,
 )
 from .compare.gpus import Outcome as Outcome, SideBySide as SideBySide
 from .compare.model_fit import ModelFit as ModelFit
 from .compare.scores import (
-    Measure as Measure,
-    Score as Score,
-    gpus_of as gpus_of,
-    measure_of as measure_of,
-    score as score,
+    Measure as Measure, Score as Score, gpus_of as gpus_of, measure_of as measure_of, score as score,
 )
 from .engines import find_engine as find_engine
 from .engines.fit_store import stored_fits as stored_fits
 from .frames import plain_value as plain_value
 from .operations import (
-    Collective as Collective,
-    DecodeAttention as DecodeAttention,
-    Gemm as Gemm,
-    MlaDecode as MlaDecode,
-    Moe as Moe,
-    Operation as Operation,
-    PrefillAttention as PrefillAttention,
-    Read as Read,
+    Collective as Collective, DecodeAttention as DecodeAttention, Gemm as Gemm, MlaDecode as MlaDecode, Moe as Moe,
+    Operation as Operation, PrefillAttention as PrefillAttention, Read as Read,
 )
 from .options import (
-    Amount as Amount,
-    Choice as Choice,
-    Count as Count,
-    File as File,
-    Files as Files,
-    Flag as Flag,
-    Option as Option,
-    Seconds as Seconds,
-    Text as Text,
-    options_of as options_of,
+    Amount as Amount, Choice as Choice, Count as Count, File as File, Files as Files, Flag as Flag, Option as Option,
+    Seconds as Seconds, Text as Text, options_of as options_of,
 )
 from .planner.assemble import Solution as Solution
 from .profiles.building import count_cache_hits as count_cache_hits
 from .profiles.datasheet import datasheet_of as datasheet_of, hardware_of as hardware_of
 from .profiles.profile import Device as Device, Profile as Profile, Skip as Skip
 from .profiles.store import (
-    new_profile_path as new_profile_path,
-    shipped_ids as shipped_ids,
-    shipped_profile as shipped_profile,
-    store_folder as store_folder,
-    stored_profiles as stored_profiles,
+    new_profile_path as new_profile_path, shipped_ids as shipped_ids, shipped_profile as shipped_profile,
+    store_folder as store_folder, stored_profiles as stored_profiles,
 )
 from .profiles.timings import timings_csv as timings_csv
 from .progress import progress_listener as progress_listener, report_progress as report_progress
 from .schema.cost import Cost as Cost, Way as Way
 from .schema.job import MAX_REPLICAS as MAX_REPLICAS, OPTIONS as OPTIONS
 from .schema.plan import (
-    BatchRun as BatchRun,
-    ColocatedBaseline as ColocatedBaseline,
-    Fleet as Fleet,
-    FleetOption as FleetOption,
-    Forecast as Forecast,
-    Layout as Layout,
-    Load as Load,
-    Mixed as Mixed,
-    Optimized as Optimized,
-    RatePoint as RatePoint,
-    SweepPoint as SweepPoint,
+    BatchRun as BatchRun, ColocatedBaseline as ColocatedBaseline, Fleet as Fleet, FleetOption as FleetOption,
+    Forecast as Forecast, Layout as Layout, Load as Load, Mixed as Mixed, Optimized as Optimized,
+    RatePoint as RatePoint, SweepPoint as SweepPoint,
 )
 from .schema.resolved_options import Assumption as Assumption
 from .step.stepper import OperationTime as OperationTime
@@ -140,10 +95,7 @@ from .validation.benchmark import Validation as Validation
 from .validation.fit import Fit as Fit, by_deployment as by_deployment, check_runs as check_runs
 from .validation.results import MeasuredRun as MeasuredRun
 from .workload.metrics import (
-    METRIC_NAMES as METRIC_NAMES,
-    Latency as Latency,
-    Metric as Metric,
-    Statistic as Statistic,
+    METRIC_NAMES as METRIC_NAMES, Latency as Latency, Metric as Metric, Statistic as Statistic,
     Throughput as Throughput,
 )
 from .workload.trace import in_words as in_words

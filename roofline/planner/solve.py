@@ -58,10 +58,8 @@ def plan(
     """
     scenarios = [workload] if isinstance(workload, Workload) else workload or [Workload()]
     parts = setup or Setup(), targets or Targets(), sizing or Sizing(), prices or Prices()
-    job = Job(
-        str(model), scenarios, *parts, spec, sweep, split or Split(), optimize, ranges, batch or BatchJob(), routes
-    )
-    return solve(job, gpu).plan
+    extras = spec, sweep, split or Split(), optimize, ranges, batch or BatchJob(), routes
+    return solve(Job(str(model), scenarios, *parts, *extras), gpu).plan
 
 
 @checked
@@ -78,12 +76,9 @@ def solve(job: Job, gpu: Cards | None = None) -> Solution:
 
 def solve_on(job: Job, cards: Sequence[Calibration], notes: Sequence[str] = ()) -> Solution:
     """The same for a job that was derived from the user's, in which some options may have nothing left to do."""
-    if job.routes and not job.batch.batch_requests:
-        return _solve_routes(job, cards, notes)
     if job.batch.batch_requests:
         return _solve_offline(job, cards, notes)
-    ranking, colocated = _search(job, cards, notes)
-    return _solution(ranking, colocated)
+    return _solve_routes(job, cards, notes) if job.routes else _solution(*_search(job, cards, notes))
 
 
 def _solve_offline(job: Job, cards: Sequence[Calibration], notes: Sequence[str]) -> Solution:
@@ -128,10 +123,8 @@ def _search(given: Job, cards: Sequence[Calibration], given_notes: Sequence[str]
     context, seeds = given.setup.stated_length or models[0].max_context, [each.seed for each in given.scenarios]
     notes = [*given_notes, *(note for each in given.scenarios for note in traffic_notes(each, context))]
     # Verdicts rest on the search's own samples, so that no seed moves them. A benchmark is its one sample.
-    scenarios = [
-        replace(with_lengths(each, context), seed=each.seed if each.requests else 0) for each in given.scenarios
-    ]
-    job = replace(given, scenarios=scenarios)
+    unseeded = (each if each.requests else replace(each, seed=0) for each in given.scenarios)
+    job = replace(given, scenarios=[with_lengths(each, context) for each in unseeded])
     # Prefill workers are sized by a rate, so clients are taken to send as fast as they do to a colocated fleet.
     by_rate, optimized = with_clients_as_rates(job, colocated.scenarios) if colocated else job, None
     if job.optimize:

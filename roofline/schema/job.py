@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ...catalog.errors import InputError
 from ...catalog.models.quantization import precisions
@@ -26,50 +26,37 @@ Objective = Literal["gpus", "cost"]
 MAX_REPLICAS = 100_000
 
 
+_ROUTER_SPELLINGS = {name.replace("-", "_"): name for name in get_args(RouterName)} | {"cache_aware": "prefix"}
+_ROUTER_HELP = "How requests are dealt to replicas. By default, the router that suits the traffic."
+
+
 def _precisions(text: str) -> tuple[str, ...]:
-    known = {name: name for name in precisions()}
-    try:
-        return tuple(dict.fromkeys(known[name.strip().casefold()] for name in text.split(",")))
-    except KeyError as error:
-        raise ValueError(f"it takes a list from {', '.join(known)}, not {error}.") from None
+    precision = Choice(among=precisions(), help="")
+    return tuple(dict.fromkeys(str(precision.parse(name)) for name in text.split(",")))
 
 
 class Sizing(Options, frozen=True, kw_only=True):
     # The design rate, as a share of the most at which the fleet still meets its targets.
     utilisation: Annotated[
         float,
-        Amount(
-            "--utilisation", "--utilization", help="Share of capacity to plan on; 0.7 by default.", least=0.01, most=1
-        ),
+        Amount("--utilisation", "--utilization", help="Share of capacity to use; 0.7 by default.", least=0.01, most=1),
     ] = 0.7
     spare: Annotated[int, Count("--spare", help="Replicas to add as spares.", least=0, most=MAX_REPLICAS)] = 0
-    replicas: Annotated[
-        int | None, Count("--replicas", help="Forecast a fleet of this size, with no search.", most=MAX_REPLICAS)
-    ] = None
+    replicas: Annotated[int | None, Count("--replicas", help="Forecast a fleet of this size.", most=MAX_REPLICAS)] = (
+        None
+    )
     router: Annotated[
         RouterName | None,
-        Choice(
-            "--router",
-            among=get_args(RouterName),
-            spellings={name.replace("-", "_"): name for name in get_args(RouterName)} | {"cache_aware": "prefix"},
-            help="How requests are dealt to replicas. By default, prefix for chats and otherwise least-busy.",
-        ),
+        Choice("--router", among=get_args(RouterName), spellings=_ROUTER_SPELLINGS, help=_ROUTER_HELP),
     ] = None
     gpus_per_node: Annotated[
         int, Count("--gpus-per-node", help="GPUs in one machine; 8 by default.", most=MAX_GPUS)
     ] = GPUS_PER_HOST
     precisions: Annotated[
-        tuple[str, ...],
-        Text(
-            "--precisions",
-            metavar="LIST",
-            parse=_precisions,
-            help="Weight precisions to search, such as bf16,fp8,int4.",
-        ),
+        tuple[str, ...], Text("--precisions", metavar="LIST", parse=_precisions, help="Weights to try, as in bf16,fp8.")
     ] = ()
     objective: Annotated[
-        Objective | None,
-        Choice("--objective", among=get_args(Objective), help="What to minimise; cost if there are prices."),
+        Objective | None, Choice("--objective", among=get_args(Objective), help="What to minimise; cost if priced.")
     ] = None
     max_rejected: Annotated[
         float, Amount("--max-rejected", help="Share of requests that may be too long for the context.", most=0.5)
@@ -212,28 +199,7 @@ class Job(Options, frozen=True):
         return bool(self.targets.limits or self.has_rate or self.batch.batch_requests)
 
 
-_PARTS: dict[str, Any] = {
-    "setup": Setup,
-    "targets": Targets,
-    "sizing": Sizing,
-    "prices": Prices,
-    "split": Split,
-    "batch": BatchJob,
-}
-OPTIONS = {
-    name: option
-    for part in (
-        Job,
-        Setup,
-        Workload,
-        TrafficFiles,
-        LogFormat,
-        Targets,
-        Sizing,
-        Split,
-        BatchJob,
-        Prices,
-        EngineFlags,
-    )
-    for name, option in options_of(part).items()
-}
+# The fields of a Job that are groups of options, such as `setup`, with their types.
+_PARTS = {name: type(default) for name, default in asdict(Job("")).items() if isinstance(default, Options)}
+_IN_HELP_ORDER = Job, Setup, Workload, TrafficFiles, LogFormat, Targets, Sizing, Split, BatchJob, Prices, EngineFlags
+OPTIONS = {name: option for part in _IN_HELP_ORDER for name, option in options_of(part).items()}

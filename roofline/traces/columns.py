@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...catalog.errors import InputError, did_you_mean
+from ...catalog.files import read_data
 from ...catalog.tables import column_key
 from .timestamps import TimeKind, kind_of, moves_with_the_rows
 
@@ -13,38 +14,10 @@ Samples = Mapping[str, Sequence[Any]]  # some cells of each column
 
 NONE = "none"  # as the column of a role, says that the log has none
 
-_NAMES = {
-    "input": "input_tokens prompt_tokens context_tokens request_tokens input_length input_len prompt_length prompt_len"
-    " tokens_in in_tokens tokens_prompt num_prefill_tokens prompt_token_count input_token_count isl"
-    " input_usage usage_details_input usage_input input_sequence_length input_sequence_length_value",
-    "output": "output_tokens completion_tokens generated_tokens response_tokens output_length output_len reply_tokens"
-    " tokens_out out_tokens tokens_completion num_decode_tokens completion_token_count output_token_count osl"
-    " candidates_token_count output_usage usage_details_output usage_output output_sequence_length"
-    " output_sequence_length_value",
-    "thinking": "thoughts_token_count reasoning_tokens thinking_tokens reasoning_token_count"
-    " thought_tokens output_reasoning",
-    "total": "total_tokens total_token_count total_usage usage_details_total usage_total",
-    "cached": "cached_tokens cache_read_tokens cache_read_input_tokens cache_read_input_token_count cached_input_tokens"
-    " cached_prompt_tokens prompt_cache_hit_tokens cached_content_token_count",
-    "cache_written": "cache_creation_input_tokens cache_creation_tokens cache_write_input_tokens cache_write_tokens"
-    " cache_write_input_token_count",
-    "session": "session_id conversation_id",
-    "model": "model model_name model_id provided_model_name model_version",
-    "id": "request_id x_request_id id",
-    "gateway_hit": "cache_hit cache_status cached",
-    "blocks": "hash_ids",
-    "requests": "num_model_requests num_requests n_requests request_count total_requests api_requests requests count",
-    "time": "timestamp start_time started_at request_start request_time arrival_time arrived_at arrival received_at"
-    " created_at created create_time datetime time_local time_iso8601 time ts msec date",
-    "date": "date day",
-}
+_NAMES: dict[str, list[str]] = read_data("field_names.toml")["log"]["columns"]
 _TIME_SUFFIXES = ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns", "_utc")
 _MAY_BE_DURATIONS = ("time", "request_time", "requesttime")
-# Before a length's name, each of these makes it something else: a limit, a part or a summary.
-_QUALIFYING_WORDS = """max maximum min minimum limit limits ratelimit budget quota remaining allowed requested expected
-    estimated avg average mean median p50 p95 p99 cumulative cached cache uncached ephemeral reasoning thinking audio
-    image text accepted rejected details cost price per first"""
-_QUALIFIERS = frozenset(_QUALIFYING_WORDS.split())
+_QUALIFIERS = frozenset(read_data("field_names.toml")["log"]["qualifiers"])
 _OTHER_THINGS = frozenset({"user", "account", "org", "project", "key", "model", "session"})  # that have dates too
 _OF_THE_REQUEST = re.compile(r"(request|response|body|metadata|attributes)_(id|model|cache_hit)$")
 _ONLY_FOR_CHECKS = "thinking", "total", "model", "id", "gateway_hit"  # a note says so wherever they count
@@ -58,8 +31,7 @@ class LogColumns:
             raise InputError(f"A trace's columns are {', '.join(_NAMES)}, not {role!r}.")
         self._path, self._timed = path, timed
         self._chosen = {role: column_key(name) for role, name in chosen.items()}
-        self._names = {role: names.split() for role, names in _NAMES.items()}
-        self._names["time"] = [name + suffix for name in self._names["time"] for suffix in _TIME_SUFFIXES]
+        self._names = _NAMES | {"time": [name + suffix for name in _NAMES["time"] for suffix in _TIME_SUFFIXES]}
         self.found: dict[str, str] = {}
         self.unread_cache: str | None = None  # a column that seems to count cached tokens
 

@@ -1,7 +1,6 @@
 """The options that name files from which traffic is read."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 from ...catalog.errors import InputError
@@ -13,10 +12,7 @@ from .log_options import LogFormat
 
 
 class TrafficFiles(Options, frozen=True, kw_only=True):
-    workload: Annotated[
-        FilePath | None,
-        File("--workload", help="A TOML file of routes, and of scenarios that the fleet must all serve."),
-    ] = None
+    workload: Annotated[FilePath | None, File("--workload", help="A TOML file of traffic scenarios and routes.")] = None
     metrics: Annotated[
         Sequence[FilePath], Files("--metrics", help="Saved Prometheus scrapes of a vLLM or SGLang server.")
     ] = ()
@@ -26,7 +22,7 @@ class TrafficFiles(Options, frozen=True, kw_only=True):
 
     def scenarios(self, fields: dict[str, Any], log: LogFormat) -> list[Workload]:
         """The workloads to plan for. The Workload `fields` override the scrapes and a workload file's shared keys."""
-        if isinstance(trace := fields.get("trace"), str | Path):
+        if isinstance(trace := fields.get("trace"), FilePath):
             fields = fields | {"trace": log.read(trace, "ignored" if fields.get("concurrency") else "checked")}
         elif log != LogFormat() and not self.workload:
             raise InputError("--trace-columns, --time-unit and --trace-model describe a --trace, and none was given.")

@@ -13,30 +13,14 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from ...catalog.errors import InputError
-from ...catalog.files import MIB, read_text
+from ...catalog.files import MIB, read_data, read_text
 from ..arguments import checked
 from ..workload.lengths import Lengths
 from ..workload.trace import in_words
 
 MAX_SCRAPES = 1000
 
-_METRICS = {
-    "vllm:request_success": "requests",
-    "vllm:request_prompt_tokens": "input",
-    "vllm:request_generation_tokens": "output",
-    "vllm:prompt_tokens": "input",
-    "vllm:generation_tokens": "output",
-    "vllm:prefix_cache_hits": "hits",
-    "vllm:prefix_cache_queries": "queries",
-    "vllm:gpu_prefix_cache_hits": "hits",
-    "vllm:gpu_prefix_cache_queries": "queries",
-    "sglang:num_requests": "requests",
-    "sglang:prompt_tokens_histogram": "input",
-    "sglang:generation_tokens_histogram": "output",
-    "sglang:cached_tokens": "hits",
-    "sglang:prompt_tokens": "queries",
-    "sglang:generation_tokens": "output",
-}
+_METRICS = {name: counted for counted, names in read_data("field_names.toml")["metrics"].items() for name in names}
 _EARLIEST_STAMP = 1e8
 _SHORTEST_GAP = 5.0  # seconds between files' own times; any less, and they were probably copied together
 

@@ -206,7 +206,7 @@ class _Log:
 
     def _note_left_out(self, rows: int, why: str) -> None:
         if rows:
-            self._note(f"left out {rows:,} rows with {why}.")
+            self._note(f"left out {rows:,} row{'' if rows == 1 else 's'} with {why}.")
 
     def _totals_refusal(self, evidence: str, lengths: str) -> InputError:
         return InputError(

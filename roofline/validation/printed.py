@@ -3,26 +3,11 @@
 import re
 from typing import Any
 
+from ...catalog.files import read_data
+
 HEADING = "Serving Benchmark Result"
 
-_FIELDS = {
-    "Backend": "backend",
-    "Successful requests": "completed",
-    "Failed requests": "failed",
-    "Maximum request concurrency": "max_concurrency",
-    "Max request concurrency": "max_concurrency",
-    "Request rate configured (RPS)": "request_rate",
-    "Traffic request rate": "request_rate",
-    "Burstiness factor": "burstiness",
-    "Total input tokens": "total_input_tokens",
-    "Total generated tokens": "total_output_tokens",
-    "Request throughput (req/s)": "request_throughput",
-    "Output token throughput (tok/s)": "output_throughput",
-    "Mean TTFT (ms)": "mean_ttft_ms",
-    "Mean TPOT (ms)": "mean_tpot_ms",
-    "Mean ITL (ms)": "mean_itl_ms",
-    "Peak concurrent requests": "max_concurrent_requests",
-}
+_FIELDS = {label: field for field, labels in read_data("field_names.toml")["printed"].items() for label in labels}
 # vLLM says these before a run, and its older versions do not repeat them in the table.
 _LOAD = ("max_concurrency", "request_rate", "burstiness")
 _LINE = re.compile(rf"({'|'.join(map(re.escape, _FIELDS))}):[ \t]*([\w.+-]+)")

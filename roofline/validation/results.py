@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ...catalog.errors import InputError
-from ...catalog.files import MIB, read_json, read_text
+from ...catalog.files import MIB, read_data, read_json, read_text
 from ..arguments import FilePath, checked
 from ..engines.fit_store import Means
 from ..options import Count, options_of
@@ -31,23 +31,6 @@ _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _SERVER_INFO = ("server_info.server_args", "server_info")
 
 _SPECULATION = {"EAGLE3": "eagle3", "STANDALONE": "draft", "NGRAM": "ngram", "NEXTN": "mtp"}
-# The facts about the server that SGLang's `server_info` and vLLM's `--metadata` give under our names, and the rest.
-_PLAIN_FACTS = (
-    "gpu", "engine", "expert_parallel", "dp_attention", "speculative", "draft_model", "draft_tokens", "link", "ecc",
-    "kv_offload", "weights", "language_model_only",
-)  # fmt: skip
-_SERVER_FACTS = {name: (name,) for name in _PLAIN_FACTS} | {
-    "model": ("model_path", "model", "model_id"),
-    "engine_version": ("engine_version", "version"),
-    "tp": ("tp", "tp_size", "tensor_parallel_size"),
-    "pp": ("pp", "pp_size", "pipeline_parallel_size"),
-    "state_ratio": ("state_ratio", "mamba_full_memory_ratio"),
-    "kv_dtype": ("kv_dtype", "kv_cache_dtype"),
-    "memory_fraction": ("memory_fraction", "mem_fraction_static", "gpu_memory_utilization"),
-    "max_model_len": ("max_model_len", "context_length"),
-    "max_num_seqs": ("max_num_seqs", "max_running_requests"),
-    "max_num_batched_tokens": ("max_num_batched_tokens", "chunked_prefill_size"),
-}
 
 
 class MeasuredRun(msgspec.Struct, frozen=True):
@@ -211,7 +194,7 @@ def _unmodelled(result: dict[str, Any]) -> tuple[str, ...]:
 def _server(result: dict[str, Any]) -> dict[str, Any]:
     info = _find(result, *_SERVER_INFO)
     stated = result | info if isinstance(info, dict) else result
-    facts = {fact: _find(stated, *keys) for fact, keys in _SERVER_FACTS.items()}
+    facts = {fact: _find(stated, *keys) for fact, keys in read_data("field_names.toml")["server"].items()}
     if not facts["engine"] and (info or str(result.get("backend")).startswith("sglang")):
         facts["engine"] = "sglang"
     elif not facts["engine"] and "num_prompts" in result:

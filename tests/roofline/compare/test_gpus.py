@@ -1,31 +1,16 @@
 """Cards ranked for a job."""
 
 import pytest
-from made_up import DEVICE, calibration_of, gemms, profile_of, timed
-from msgspec.structs import replace
 
 from roofcast.catalog.errors import InputError
 from roofcast.roofline import api
 from roofcast.roofline.api import Prices, Setup, Sizing, Targets, Workload, plan
 from roofcast.roofline.cards.by_name import card_named
-from roofcast.roofline.cards.card import Card
 from roofcast.roofline.compare.gpus import Offer, outcome_of, ranked
 from roofcast.roofline.compare.scores import Score
-from roofcast.roofline.operations import Read
 from roofcast.roofline.schema.job import Job
 
-READ = Read("fp32", 2**32)
 USERS = [Workload(concurrency=8, input_len=256, output_len=32)]
-
-
-def card(name, memory=0.9, compute=0.5, telemetry=None, **facts):
-    profile = profile_of([timed(READ, memory, telemetry=telemetry), *gemms(compute)], replace(DEVICE, **facts))
-    calibration = calibration_of(profile)
-    return Card(name, calibration.gpu, profile, calibration)
-
-
-def rows(comparison):
-    return {row.key: row.values for row in comparison.rows}
 
 
 def test_a_card_among_several_gets_the_plan_that_plan_gives():
