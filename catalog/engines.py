@@ -14,7 +14,7 @@ from .overheads import Overheads, shipped_overheads
 
 
 class Reserve(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Room that is kept for replies at admission. By default all of it, so that nothing is ever preempted."""
+    """KV cache that is reserved for replies at admission. The default reserves whole replies, so none is preempted."""
 
     tokens: int = sys.maxsize  # the most that is counted of one reply
     first_share: float = 1.0  # of what running requests have left; it falls to `last_share` over `steps`
@@ -77,14 +77,14 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     sparse_attention_on: tuple[int, ...] | None = None  # major compute capabilities; None where that is not known
     flashinfer_for_experts_on: tuple[int, int] | None = None  # a compute capability where its default garbles them
     benchmark_module: str = ""
-    features: dict[str, str] = {}  # the release that brought each, or "never". Any other, it has always had
+    features: dict[str, str] = {}  # the release that added each, or "never"; unlisted ones are in every release
 
     def has(self, feature: str) -> bool:
         first = self.features.get(feature, "0")
         return first != "never" and self.version.release >= Version(first).release
 
     def arrival_of(self, feature: str) -> str:
-        """A sentence, for one that it lacks."""
+        """A sentence that tells the user how to get a feature which this version lacks."""
         first = self.features[feature]
         return (
             "Choose another --engine." if first == "never" else f"That came in {first}: give a later --engine-version."
@@ -92,7 +92,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def version_warning(self) -> str | None:
-        """Where the version lies outside those that the catalog describes. A later patch changes no defaults."""
+        """A warning if the catalog does not describe this version. A later patch release counts as described."""
         oldest, newest = Version(self.oldest), Version(self.newest)
         if oldest.release <= self.version.release and self.version.release[:2] <= newest.release[:2]:
             return None
@@ -110,7 +110,7 @@ def engine_names() -> list[str]:
 
 @cache
 def find_engine_spec(name: str, version: str | None = None) -> EngineSpec:
-    """With no version, the newest that the catalog describes."""
+    """The spec of an engine at a version, by default the newest that the catalog describes."""
     entries = read_data("engines.toml")
     spellings = {alias: key for key, entry in entries.items() for alias in (key, *entry.get("aliases", ()))}
     if not (key := spellings.get(name.strip().casefold().replace("_", "-"))):

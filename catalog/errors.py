@@ -15,7 +15,7 @@ class InputError(RoofcastError):
 
 
 class UnsupportedError(InputError):
-    """It makes no sense for one card, though it may for another."""
+    """Input that is invalid for one card, though it may suit another."""
 
 
 class InfeasibleError(RoofcastError):

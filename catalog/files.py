@@ -22,7 +22,7 @@ _inputs: ContextVar[set[Path] | None] = ContextVar("inputs", default=None)
 
 
 def home() -> Path:
-    """Where the user's profiles and fitted constants live."""
+    """The folder that holds the user's profiles and fitted constants."""
     if chosen := os.environ.get("ROOFCAST_HOME"):
         return Path(chosen).expanduser()
     from platformdirs import user_data_path
@@ -40,7 +40,7 @@ def is_file(path: Path) -> bool:
 
 @contextmanager
 def noting_inputs() -> Iterator[None]:
-    """Inside, every file that is read is noted, so that `refuse_an_input` can keep it from being written over."""
+    """Records every file that the block reads, so that `refuse_an_input` can keep it from being overwritten."""
     token = _inputs.set(set())
     try:
         yield
@@ -107,7 +107,9 @@ def read_json(path: Path, limit: int = DEFAULT_LIMIT) -> Any:
             raise InputError(f"{path} is truncated: its JSON stops short at line {error.lineno}.") from error
         raise InputError(f"{path} is not valid JSON: {error.msg} (line {error.lineno}).") from error
     except (RecursionError, ValueError) as error:
-        raise InputError(f"{path} is not usable JSON: it nests too deeply or holds an endless number.") from error
+        raise InputError(
+            f"{path} is not usable JSON: it nests too deeply or holds a number with too many digits."
+        ) from error
 
 
 def read_toml(path: Path, limit: int = MIB) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def pcie_bandwidth(self) -> float:
-        """Bytes a second in one direction."""
+        """The PCIe link's bytes a second, in one direction."""
         return _PCIE_3_LANE_BANDWIDTH * 2.0 ** (self.pcie_generation - 3) * self.pcie_width
 
     @property
@@ -77,20 +77,20 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def share_after_ecc(self) -> float:
-        """Of its bandwidth."""
+        """The share of its memory bandwidth that ECC leaves."""
         return _ECC_BANDWIDTH if self.ecc else 1.0
 
     def joins_by_nvlink(self, gpus: int) -> bool:
         return self.has_nvlink and gpus <= (self.nvlink_gpus or gpus)
 
     def bandwidth_among(self, gpus: int) -> float:
-        """Bytes a second, in one direction, from one of so many cards of a host to the others."""
+        """The bytes a second, in one direction, from one of `gpus` cards in a host to the others."""
         return (
             self.nvlink_bandwidth / 2 if self.nvlink_bandwidth and self.joins_by_nvlink(gpus) else self.pcie_bandwidth
         )
 
     def installed(self, link: Link | None, ecc: bool | None) -> "Gpu":
-        """As a host has it. A link runs no faster than the card's own, and ECC that costs nothing changes nothing."""
+        """The card with a host's link and ECC setting. A link runs no faster than the card's own."""
         gpu = self
         if link in ("nvlink", "bridge"):
             if not self.nvlink_bandwidth:
@@ -119,12 +119,12 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 
 @cache
 def load_gpus() -> dict[str, Gpu]:
-    sheets = {gpu_id: msgspec.convert(sheet, _Sheet) for gpu_id, sheet in read_data("gpus.toml").items()}
-    cards = {gpu_id: sheet.gpu(gpu_id) for gpu_id, sheet in sheets.items()}
+    datasheets = {gpu_id: msgspec.convert(entry, _Datasheet) for gpu_id, entry in read_data("gpus.toml").items()}
+    cards = {gpu_id: entry.gpu(gpu_id) for gpu_id, entry in datasheets.items()}
     slices = (
         replace(_slice(cards[gpu_id], profile, sm_count, mib * MIB), id=f"{gpu_id}-mig-{profile}")
-        for gpu_id, sheet in sheets.items()
-        for profile, (sm_count, mib) in sheet.mig.items()
+        for gpu_id, entry in datasheets.items()
+        for profile, (sm_count, mib) in entry.mig.items()
     )
     return cards | {each.id: each for each in slices}
 
@@ -135,15 +135,15 @@ def read_gpu(path: Path) -> Gpu:
     like = find_gpu(str(own.pop("like"))) if "like" in own else None
     inherited = read_data("gpus.toml").get(like.id, {}) if like else {}
     kept = {key: value for key, value in inherited.items() if key not in ("nvml_names", "marketing_gb", "mig")}
-    for key in own.keys() - set(_Sheet.__struct_fields__):
-        raise InputError(f"{path}: there is no key {key!r}.{did_you_mean(key, _Sheet.__struct_fields__)}")
+    for key in own.keys() - set(_Datasheet.__struct_fields__):
+        raise InputError(f"{path}: there is no key {key!r}.{did_you_mean(key, _Datasheet.__struct_fields__)}")
     if isinstance(capability := own.get("compute_capability"), float | str):
         own["compute_capability"] = str(capability).split(".")
     try:
-        sheet = msgspec.convert(kept | {"name": path.stem} | own, _Sheet, strict=False)
+        entry = msgspec.convert(kept | {"name": path.stem} | own, _Datasheet, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} does not describe a card: {error}. docs/profiles.md has an example.") from error
-    return sheet.gpu(f"{slug(path.stem)}.toml")
+    return entry.gpu(f"{slug(path.stem)}.toml")
 
 
 def lookup_gpu(name: str) -> Gpu | None:
@@ -202,7 +202,7 @@ def _slice(card: Gpu, profile: str, sm_count: int, memory_bytes: int) -> Gpu:
 
 
 def slug(name: str) -> str:
-    """`NVIDIA H100 80GB HBM3` as `h100-80gb-hbm3`."""
+    """A name in the form of an id: `h100-80gb-hbm3` for `NVIDIA H100 80GB HBM3`."""
     return re.sub(r"[^a-z0-9]+", "-", name.casefold()).strip("-").removeprefix("nvidia-")
 
 
@@ -215,7 +215,7 @@ def _within(least: float, most: float) -> msgspec.Meta:
     return msgspec.Meta(ge=least, le=most)
 
 
-class _Sheet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class _Datasheet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """An entry of gpus.toml, which explains the keys. The bounds catch a figure in the wrong unit."""
 
     name: str

@@ -15,7 +15,7 @@ ErrorSource = Literal["borrowed", "moe", "pcie", "saturated", "unusual", "techni
 
 
 class Overheads(msgspec.Struct, frozen=True, kw_only=True):
-    """overheads.toml explains each. The defaults are an engine that costs nothing."""
+    """What an engine adds to its kernels' time. overheads.toml explains each field; the defaults add nothing."""
 
     step_ms: Amount = 0.0
     sequence_us: Amount = 0.0

@@ -42,17 +42,17 @@ def plain(text: str, style: str = "") -> "Text":
 
 
 def say(text: str = "", style: str = "") -> None:
-    """A line of the result. It is never wrapped, so that a command or a path can be copied whole."""
+    """Prints a line of the result. It is never wrapped, so that a command or a path can be copied whole."""
     console().print(plain(text, style), soft_wrap=True)
 
 
 def note(text: str, style: str = "") -> None:
-    """One line on standard error."""
+    """Prints one line on standard error."""
     console(stderr=True).print(plain(" ".join(text.splitlines()), style), soft_wrap=True)
 
 
 def warn(*texts: str) -> None:
-    """Each once in a command, however many of its answers it applies to."""
+    """Prints each warning once in a command, however many of its answers it applies to."""
     command = click.get_current_context(silent=True)
     said = command.meta.setdefault("warnings", set()) if command else set()
     for text in texts:
@@ -62,7 +62,7 @@ def warn(*texts: str) -> None:
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell]], left: int = 1) -> None:
-    """The first `left` columns are labels; the rest are figures, set to the right."""
+    """Prints a table whose first `left` columns are labels. The rest are figures, aligned to the right."""
     from rich import box
     from rich.table import Table
 
@@ -102,5 +102,5 @@ def percent(share: float) -> str:
 
 
 def figure(value: float) -> str:
-    """Three significant digits, or the whole number where that has more."""
+    """The value to three significant digits, or as a whole number where that has more."""
     return f"{value:,.0f}" if abs(value) >= 99.95 or value == 0 else f"{value:#.3g}"

@@ -81,7 +81,7 @@ class LatentAttention(_Block, frozen=True):
 
     @property
     def window(self) -> None:
-        """Every token stays cached, even where the indexer reads few of them."""
+        """None, since every token stays cached, even where the indexer reads few of them."""
 
     @property
     def cached_per_token(self) -> int:
@@ -116,7 +116,7 @@ class LatentAttention(_Block, frozen=True):
 
 
 class CompressedAttention(_Block, frozen=True):
-    """All heads share one vector as key and value. The latest tokens keep theirs; older ones are pooled in runs.
+    """Attention whose heads share one vector as key and value. Older tokens' vectors are pooled in runs.
 
     An indexer, with pooled keys of its own, may pick the runs to attend to.
     """
@@ -135,7 +135,7 @@ class CompressedAttention(_Block, frozen=True):
 
     @property
     def window(self) -> None:
-        """Every run stays cached. The recent tokens count as state, since they never grow."""
+        """None, since every run stays cached. The recent tokens count as state, since their number is fixed."""
 
     @property
     def cached_per_token(self) -> int:
@@ -143,13 +143,13 @@ class CompressedAttention(_Block, frozen=True):
 
     @property
     def state_bytes(self) -> int:
-        """The recent tokens at 16 bits, and at 32 the values and scores of those that are still to be pooled."""
+        """The bytes of the recent tokens at 16 bits, and of the unpooled tokens' values and scores at 32."""
         waiting = (self.pool or 0) * (1 + self.overlaps)
         return 2 * self.recent * self.head_dim + 4 * waiting * 2 * self.pooled_width
 
     @property
     def pooled_width(self) -> int:
-        """What each token gives to the runs that it is part of."""
+        """The number of elements that each token contributes to the runs that it is part of."""
         return (1 + self.overlaps) * (self.head_dim + self.index_dim) if self.pool else 0
 
     @property
@@ -231,7 +231,7 @@ class Experts(_Block, frozen=True):
         return self.experts // self.ranks
 
     def linears(self, hidden: int) -> tuple[Linear, ...]:
-        """Those that every token passes through."""
+        """The linear layers that every token passes through: the router and any latent projections."""
         router = Linear("router", self.experts, hidden, self.bias, quantizable=False)
         if self.latent is None:
             return (router,)

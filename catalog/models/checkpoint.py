@@ -21,7 +21,7 @@ _CONFIG_LIMIT = 16 * MIB
 
 
 def load_checkpoint(path: Path) -> Model:
-    """From a folder, or from a config file. A config under another name stands alone, whatever lies beside it."""
+    """The model in a folder or a config file. Files beside a config are read only if it is named config.json."""
     file = path / "config.json" if path.is_dir() else path
     if file.suffix.lower() == ".safetensors":
         file = file.with_name("config.json")
@@ -54,7 +54,7 @@ def read_config(name: str, file: Path) -> Model:
 
 @lru_cache(maxsize=128)
 def _interpret(name: str, content: str) -> Model:
-    """Cached by content: a table of cases reads each model once, and an edited file is never stale."""
+    """The model that a config describes. It is cached by content, so an edited file is never stale."""
     config, settings = json.loads(content)
     model = describe(name, config)
     return quantize(model, read_scheme({"expert_dtype": config.get("expert_dtype"), **settings})) if settings else model
@@ -68,7 +68,7 @@ def other_runtime(name: str, kind: str) -> InputError:
         )
     runtime = {"MLX": "mlx-lm on Apple silicon", "EXL": "ExLlama"}[kind]
     return InputError(
-        f"{name} is in the {kind} format, for {runtime}. That is not planned for: "
+        f"{name} is in the {kind} format, for {runtime}. roofcast cannot plan for that: "
         "name the original safetensors model, with --weights int4 for a similar size."
     )
 

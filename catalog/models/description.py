@@ -16,7 +16,7 @@ KvDtype = Literal["bf16", "fp16", "fp8", "int8"]
 
 
 class Layer(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
-    """Usually one mixer and one MLP. Either may be absent; two of a kind run side by side, and are summed."""
+    """A decoder layer, usually of one mixer and one MLP. Either may be absent, and two of a kind run in parallel."""
 
     hidden: int
     mixers: tuple[Mixer, ...]
@@ -60,11 +60,11 @@ class Layer(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
 
     @property
     def state_bytes(self) -> int:
-        """What one sequence keeps, whatever its length."""
+        """The bytes of state that one sequence keeps, whatever its length."""
         return sum(mixer.state_bytes for mixer in self.mixers if isinstance(mixer, Recurrent | CompressedAttention))
 
     def kv_bytes(self, context: int, kv_dtype: Dtype = "bf16") -> int:
-        """The cache of one sequence, capped at the window."""
+        """The bytes of one sequence's KV cache, capped at the window."""
         caching = (mixer for mixer in self.mixers if not isinstance(mixer, Recurrent))
         elements = sum(mixer.cached_per_token * min(context, mixer.window or context) for mixer in caching)
         return elements * int(BYTES_PER_ELEMENT[kv_dtype])
@@ -151,7 +151,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
 
     @property
     def precision(self) -> str:
-        """As a user would name it."""
+        """The weights' precision as a user would name it, such as `fp8` or `q4_k_m`."""
         return self.gguf_type or self.weights
 
     @property
@@ -160,12 +160,12 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
 
     @property
     def params_active(self) -> int:
-        """The text model, less the routed experts that a token does not use."""
+        """The text model's parameters, less the routed experts that a token does not use."""
         return sum(count * layer.active_params for layer, count in self.kinds) + self._outer_params
 
     @property
     def final_params(self) -> int:
-        """The final norm, and whatever else is neither a layer, an embedding nor the head."""
+        """The parameters of the final norm, and of whatever else is neither a layer, an embedding nor the head."""
         return self.norms * self.hidden + self.other_params
 
     @property
@@ -174,7 +174,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
 
     @property
     def weight_bytes(self) -> int:
-        """What an engine loads: tied weights once, and no multi-token-prediction layers."""
+        """The bytes that an engine loads: tied weights once, and no multi-token-prediction layers."""
         return self.checkpoint_bytes or self.computed_bytes
 
     @cached_property
@@ -189,7 +189,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
         return sum(count * layer.state_bytes for layer, count in self.kinds)
 
     def kv_bytes(self, context: int, kv_dtype: Dtype = "bf16") -> int:
-        """The cache of one sequence: windowed layers capped at their window, recurrent state apart."""
+        """The bytes of one sequence's KV cache. Windowed layers are capped, and recurrent state is left out."""
         return sum(count * layer.kv_bytes(context, kv_dtype) for layer, count in self.kinds)
 
     def cache_dtype(self, asked: Dtype | None = None) -> Dtype:

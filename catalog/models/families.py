@@ -55,7 +55,7 @@ def text_config(config: Config) -> Config | None:
 
 
 def _inherit(outer: Config, text: Config) -> Config:
-    """Tying and precision are often stated only on the wrapper."""
+    """The text config with the wrapper's tying and precision, which are often stated only there."""
     shared = {key: outer[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype") if outer.get(key) is not None}
     return {**shared, **text}
 
@@ -88,7 +88,9 @@ def _require_decoder(config: Config, model_type: str) -> None:
     generates = re.search("CausalLM|LMHeadModel|ConditionalGeneration", classes)
     encodes = "bert" in model_type or re.search("MaskedLM|Classification", classes)
     if config.get("is_encoder_decoder") or (encodes and not generates):
-        raise InputError(f"{model_type or 'it':.40} is not a decoder-only language model, and only those are planned.")
+        raise InputError(
+            f"{model_type or 'it':.40} is not a decoder-only language model, and roofcast plans only those."
+        )
 
 
 def _layer(formulas: Formulas, index: int, model: Model) -> Layer:

@@ -8,7 +8,7 @@ from ..dtypes import Dtype
 
 
 class WeightFormat(msgspec.Struct, frozen=True):
-    """`dtype` names the kernel that multiplies it. Each tile of `rows` by `group` weights shares one scale."""
+    """A storage format, in which each tile of `rows` by `group` weights shares a scale. `dtype` names its kernel."""
 
     dtype: Dtype
     bits: int

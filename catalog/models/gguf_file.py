@@ -21,7 +21,7 @@ _AGREES_WITHIN = 0.02
 
 
 def load_gguf(path: Path) -> Model:
-    """Any shard of a split file stands for them all."""
+    """The model in a GGUF file. For a split file, `path` may be any of its shards."""
     count = int(shard[1]) if (shard := _SHARD.search(path.name)) else 0
     shards = [path.with_name(_SHARD.sub(f"-{n + 1:05}-of-{count:05}", path.name)) for n in range(count)] or [path]
     for missing in (each for each in shards if not each.is_file()):
@@ -31,7 +31,7 @@ def load_gguf(path: Path) -> Model:
 
 class _Reader(GGUFReader):
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        """The package reads on past the end of a file, for as long as a damaged count says."""
+        """Raises at the end of the file, past which the package would read for as long as a damaged count says."""
         if len(values := super()._get(offset, dtype, count, override_order)) < count:
             raise ValueError("it ends early")
         return values

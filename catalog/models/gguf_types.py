@@ -52,7 +52,7 @@ def _converted(model: Model) -> Model:
 
 
 def _as_written(name: str, bits: float, width: int) -> float:
-    """The bits a weight of a matrix. Most types have blocks of 256, and give way to wider ones in rows of other widths.
+    """The bits per weight of a matrix. Most types need rows in multiples of 256, and otherwise fall back to more bits.
 
     A mixture is taken to be of the type in its name and of Q6_K.
     """
@@ -65,7 +65,7 @@ def _as_written(name: str, bits: float, width: int) -> float:
 def _in_gguf(
     model: Model, name: str, layer_format: Callable[[Linear], WeightFormat], embedding: float, head: float
 ) -> Model:
-    """Vision and audio encoders come in a file of their own."""
+    """The model in these GGUF formats, less its vision and audio encoders, which come in a file of their own."""
 
     def packed(layer: Layer) -> Layer:
         linears = (linear for linear in (*layer.linears, *layer.expert_linears) if linear.quantizable)

@@ -27,7 +27,7 @@ class NoHubError(InputError):
 
 
 def load_from_hub(repo: str, hint: str = "") -> Model:
-    """`hint` is a clause that suggests another name, for when this one leads nowhere."""
+    """The model in a Hub repository. `hint` suggests another name in the error, if this one is not found."""
     try:
         config, online = _download(repo), True
     except errors.HFValidationError as error:
@@ -41,7 +41,7 @@ def load_from_hub(repo: str, hint: str = "") -> Model:
 
 
 def _download(repo: str) -> Path:
-    """The config, with any sidecar beside it."""
+    """The path of the downloaded config, with any quantisation sidecar beside it."""
     # A download retries for half a minute when there is no network; this fails at once.
     get_hf_file_metadata(hf_hub_url(repo, "config.json"), timeout=_TIMEOUT_S)
     config = Path(hf_hub_download(repo, "config.json"))
@@ -53,7 +53,7 @@ def _download(repo: str) -> Path:
 
 
 def _real_bytes(model: Model, commit: str, online: bool) -> int:
-    """Zero where the headers cannot be had: the config alone then gives the size, and the answer says so."""
+    """The weights' bytes from the safetensors headers, or 0 if those cannot be fetched."""
     cached = home() / "hub" / model.name / f"{commit}.json"
     with suppress(InputError, TypeError, ValueError):
         return int(read_json(cached))
@@ -91,7 +91,9 @@ def _explain(repo: str, error: Exception, hint: str) -> InputError:
         cause = f"the Hub answered with HTTP {refusal.response.status_code}"
     else:
         cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the Hub cannot be reached"
-    return NoHubError(f"{repo} is not in the catalog or the cache, and {cause}.{hint} A config.json works offline.")
+    return NoHubError(
+        f"{repo} is not in the catalog or the cache, and {cause}.{hint} Offline, give the path of its config.json."
+    )
 
 
 def _holds_gguf(repo: str) -> bool:

@@ -17,7 +17,7 @@ _HUB_URL = re.compile(r"^(https?://)?(huggingface|hf)\.co/")
 
 
 def load_model(name: str | Path, weights: str | None = None) -> Model:
-    """`name` is a folder, a config.json or a GGUF file, a catalog name, a bare size, or a Hub id, tried in that order.
+    """The model that `name` stands for: a folder or file, a catalog name, a bare size or a Hub id, tried in that order.
 
     `weights` puts the linear layers at another precision than the checkpoint's.
     """

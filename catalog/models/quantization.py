@@ -19,7 +19,7 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Scheme(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A module that `skip` covers stays as it is. Any other takes the first rule that covers it."""
+    """A checkpoint's quantisation. A module takes the first rule that covers it, unless `skip` covers it."""
 
     name: str
     rules: tuple[Rule, ...]

@@ -99,7 +99,7 @@ class Formulas:
         return self._evaluator.eval(formula, _parse(formula)) if isinstance(formula, str) else formula
 
     def _own_value(self, value: Any) -> Any:
-        """For a key that holds either one value or a value for each layer."""
+        """This layer's value of a key that holds either one value or a list with one for each layer."""
         return value[self.layer] if isinstance(value, list) else value
 
     def _look_up(self, name: str) -> Any:

@@ -35,7 +35,7 @@ _MODELOPT_FORMATS = {  # by a word in the algorithm's name; the first match coun
 
 
 def read_scheme(settings: Config) -> Scheme:
-    """`settings` is a config's `quantization_config`, or the same from a sidecar file."""
+    """The scheme in a config's `quantization_config`, or in the same settings from a sidecar file."""
     method = str(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else "unnamed")).lower()
     try:
         scheme = _READERS.get(method, _unknown)(settings)
@@ -89,7 +89,7 @@ def _awq(settings: Config) -> Scheme:
 
 
 def _gptq(settings: Config) -> Scheme:
-    """Also AutoRound, whose `extra_config` lists exceptions by name as GPTQModel's `dynamic` does by pattern."""
+    """The scheme of GPTQ or AutoRound. Exceptions are listed by pattern in `dynamic`, or by name in `extra_config`."""
 
     def stored(own: Config) -> WeightFormat:
         merged = {"group_size": 128, **settings, **own}

@@ -75,7 +75,7 @@ def _warnings(model: Model, context: int, kv_dtype: Dtype) -> Iterator[str]:
             "To be sure, name a folder that holds its config.json."
         )
     if model.max_context and context > model.max_context:
-        yield f"{context:,} tokens is beyond the trained length of {model.max_context:,}: the size is only arithmetic."
+        yield f"{context:,} tokens is beyond the trained length of {model.max_context:,}, so an engine may refuse it."
     if model.kv_dtype and model.kv_dtype != kv_dtype:
         yield f"The checkpoint declares a KV cache of {model.kv_dtype}, which `step` and `plan` use unless told not to."
 

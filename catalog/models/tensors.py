@@ -41,7 +41,7 @@ def loaded_bytes(model: Model, tensors: Iterable[Tensor]) -> int:
 
 
 def with_real_size(model: Model, real: int) -> Model:
-    """Real sizes win. Where they are far from the config's, the architecture cannot have been read quite right."""
+    """The model with its tensors' real size. It is marked as estimated if that is far from the config's."""
     if real <= 0:
         return model
     doubt = None
@@ -59,7 +59,7 @@ def local_tensors(folder: Path) -> list[Tensor]:
 
 
 def _shard_names(folder: Path) -> set[str]:
-    """The index's own `total_size` is not used: some publishers get it wrong."""
+    """The names of the safetensors files. The index's `total_size` is not used, as some publishers get it wrong."""
     if (index := folder / "model.safetensors.index.json").exists():
         return set(read_json(index)["weight_map"].values())
     if first := next(folder.glob("model-00001-of-?????.safetensors"), None):

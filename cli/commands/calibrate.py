@@ -17,7 +17,7 @@ def calibrate(
         Sequence[Path], Positional(metavar="FILE...", parse=Path, help="Tables of timings (CSV), or profiles.")
     ],
     gpu: Annotated[
-        str | None, Text("--gpu", metavar="GPU", help="The card that was timed, unless a profile says.")
+        str | None, Text("--gpu", metavar="GPU", help="The card that was timed, if no input profile names it.")
     ] = None,
     output: Output = None,
     memory_gib: Annotated[
@@ -26,13 +26,16 @@ def calibrate(
     ] = None,
     credit: Annotated[Sequence[str], Repeated("--credit", metavar="TEXT", help="Who made the timings.")] = (),
 ) -> None:
-    """Build a profile from timings made elsewhere, or merge profiles. It holds no host name or UUID."""
+    """Build a profile from timings made elsewhere, or merge profiles.
+
+    The new profile holds no host name or UUID.
+    """
     if output:
         check_writable(output)
     profile = build_profile(inputs, gpu, memory_gib, credit)
     timings, path = len(profile.measurements), output or new_profile_path(profile.device)
     if hits := count_cache_hits(profile):
-        warn(f"{hits:,} of {timings:,} timings exceed the pin bandwidth. They are rejected as cache hits.")
+        warn(f"{hits:,} of {timings:,} timings exceed the memory's peak bandwidth, so they are rejected as cache hits.")
     refuse_an_input(path)
     save_profile(profile, path)
     say(f"Wrote {timings:,} timings of {profile.device.name} to {path}")

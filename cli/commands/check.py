@@ -33,10 +33,10 @@ from .show import library, rate
 def check(
     profiles: Annotated[
         Sequence[str],
-        Positional(metavar="PROFILE...", help="Files or names, or a card's id for your newest profile of it."),
+        Positional(metavar="PROFILE...", help="Profile files or names. A GPU's id means your newest profile of it."),
     ] = (),
     against: Annotated[
-        str | None, Text("--against", metavar="PROFILE", help="An earlier run, not the shipped one.")
+        str | None, Text("--against", metavar="PROFILE", help="Compare with this profile instead of the shipped one.")
     ] = None,
     tolerance: Annotated[
         float | None,
@@ -44,11 +44,15 @@ def check(
     ] = None,
     as_json: Json = False,
     soak: Annotated[
-        float | None, Seconds("--soak", help="Instead, keep the local card under load so long: 10m.")
+        float | None, Seconds("--soak", help="Stress-test the local card for this long instead, such as 10m.")
     ] = None,
     device: DeviceName = None,
 ) -> int:
-    """Hold cards against their reference and each other, name the likely cause of a shortfall, and exit 1 on one."""
+    """Check whether GPUs are as fast as they should be.
+
+    It compares each profile with a reference for that card, and with the other profiles. If a card falls short, it
+    names the likely cause and exits with 1.
+    """
     if soak and (profiles or against):
         raise InputError("--soak tests the local card, not a profile. Run the two checks one after the other.")
     if device and not soak:
@@ -76,12 +80,12 @@ def _check_soak(device: str | None, seconds: float, tolerance: float | None, as_
 def _check_one(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
     (own,) = profiles.values()
     result = check_health(own, reference_profile(against) if against else None, tolerance)
-    sheet = datasheet_of(own.device)
-    standard = against or (Calibration(sheet).description if sheet else "no reference")
+    datasheet = datasheet_of(own.device)
+    standard = against or (Calibration(datasheet).description if datasheet else "no reference")
     if as_json:
         print_json({"card": _subject(own), "reference": standard, **msgspec.structs.asdict(result)})
     else:
-        _show(result, _subject(own), f"Probed on {own.created:%Y-%m-%d}, and held against {standard}.")
+        _show(result, _subject(own), f"Probed on {own.created:%Y-%m-%d}, and compared with {standard}.")
     return result.healthy
 
 
@@ -100,13 +104,13 @@ def _check_many(profiles: dict[str, Profile], against: str | None, tolerance: fl
 
 
 def _subject(profile: Profile) -> str:
-    device, sheet = profile.device, datasheet_of(profile.device)
-    return f"{sheet.name if sheet else device.name}{f' in {device.host}' if device.host else ''}"
+    device, datasheet = profile.device, datasheet_of(profile.device)
+    return f"{datasheet.name if datasheet else device.name}{f' in {device.host}' if device.host else ''}"
 
 
 def _show(health: Health, subject: str, basis: str) -> None:
-    telling = {finding.key: finding for finding in sorted(health.findings, key=_interest)}
-    shown = [telling[key] for key in dict.fromkeys(finding.key for finding in health.findings)]
+    by_figure = {finding.key: finding for finding in sorted(health.findings, key=_display_priority)}
+    shown = [by_figure[key] for key in dict.fromkeys(finding.key for finding in health.findings)]
     short = sum(finding.short for finding in shown)
     if health.healthy:
         say(f"PASS: {subject} keeps up with its reference on {_figures(len(shown))}.", "bold green")
@@ -125,9 +129,9 @@ def _show(health: Health, subject: str, basis: str) -> None:
         columns = ["", "Kernel", "Measured", "Expected", "From", "Change", "Allowed", ""]
         print_table("", columns, map(_row, shown), left=2)
     if any(finding.match == "other kernel" for finding in shown):
-        say("* The reference was timed with another kernel, so more is allowed.", "dim")
+        say("* The reference was timed with another kernel, so a larger shortfall is allowed.", "dim")
     if health.not_compared:
-        say(f"The reference has nothing like: {'; '.join(health.not_compared)}.", "dim")
+        say(f"Not compared, since the reference lacks them: {'; '.join(health.not_compared)}.", "dim")
     for remark in health.remarks:
         say(f"Note: {remark}")
 
@@ -158,7 +162,7 @@ def _show_many(verdicts: list[Verdict], profiles: dict[str, Profile]) -> None:
             _subject(profiles[verdict.name]),
             _worst(verdict.against_peers),
             _worst(verdict.against_reference),
-            plain("OUTLIER" if verdict.outlier else "FAIL", "bold red") if verdict.failed else "ok" * verdict.healthy,
+            _status(verdict),
         ]
         for verdict in verdicts
     ]
@@ -166,7 +170,16 @@ def _show_many(verdicts: list[Verdict], profiles: dict[str, Profile]) -> None:
     for name, profile in profiles.items():
         if profile.run and not profile.run.finished:
             say(f"Note: the probe of {name} did not finish.")
-    say("Peers are the median of the cards of a kind. `roofcast check PROFILE` shows one card's figures.", "dim")
+    say(
+        "Peers means the median of the cards of the same model. `roofcast check PROFILE` shows one card's figures.",
+        "dim",
+    )
+
+
+def _status(verdict: Verdict) -> Cell:
+    if verdict.failed:
+        return plain("OUTLIER" if verdict.outlier else "FAIL", "bold red")
+    return "ok" if verdict.healthy else ""
 
 
 def _worst(health: Health | None) -> str:
@@ -176,11 +189,11 @@ def _worst(health: Health | None) -> str:
     return f"{worst.label} {worst.change:+.1%} ({worst.source})"
 
 
-def _interest(finding: Finding) -> tuple[bool, float, bool, float]:
-    """Of the kernels behind a figure, show the one furthest short, or else the one that a server would run."""
+def _display_priority(finding: Finding) -> tuple[bool, float, bool, float]:
+    """A sort key that puts last the kernel to show for a figure: the furthest short, or else the one a server runs."""
     return (
         finding.short,
-        -finding.change * finding.short,
+        -finding.change if finding.short else 0,
         finding.timing == "sustained" and finding.unit == "FLOP/s",
         finding.expected,
     )
@@ -193,7 +206,7 @@ def _figures(count: int) -> str:
 def _row(finding: Finding) -> list[Cell]:
     is_burst = finding.unit == "FLOP/s" and finding.timing == "burst"
     return [
-        finding.label + " (burst)" * is_burst,
+        finding.label + (" (burst)" if is_burst else ""),
         library(finding.provider),
         rate(finding.measured, finding.unit),
         rate(finding.expected, finding.unit).partition(" ")[0],

@@ -22,22 +22,28 @@ _ONLY_FOR_PLAN = ("spec", "sweep", "replicas", "ranges")
 @command({name: option for name, option in OPTIONS.items() if name not in _ONLY_FOR_PLAN})
 def compare(
     gpus: Annotated[
-        Sequence[str], Positional(metavar="GPU...", help=f"{GPU_HELP} With --model, 2xl40s means exactly two.")
+        Sequence[str],
+        Positional(metavar="GPU...", help=f"{GPU_HELP} With --model, 2xl40s fixes the fleet at two GPUs."),
     ],
     baseline: Annotated[
-        str | None, Text("--baseline", metavar="GPU", help="What ratios refer to; the first card by default.")
+        str | None,
+        Text("--baseline", metavar="GPU", help="The card that ratios are relative to; the first by default."),
     ] = None,
     as_json: Json = False,
     as_csv: Annotated[bool, Flag("--csv", help="Print CSV: a row for each figure and card.")] = False,
     as_markdown: Annotated[bool, Flag("--markdown", "--md", help="Print Markdown.")] = False,
     report: Annotated[
-        Path | None, File("--output", "-o", help="Also write .html, .png, .svg, .md, .csv or .json.")
+        Path | None,
+        File("--output", "-o", help="Also write the comparison to a .html, .png, .svg, .md, .csv or .json file."),
     ] = None,
     chart: ChartName = None,
     model: Annotated[str | None, Text("--model", metavar="MODEL", help="Also plan this model on each card.")] = None,
     **options: Any,
 ) -> int:
-    """Put cards side by side; with --model and a workload, say which serves it best."""
+    """Compare GPUs, by themselves or at serving a model.
+
+    With --model and a workload, it plans a fleet on each card and says which serves it best.
+    """
     printed = [suffix for suffix, asked in zip(_TEXT_FILES, (as_markdown, as_csv, as_json), strict=True) if asked]
     if len(printed) > 1:
         raise InputError("Choose one of --json, --csv and --markdown.")

@@ -24,13 +24,18 @@ def fits(
         Sequence[str], Positional(metavar="MODEL...", help=f"{MODEL_HELP} By default, the whole catalog.")
     ] = (),
     gpu: Annotated[
-        str | None, Text("--gpu", metavar="GPU", help=f"{GPU_HELP} By default, the kind probed last.")
+        str | None, Text("--gpu", metavar="GPU", help=f"{GPU_HELP} By default, the GPU probed last.")
     ] = None,
-    together: Annotated[bool, Flag("--together", help="Do they share the card? Gives each its fraction.")] = False,
+    together: Annotated[
+        bool, Flag("--together", help="Check that the models fit on the card at once, and give each a memory fraction.")
+    ] = False,
     as_json: Json = False,
     **options: Any,
 ) -> int:
-    """Which models fit a card: at what precision, how long a context, how many requests, and how fast for one user."""
+    """Show which models fit in a GPU's memory.
+
+    For each model, it gives the precision, the longest context, the requests that fit at once and one user's speed.
+    """
     with working("Trying each model"):
         answers = api.fits(models, gpu, together=together, **options)
     if as_json:
@@ -43,13 +48,17 @@ def fits(
 
 
 def _show(answers: Sequence[ModelFit], with_reasons: bool) -> None:
-    say(f"Fitting on {_cards(answers[0])}: {sum(each.fits for each in answers):,} of {len(answers):,}\n", "bold")
-    explained = answers if with_reasons else [] if any(each.fits for each in answers) else answers[:1]
+    fitting = sum(each.fits for each in answers)
+    say(f"Models that fit on {_cards(answers[0])}: {fitting:,} of {len(answers):,}\n", "bold")
+    explained = answers if with_reasons else [] if fitting else answers[:1]
     print_table("", _COLUMNS, map(_row, answers), left=3)
     for each in explained:
         if each.reason:
             say(f"{each.model} at {each.weights}: {each.reason.removesuffix('.')}.")
-    say(f"Requests and speed are for {answers[0].request_len:,} tokens, prompt and reply (--input-len, --output-len).")
+    say(
+        "Longest is the largest --max-model-len that fits. The last two columns, of requests that fit and one user's"
+        f" speed, assume {answers[0].request_len:,} tokens of prompt and reply together (--input-len, --output-len)."
+    )
 
 
 def _cards(fitting: ModelFit) -> str:
@@ -59,7 +68,12 @@ def _cards(fitting: ModelFit) -> str:
 def _row(fitting: ModelFit) -> list[str]:
     room = fitting.instead or fitting
     verdict = "yes" if fitting.fits else "if quantised" if fitting.instead else "no"
-    label = [fitting.model + " (estimated)" * fitting.estimated, verdict, room.weights, gib(room.weight_bytes)]
+    label = [
+        fitting.model + (" (estimated)" if fitting.estimated else ""),
+        verdict,
+        room.weights,
+        gib(room.weight_bytes),
+    ]
     if not room.tok_s:
         return [*label, "", "", ""]
     return [*label, f"{room.max_model_len:,}", f"{room.requests_at_once:,}", f"{figure(room.tok_s)} ({room.source})"]
@@ -67,16 +81,16 @@ def _row(fitting: ModelFit) -> list[str]:
 
 def _show_together(answers: Sequence[ModelFit]) -> None:
     if not answers[0].fits:
-        say(f"They do not share {_cards(answers[0])}.", "bold")
+        say(f"The models do not fit together on {_cards(answers[0])}.", "bold")
         for reason in dict.fromkeys(each.reason for each in answers):
             say(f"{reason}".removesuffix(".") + ".")
         say("Try fewer bits (--weights), a shorter --max-model-len, or a larger card.")
         return
-    say(f"They share {_cards(answers[0])}.\n", "bold")
+    say(f"The models fit together on {_cards(answers[0])}.\n", "bold")
     rows = [[*_row(each), str(each.memory_fraction or ""), str(each.port)] for each in answers]
-    print_table("", [*_COLUMNS, "Fraction", "Port"], rows, left=3)
-    say("Start them in this order, each once the last is up. The speeds are for one busy model at a time.")
+    print_table("", [*_COLUMNS, "Memory fraction", "Port"], rows, left=3)
+    say("Start them in this order, waiting until each is up. The speeds assume that only one model is busy at a time.")
     if not answers[0].memory_fraction:
-        say("llama.cpp sets each slot's context aside, so a longer --max-model-len gives fewer slots.")
+        say("llama.cpp reserves a full context for each slot, so a longer --max-model-len gives fewer slots.")
     for each in answers:
         say(each.command or "")

@@ -29,10 +29,13 @@ _KINDS = Choice(among=("gpus", "models", "profiles", "fits"), help="")
 
 @command()
 def listing(
-    what: Annotated[str, Positional(metavar="WHAT", parse=_KINDS.parse, help="gpus, models, profiles or fits.")],
+    what: Annotated[
+        str,
+        Positional(metavar="WHAT", parse=_KINDS.parse, help="gpus, models, profiles, or fits (from `validate --fit`)."),
+    ],
     as_json: Json = False,
 ) -> None:
-    """List the GPUs, models, profiles or fits that are known."""
+    """List the known GPUs, models, profiles or fitted overheads."""
     collect, show = _LISTS[what]
     if as_json:
         print_json(collect())
@@ -60,7 +63,9 @@ def _show_gpus(gpus: list[Entry]) -> None:
         for gpu in gpus
     ]
     print_table("", ["GPU", "Profile", "Link", "GiB", "GB/s", "BF16", "FP8", "FP4", "W"], rows, left=3)
-    say("Datasheet figures; peaks in dense TFLOP/s. A card with no profile borrows its efficiency.")
+    say(
+        "These are datasheet figures, with peaks in dense TFLOP/s. A card with no profile borrows another's efficiency."
+    )
 
 
 def _models() -> list[Entry]:

@@ -13,13 +13,17 @@ from ..terminal import figure, gib, print_table, say
 
 Context = Annotated[
     int | None,
-    Count("--context", help=f"Tokens in one sequence's cache; {USUAL_CONTEXT:,} by default.", most=100_000_000),
+    Count(
+        "--context",
+        help=f"The sequence length to size the KV cache for; {USUAL_CONTEXT:,} by default.",
+        most=100_000_000,
+    ),
 ]
 
 
 @question(among(options_of(Setup), "weights", "kv_dtype"))
 def model(model: ModelName, context: Context = None, **options: Any) -> Answer:
-    """Size a model: its parameters, its weights, and the cache of one sequence."""
+    """Show a model's parameters, weight size and KV cache size."""
     setup = Setup(**options)
     sizes = size_model(load_model(model, setup.weights), context, setup.kv_dtype or "bf16")
     headline = {
@@ -32,27 +36,29 @@ def model(model: ModelName, context: Context = None, **options: Any) -> Answer:
 
 
 def _show(sizes: Sizes) -> None:
-    trained = f", trained to {sizes.max_context:,} tokens" if sizes.max_context else ""
+    trained = f", trained for up to {sizes.max_context:,} tokens of context" if sizes.max_context else ""
     say(f"{sizes.model} ({'estimated' if sizes.estimated else sizes.family}{trained})", "bold")
     say()
-    print_table("", ["Layers", "Mixer", "MLP"], [(str(k.count), k.mixer, k.mlp) for k in sizes.layers], left=3)
+    layers = [(str(kind.count), kind.mixer, kind.mlp) for kind in sizes.layers]
+    print_table("", ["Layers", "Attention (query/KV heads) or recurrence", "MLP"], layers, left=3)
     print_table("", ["", "Exactly", "About"], _rows(sizes))
     counted = sizes.weight_bytes_source == "checkpoint"
-    say(f"Weights are {'counted from the tensors of the checkpoint' if counted else 'computed from the architecture'}.")
+    source = "counted from the tensors of the checkpoint" if counted else "computed from the architecture"
+    say(f"The weight size is {source}.")
 
 
 def _rows(sizes: Sizes) -> Iterator[tuple[str, str, str]]:
-    counts = {"Parameters": sizes.params_total, "  active for a token": sizes.params_active}
+    counts = {"Parameters": sizes.params_total, "  active per token": sizes.params_active}
     if sizes.params_encoders:
         counts["  in vision and audio encoders"] = sizes.params_encoders
     method = f" ({sizes.quantization})" if sizes.quantization not in (None, sizes.weights) else ""
     amounts = {
         f"Weights, {sizes.weights}{method}": sizes.weight_bytes,
         f"KV cache, {sizes.kv_dtype}, {sizes.context:,} tokens": sizes.kv_bytes,
-        "  one token": sizes.kv_bytes_per_token,
+        "  per token": sizes.kv_bytes_per_token,
     }
     if sizes.state_bytes:
-        amounts["Fixed state, one sequence"] = sizes.state_bytes
+        amounts["Fixed state per sequence"] = sizes.state_bytes
     yield from ((label, f"{params:,}", _billions(params)) for label, params in counts.items())
     yield from ((label, f"{size:,} bytes", _both_units(size)) for label, size in amounts.items())
 

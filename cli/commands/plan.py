@@ -22,7 +22,7 @@ Gpus = Annotated[
         "--gpu",
         metavar="GPU",
         parse=_cards,
-        help=f"{GPU_HELP} Several, with commas, are searched together. By default, the kind probed last.",
+        help=f"{GPU_HELP} Separate several with commas to pick the best. By default, the GPU probed last.",
     ),
 ]
 
@@ -31,7 +31,11 @@ Gpus = Annotated[
 def plan(
     model: ModelName, gpu: Gpus = None, report: ReportFile = None, chart: ChartName = None, **options: Any
 ) -> Answer:
-    """Memory, latency and throughput; with --rate or a target, the fleet and its cost; and the launch command."""
+    """Forecast memory, latency and throughput, and size a fleet.
+
+    With --rate or a latency target, it finds how many GPUs are needed, and with a price, what they cost. It also prints
+    the command that launches the server.
+    """
     check_output(report, chart)
     job = Job.of(model, **options | ({"sweep": True} if report else {}))
     solution = solve(job, gpu)

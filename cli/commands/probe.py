@@ -17,7 +17,7 @@ _PROBES = ", ".join(module.name.replace("_", "-") for module in iter_modules([f"
 @command()
 def probe(
     quick: Annotated[bool, Flag("--quick", help="Measure fewer shapes.")] = False,
-    only: Annotated[str | None, Text("--only", metavar="NAME,...", help=f"Of {_PROBES}.")] = None,
+    only: Annotated[str | None, Text("--only", metavar="NAME,...", help=f"Run only some of: {_PROBES}.")] = None,
     device: DeviceName = None,
     every_card: Annotated[bool, Flag("--all", help="Measure each GPU of this host in turn.")] = False,
     resume: Annotated[
@@ -26,11 +26,16 @@ def probe(
     output: Output = None,
     as_json: Json = False,
     deadline: Deadline = None,
-    no_tune: Annotated[bool, Flag("--no-tune", help="Do not tune first on a card with no tuned settings.")] = False,
+    no_tune: Annotated[
+        bool, Flag("--no-tune", help="Skip the kernel tuning that runs first on an untuned card.")
+    ] = False,
     dry_run: Annotated[bool, Flag("--dry-run", help="List what a probe of --gpu would do. Needs no GPU.")] = False,
     gpu: Annotated[str | None, Text("--gpu", metavar="ID", help="The catalog's card for --dry-run.")] = None,
 ) -> int:
-    """Measure the local card and store a profile. Under torchrun, each rank measures its card, then the links."""
+    """Measure the local card and store a profile.
+
+    Under torchrun, each rank measures its own card, and then the links between the cards.
+    """
     if every_card and device:
         raise InputError("--all and --device name different cards. Give one of them.")
     if dry_run != bool(gpu):

@@ -26,7 +26,10 @@ def selftest(
     deadline: Deadline = None,
     as_json: Json = False,
 ) -> int:
-    """Check every kernel against its reference, write a file for a bug report, and exit 1 if any is wrong."""
+    """Check that the kernels give right answers on the local card.
+
+    It compares each kernel with its reference, writes a file for a bug report, and exits with 1 if any is wrong.
+    """
     require_probe_extra()
     from ...probes import selftest as checks
     from ...probes.harness.devices import find_device

@@ -34,6 +34,7 @@ from ...roofline.api import (
 )
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, Json
+from ..report.document import INFERRED, estimate_mark
 from ..report.output import ChartName, ReportFile, check_output, write_report
 from ..terminal import duration, figure, gib, percent, print_json, print_table, say, warn
 
@@ -41,7 +42,9 @@ from ..terminal import duration, figure, gib, percent, print_json, print_table, 
 @command()
 def show(
     gpu: Annotated[str, Positional(metavar="GPU", help=GPU_HELP)],
-    as_csv: Annotated[bool, Flag("--csv", help="Print the timings, as `calibrate` reads them.")] = False,
+    as_csv: Annotated[
+        bool, Flag("--csv", help="Print the raw timings, in the CSV format that `calibrate` reads.")
+    ] = False,
     as_json: Json = False,
     report: ReportFile = None,
     chart: ChartName = None,
@@ -68,7 +71,7 @@ def show(
 
 
 def print_profile(profile: Profile) -> None:
-    """What this profile measured, and nothing borrowed."""
+    """Prints what this profile measured, with nothing borrowed from other cards."""
     _print_heading(hardware_of(profile), profile.device)
     say()
     _print_figures(summarize(profile))
@@ -85,7 +88,7 @@ def rate(value: float | None, unit: Unit) -> str:
 
 
 def library(provider: str) -> str:
-    """`torch._scaled_mm rowwise` as `torch`."""
+    """The library in a kernel provider's name: `torch` for `torch._scaled_mm rowwise`."""
     return re.split("[ .]", provider)[0]
 
 
@@ -112,7 +115,7 @@ def _print_card(calibration: Calibration) -> None:
         [curve["dtype"], curve["source"], *map(percent, curve["efficiency"].values())]
         for curve in efficiency_curves(calibration)
     ]
-    title = f"Efficiency that plans use for {CURVE_WIDTH:,} × {CURVE_WIDTH:,} weights, by rows (M)"
+    title = f"Matmul efficiency that plans use for {CURVE_WIDTH:,} × {CURVE_WIDTH:,} weights, by tokens in the step (M)"
     print_table(title, ["Weights", "Source", *(f"{m:,}" for m in CURVE_ROWS)], rows, left=2)
     _print_remarks(profile, calibration.warnings)
 
@@ -137,7 +140,7 @@ def _print_figures(figures: Sequence[Figure]) -> None:
         "": [row.label for row in figures],
         "Source": [_source(row) for row in figures],
         "Datasheet": [rate(row.datasheet, row.unit) for row in figures],
-        "Measured": ["~" * (row.derated or row.source == "borrowed") + rate(row.measured, row.unit) for row in figures],
+        "Measured": [estimate_mark(row) + rate(row.measured, row.unit) for row in figures],
         "Efficiency": [percent(row.efficiency) if row.efficiency else "" for row in figures],
         "Burst": [rate(row.burst, row.unit).partition(" ")[0] for row in figures],
     }
@@ -146,8 +149,10 @@ def _print_figures(figures: Sequence[Figure]) -> None:
         say("No headline figure was measured.")
         return
     print_table("", list(filled), zip(*filled.values(), strict=True), left=2)
+    if "Burst" in filled:
+        say("Burst is the rate of a short run, before the power limit slows the card. Plans use the sustained rate.")
     if any(cell.startswith("~") for cell in cells["Measured"]):
-        say("~ Not measured as such: borrowed, or a sustained rate inferred from bursts.\n")
+        say(f"{INFERRED}\n")
 
 
 def _source(row: Figure) -> str:
@@ -181,12 +186,12 @@ def _print_links(profile: Profile) -> None:
 
 def _remarks(profile: Profile) -> Iterator[str]:
     if tuning := profile.run and profile.run.tuning:
-        changed = f", with {len(tuning.settings)} changed from the tables" if tuning.settings else ""
+        changed = f", with {len(tuning.settings)} changed from the defaults" if tuning.settings else ""
         yield f"Launch settings: {tuning.source}{changed}."
     yield from skip_remarks(profile.skips)
     states = (row.telemetry for row in profile.measurements if row.telemetry)
     for reason, timings in Counter(reason for state in states for reason in state.throttle).items():
-        yield f"Held back by {reason} in {timings:,} of {len(profile.measurements):,} timings."
+        yield f"Throttled by {reason} in {timings:,} of {len(profile.measurements):,} timings."
 
 
 def _card_data(calibration: Calibration) -> dict[str, Any]:

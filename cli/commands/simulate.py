@@ -25,7 +25,10 @@ def simulate(
     time_unit: str | None = None,
     **options: Any,
 ) -> Answer:
-    """Replay a request log through an engine's scheduler, with a formula in place of a model and a card."""
+    """Replay a request log through an engine's scheduler.
+
+    It needs no model or card: step times come from the formula in --step-ms.
+    """
     scheduler, log = Scheduler(**options), LogFormat(trace_columns=trace_columns, time_unit=time_unit)
     result = simulate_trace(log.read(trace, "ignored" if scheduler.concurrency else "as written"), scheduler)
     headline = {
@@ -40,8 +43,8 @@ def _show(result: SimulatedLog, scheduler: Scheduler) -> None:
     for note in result.notes:
         say(note)
     say(
-        f"Simulated from your step times: {scheduler.engine}'s rules, up to {scheduler.max_num_seqs:,} requests and"
-        f" {scheduler.max_num_batched_tokens:,} tokens a step, blocks of {scheduler.block_size}.\n"
+        f"Simulated from your step times: {scheduler.engine}'s scheduler, up to {scheduler.max_num_seqs:,} requests and"
+        f" {scheduler.max_num_batched_tokens:,} tokens per step, and KV blocks of {scheduler.block_size} tokens.\n"
     )
     statistics = "mean", "p50", "p95", "p99"
     rows = [

@@ -11,35 +11,35 @@ from ..terminal import duration, figure, percent, print_table, say
 
 MOST_SEQUENCES = 65_536
 MOST_TOKENS = 2**24
-
-
-@question(
-    among(
-        OPTIONS,
-        "spec",
-        "tp",
-        "pp",
-        "expert_parallel",
-        "dp_attention",
-        "weights",
-        "kv_dtype",
-        "link",
-        "ecc",
-        "network_gbps",
-    )
+_AS_IN_A_PLAN = (
+    *("spec", "tp", "pp", "expert_parallel", "dp_attention"),
+    *("weights", "kv_dtype", "link", "ecc", "network_gbps"),
 )
+
+
+@question(among(OPTIONS, *_AS_IN_A_PLAN))
 def step(
     model: ModelName,
     gpu: Annotated[str, Text("--gpu", metavar="GPU", help=GPU_HELP)],
-    phase: Annotated[Phase, Choice("--phase", among=get_args(Phase), help="Decode by default.")] = "decode",
+    phase: Annotated[
+        Phase, Choice("--phase", among=get_args(Phase), help="The kind of pass; decode by default.")
+    ] = "decode",
     batch: Annotated[int, Count("--batch", help="Sequences in the pass; 1 by default.", most=MOST_SEQUENCES)] = 1,
     context: Annotated[
-        int, Count("--context", help="Tokens cached, or in each prompt; 1,024 by default.", most=MOST_TOKENS)
+        int,
+        Count(
+            "--context",
+            help="Tokens per sequence: cached for decode, or the prompt for prefill; 1,024 by default.",
+            most=MOST_TOKENS,
+        ),
     ] = 1024,
     spec: bool = False,
     **options: Any,
 ) -> Answer:
-    """Time one forward pass, operation by operation, with no engine overhead."""
+    """Forecast one forward pass, operation by operation.
+
+    The times are the GPU's alone, with no engine overhead.
+    """
     calibration = calibrate(gpu, spec)
     data = time_step(model, calibration, phase, batch, context, Setup(**options))
     headline = {
@@ -58,7 +58,9 @@ def _show(data: dict[str, Any], calibration: Calibration) -> None:
     say(f"{data['model']} ({data['weights']} weights, {data['kv_dtype']} KV) on {calibration.gpu.name}{layout}", "bold")
     say(f"Calibration: {data['calibration']['description']}\n")
     rows = [_row(name, ops, data["step_ms"]) for name, ops in by_name.items()]
-    print_table("", ["Operation", "Bound", "Source", "Calls", "At peak", "Time", "Share"], rows, left=3)
+    print_table(
+        "", ["Operation", "Bound by", "Timings", "Calls", "At datasheet peak", "Forecast", "Share"], rows, left=3
+    )
     at_peak = f" ({duration(data['spec_ms'] / 1e3)} at {calibration.datasheet().description})"
     ceiling = "" if calibration.spec else at_peak
     say(

@@ -20,8 +20,8 @@ _TUNABLE = "bandwidth, matmul, decode, mla, moe and gated-delta"
 @command()
 def tune(
     budget: Annotated[float, Seconds("--budget", help="How long to search. By default, 3m.")] = 180,
-    only: Annotated[str | None, Text("--only", metavar="NAME,...", help=f"Of {_TUNABLE}.")] = None,
-    fresh: Annotated[bool, Flag("--fresh", help="Start from the tables, not from earlier winners.")] = False,
+    only: Annotated[str | None, Text("--only", metavar="NAME,...", help=f"Tune only some of: {_TUNABLE}.")] = None,
+    fresh: Annotated[bool, Flag("--fresh", help="Start from the default settings, not from earlier tuning.")] = False,
     device: DeviceName = None,
     deadline: Deadline = None,
     as_json: Json = False,
@@ -67,12 +67,12 @@ def _show(search: "Search", targets: list["Target"]) -> None:
         if found := search.cache.regimes.get(regime.name):
             settled += found.settled
             changes = [f"{field} {value}" for field, value in found.setting.items() if value != regime.default[field]]
-            gain = f"{found.speedup:.2f}x" if found.speedup else "the table's fails"
+            gain = f"{found.speedup:.2f}x" if found.speedup else "the default fails"
             rows += [[regime.name, ", ".join(changes), gain]] if changes else []
     if rows:
-        print_table("Probed against the tables", ["Problems (table's entry)", "Changed to", "Speed"], rows, left=2)
+        print_table("Settings that beat the defaults", ["Kernel and shapes", "Changed to", "Speed-up"], rows, left=2)
     say(f"{len(rows)} of {len(targets)} settings changed.")
     if search.outcomes:
         say(f"Candidates: {', '.join(f'{count:,} {outcome}' for outcome, count in search.outcomes.most_common())}.")
     if settled < len(targets):
-        say(f"Time ran out with {len(targets) - settled} still open. Run it again to go on from here.")
+        say(f"Time ran out with {len(targets) - settled} still open. Run `roofcast tune` again to continue.")

@@ -44,13 +44,17 @@ _ABOUT_THE_SERVER = {
 def validate(
     subjects: Annotated[Sequence[str], Positional(metavar="MODEL|FILE...", help=_SUBJECTS)],
     fit: Annotated[
-        bool, Flag("--fit", help="Fit the engine's overheads to these runs, for plans of this deployment.")
+        bool,
+        Flag("--fit", help="Fit the engine's overheads to these runs. Later plans of this deployment use the fit."),
     ] = False,
     device: DeviceName = None,
     as_json: Json = False,
     **server: Any,
 ) -> None:
-    """Predicted against measured: from an engine's benchmark files, or by replaying a model on this machine."""
+    """Compare forecasts with measurements.
+
+    The measurements come from an engine's benchmark files, or from replaying a model on this machine.
+    """
     if len(subjects) > 1 or _is_result_file(Path(subjects[0])):
         if device:
             raise InputError("--device is for replaying a model. For benchmark files, name the card with --gpu.")
@@ -97,7 +101,7 @@ def _validate_files(paths: list[Path], given: dict[str, Any], fit: bool, as_json
         _show_fit(fitted)
         say(f"Stored as {path.stem}, in {path.parent}.")
         if fitted.generalises:
-            say("Plans for this card, engine version, model and layout now use it. --use-fit none goes back.")
+            say("Plans for this card, engine version, model and layout now use it. --use-fit none turns it off.")
 
 
 def _can_ask() -> bool:

@@ -47,4 +47,4 @@ def _show(plan: DryRun, name: str) -> None:
     if plan.first_build_seconds:
         say(f"The first time, FlashInfer and Humming build for about {plan.first_build_seconds / 60:,.0f} minutes more")
     if laps := [case.caches_a_lap for case in plan.cases if case.caches_a_lap is not None]:
-        say(f"Cold operands: each waits while at least {min(laps):.1f} times the L2 cache passes through")
+        say(f"Cold operands: at least {min(laps):.1f} times the L2 cache's size is read between two uses of any one")

@@ -17,7 +17,7 @@ _PIPED_UPDATES = 5
 
 @contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
-    """A scheduler or torchrun ends a job with SIGTERM, which should save as Ctrl-C does."""
+    """Treats SIGTERM as Ctrl-C, so that a job which a scheduler or torchrun ends still saves its results."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -26,7 +26,7 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 
 def follow(steps: Generator[progress.Progress, None, Result], heading: str, speaks: bool = True) -> Result:
-    """A bar on a terminal, and a few plain lines in a log."""
+    """Runs `steps` and returns its result. Progress shows as a bar on a terminal, or as a few plain lines in a log."""
     err = console(stderr=True)
     columns = TextColumn("{task.description:<34}"), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn(), "left"
     # Drawn between measurements, never during one.

@@ -83,7 +83,7 @@ def _targets(
 
 def _probe(worker: Worker, output: Path | None, probes: list[str], request: ProbeRequest, rank: Rank | None) -> Profile:
     device = worker.device
-    begun = _begun(device, output) if request.resume else None
+    begun = _profile_to_resume(device, output) if request.resume else None
     if request.resume and not begun:
         note(f"No unfinished profile of {device.name} to resume, so this is a new one.")
     profile, path = begun or (run.new_profile(device, probes, request.quick), output or new_profile_path(device))
@@ -112,7 +112,7 @@ def _how_to_resume(profile: Profile, path: Path) -> str:
     return f"{len(profile.measurements)} measurements are in {path}; add --resume to finish it."
 
 
-def _begun(device: Device, output: Path | None) -> tuple[Profile, Path] | None:
+def _profile_to_resume(device: Device, output: Path | None) -> tuple[Profile, Path] | None:
     if output is None:
         for stored in stored_profiles():
             profile = stored.profile

@@ -21,17 +21,12 @@ if TYPE_CHECKING:
 
 MOST_CASES = 10_000
 
-_MAY_NAME_FILES = (
-    "model",
-    "draft_model",
-    "gpu",
-    "prefill_gpu",
-    "trace",
-)  # as may any File: relative to the table, if not to the working folder
-_FRAME = {
-    "cases": File("--cases", help="Answer each row of a CSV that has a column for each option."),
+# These, like any File option, may name a file relative to the table rather than to the working folder.
+_MAY_NAME_FILES = ("model", "draft_model", "gpu", "prefill_gpu", "trace")
+_OUTPUT_OPTIONS = {
+    "cases": File("--cases", help="Run once for each row of a CSV file whose columns are named after options."),
     "as_json": Flag("--json", help="Print JSON."),
-    "as_csv": Flag("--csv", help="With --cases, print CSV: each row beside its answer's figures."),
+    "as_csv": Flag("--csv", help="With --cases, print CSV: each input row, followed by its results."),
 }
 
 
@@ -49,7 +44,7 @@ _Printer = Callable[[list[str], list["CsvRow"], list[Answer | str]], None]
 class Question(Command):
     def invoke(self, ctx: click.Context) -> int:
         values = given(ctx)
-        cases, as_json, as_csv = (values.pop(name, None) for name in _FRAME)
+        cases, as_json, as_csv = (values.pop(name, None) for name in _OUTPUT_OPTIONS)
         if as_csv and (as_json or not cases):
             raise InputError("--csv prints the answers to --cases FILE, in place of a table or --json.")
         if cases:
@@ -100,7 +95,7 @@ class Question(Command):
     def _read_cases(self, path: Path) -> tuple[dict[str, click.Parameter], list["CsvRow"]]:
         from ...catalog.tables import column_key, open_table
 
-        asked = (each for each in self.params if each.name not in _FRAME)
+        asked = (each for each in self.params if each.name not in _OUTPUT_OPTIONS)
         known = {column_key(name): each for each in asked for name in (each.name, *each.opts)}
         with open_table(path, known, limit=16 * MIB) as table:
             columns = {column: known[column] for column in table.columns if column in known}
@@ -111,15 +106,17 @@ class Question(Command):
             raise InputError(f"{path} has {len(rows):,} cases, but must have from 1 to {MOST_CASES:,}.")
         for column in table.columns:
             if column not in columns:
-                warn(f"Column {column!r} is no option of `{self.name}`, and is ignored.{did_you_mean(column, known)}")
+                warn(
+                    f"Column {column!r} is not an option of `{self.name}`, and is ignored.{did_you_mean(column, known)}"
+                )
         return columns, rows
 
     def _cell(self, ctx: click.Context, path: Path, row: "CsvRow", column: str, parameter: click.Parameter) -> object:
-        """It goes through the flag's own parser, once any number is respelt from the table's conventions."""
+        """A cell's value, from its option's own parser. Numbers are first converted from the table's notation."""
         option, text = self.options[parameter.name], row.text(column)
         if isinstance(option, Files):
             return tuple(Path(_beside(path, name)) for name in text.split())
-        if option.metavar == "PRICE":  # for several cards, commas part a list
+        if option.metavar == "PRICE":  # for several cards, commas separate a list
             if "," not in (row.text("gpu") or ",".join(ctx.params.get("gpu") or ())):
                 with suppress(InputError):
                     text = str(row.number(column))
@@ -131,8 +128,8 @@ class Question(Command):
 
 
 def question(shared: Mapping[str, Option]) -> Callable[[Callable[..., Answer]], Question]:
-    """The command gains `--json`, `--cases` and `--csv`."""
-    return lambda function: Question(function, {**shared, **_FRAME})
+    """A decorator that makes a command with the `shared` options, `--json`, `--cases` and `--csv`."""
+    return lambda function: Question(function, {**shared, **_OUTPUT_OPTIONS})
 
 
 def _beside(table: Path, name: str) -> str:
@@ -148,7 +145,7 @@ def _print_json(_columns: list[str], _rows: list["CsvRow"], outcomes: list[Answe
 
 
 def _print_csv(columns: list[str], rows: list["CsvRow"], outcomes: list[Answer | str]) -> None:
-    """The question's own cells, then the JSON's fields under dotted names."""
+    """Prints each row's own cells, then its answer's JSON fields under dotted names."""
     from ...catalog.tables import to_csv
 
     answers = [
@@ -162,7 +159,7 @@ def _print_csv(columns: list[str], rows: list["CsvRow"], outcomes: list[Answer |
 
 
 def _scalars(record: dict[str, Any], above: str = "") -> Iterator[tuple[str, object]]:
-    """Sentences are joined, and other lists left out."""
+    """A record's values under dotted names. Lists of strings are joined, and other lists left out."""
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _scalars(value, f"{above}{key}.")

@@ -15,11 +15,11 @@ _HELP_SETTINGS = {"help_option_names": ["--help", "-h"], "max_content_width": 12
 
 
 class Positional(Text):
-    """A `metavar` that ends in an ellipsis takes several."""
+    """A positional argument. It takes several values if its `metavar` ends in an ellipsis."""
 
 
 class Repeated(Text):
-    pass
+    """An option that may be given more than once."""
 
 
 class Command(click.Command):
@@ -40,7 +40,7 @@ class Command(click.Command):
         )
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """click wants a flag before each of several files, and a shell's `*` gives it only once."""
+        """Repeats a flag before each of several files. click needs that, and a shell's `*` gives the flag only once."""
         flags = [flag for option in self.options.values() if isinstance(option, Files) for flag in option.flags]
         words: list[str] = []
         for word in args:

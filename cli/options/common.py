@@ -6,11 +6,18 @@ from typing import Annotated
 from ...roofline.api import File, Flag, Seconds, Text
 from .command import Positional
 
-MODEL_HELP = "A catalog name, a Hub id, a folder, a config.json or a size (70b)."
-GPU_HELP = "A catalog id, an NVML name, a stored profile's name, a profile file, or a datasheet in TOML."
+MODEL_HELP = "A name from `roofcast list models`, a Hugging Face id, a folder, a config.json or a size (70b)."
+GPU_HELP = (
+    "An id from `roofcast list gpus`, the name that nvidia-smi prints, a profile from `roofcast probe` (its name or"
+    " file), or a datasheet in TOML."
+)
 
 ModelName = Annotated[str, Positional(metavar="MODEL", help=MODEL_HELP)]
-DeviceName = Annotated[str | None, Text("--device", metavar="cuda:N|cpu", help="By default, the first GPU.")]
-Deadline = Annotated[float | None, Seconds("--deadline", help="When a case counts as hung. By default, 90s.")]
+DeviceName = Annotated[
+    str | None, Text("--device", metavar="cuda:N|cpu", help="The device to run on. By default, the first GPU.")
+]
+Deadline = Annotated[
+    float | None, Seconds("--deadline", help="The time after which one measurement counts as hung; 90s by default.")
+]
 Json = Annotated[bool, Flag("--json", help="Print JSON.")]
 Output = Annotated[Path | None, File("--output", "-o", help="Write to this file.")]

@@ -1,4 +1,4 @@
-"""A report's assumptions: what was given and what decides the answer stand open, and every default folds away."""
+"""A report's assumptions, in two sections: the options that were given or decide the answer, and the other defaults."""
 
 from collections.abc import Sequence
 
@@ -14,11 +14,11 @@ _WITH_A_PURCHASE = {"--lifetime-years", "--electricity-price"}
 
 def assumed_sections(job: Job, notes: Sequence[str] = ()) -> tuple[Section, Section]:
     has_rate = any(each.design_rate for each in job.scenarios[:1]) and not job.scenarios[1:]
-    telling = (
+    decisive = (
         _ALWAYS | (_WITH_A_RATE if has_rate else set()) | (_WITH_A_PURCHASE if job.prices.purchase_price else set())
     )
     every = assumptions(job)
-    shown = [each for each in every if not each.is_default or each.option in telling]
+    shown = [each for each in every if not each.is_default or each.option in decisive]
     rest = [each for each in every if each not in shown]
     return _section("What was assumed", shown, notes), _section("Options left at their defaults", rest)
 

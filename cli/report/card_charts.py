@@ -7,7 +7,7 @@ from ...catalog.dtypes import Dtype
 from ...catalog.files import MIB
 from ...roofline.api import Card, DecodeAttention, Figure, Gemm, Operation, Read, curve, least_sure
 from ..terminal import figure
-from .document import INFERRED, Bar, BarPlot, Chart, Line, LinePlot, Plot, Point, Stroke
+from .document import INFERRED, Bar, BarPlot, Chart, Line, LinePlot, Plot, Point, Stroke, estimate_mark
 
 _DTYPES: tuple[Dtype, ...] = ("bf16", "fp8", "int4", "nvfp4")
 _INTENSITIES = (0.8, 10_000)  # FLOPs a byte: from one user's decode to a long prefill
@@ -20,8 +20,8 @@ def card_charts(cards: Sequence[Card]) -> list[Chart]:
 
 def roofline_chart(plots: Sequence[Plot]) -> Chart:
     caption = (
-        "The most that a card can do for each byte that it reads. Left of the bend it waits for memory, and right of"
-        " it for arithmetic. Dashed lines are the datasheet; solid ones were measured."
+        "The highest FLOP/s that a card reaches at each arithmetic intensity. Left of the bend a kernel is"
+        " memory-bound, and right of it compute-bound. Dashed lines are the datasheet; solid ones were measured."
     )
     return Chart("roofline", "Rooflines", caption, plots)
 
@@ -69,7 +69,7 @@ def _bandwidth(cards: Sequence[Card]) -> Chart:
         *_sweep(cards, "Reading a buffer", reads, "Size, MiB", megabytes),
         *_sweep(cards, "Streaming bf16 weights for one token", weights, "Size, MiB", megabytes),
     ]
-    caption = "A small read ends before the memory reaches its full pace, so small or finely split models get less."
+    caption = "Small reads do not reach full bandwidth, so small models, and models at a high TP, get less of it."
     return Chart("bandwidth", "Bandwidth against size", caption, plots)
 
 
@@ -107,7 +107,7 @@ def _sweep(
     x_of: Callable[[Operation], float],
     flops: bool = False,
 ) -> Iterator[Plot]:
-    """One plot, if any card has something to show. The title's shape, after a comma, stays if any card has it."""
+    """One plot of the cards' rates, or none. The title keeps the shape after its comma if any card was timed at it."""
     lines, as_titled = [], False
     for place, card in enumerate(cards):
         if found := curve(card, wanted):
@@ -150,6 +150,6 @@ def _burst(cards: Sequence[Card]) -> Chart:
 def _burst_bar(name: str, matmul: Figure) -> Bar:
     sustained, burst = matmul.measured / 1e12, (matmul.burst or matmul.measured) / 1e12
     unused = max(0, (matmul.datasheet or 0) / 1e12 - burst)
-    text = "~" * (matmul.derated or matmul.source == "borrowed") + figure(sustained)
+    text = estimate_mark(matmul) + figure(sustained)
     parts = {"sustained": sustained, "only in a burst": burst - sustained, "datasheet": unused}
     return Bar(f"{name} ({matmul.source})", parts, f"{text}, burst {figure(burst)}" if matmul.burst else text)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ...roofline.api import Comparison, Entry, FigureRow, Value, least_sure
 from ..terminal import figure, gib, percent
-from .document import Cell, Section, Table, Tile, labelled
+from .document import Cell, Section, Table, Tile, estimate_mark, labelled
 from .words import listed
 
 Measure = Literal["measured", "per_watt", "per_dollar"]
@@ -18,14 +18,12 @@ _LEVEL = 1.03  # two healthy cards of a kind differ by this much
 
 
 def main_figures(comparison: Comparison) -> Section:
-    alike = "Each rate is what plans use, on a kernel and a shape that all the cards have."
-    note = " A ridge point is the arithmetic for each byte above which a card no longer waits for its memory."
+    note = "These are the rates that plans use, taken at a kernel and shape that all the cards have timings for."
     title = "Rates, and their efficiency against the datasheet"
     rows = _main_rows(comparison)
-    has_ridge = any(row.unit == "FLOP/B" for row in rows)
-    return Section(
-        "What was measured", [_table(title, comparison, rows, "measured", alike + note * has_ridge)] if rows else []
-    )
+    if any(row.unit == "FLOP/B" for row in rows):
+        note += " The ridge point is the FLOPs per byte above which a kernel is compute-bound, not memory-bound."
+    return Section("What was measured", [_table(title, comparison, rows, "measured", note)] if rows else [])
 
 
 def relative_figures(comparison: Comparison) -> Section:
@@ -34,9 +32,9 @@ def relative_figures(comparison: Comparison) -> Section:
     tables = [
         _ratios(comparison, [row for row in rows if row.unit != "FLOP/B" and comparison.baseline in row.values]),
         _table("Per kilowatt of power limit", comparison, valued, "per_watt", scale=1000),
-        _table("Per dollar an hour, at your prices", comparison, valued, "per_dollar"),
+        _table("Per dollar of hourly price", comparison, valued, "per_dollar"),
     ]
-    return Section("In proportion", [table for table in tables if table.rows])
+    return Section("Relative performance", [table for table in tables if table.rows])
 
 
 def other_figures(comparison: Comparison) -> Section:
@@ -66,7 +64,7 @@ def basis(comparison: Comparison) -> Section:
 
 
 def card_tiles(comparison: Comparison) -> list[Tile]:
-    """Each leads with its bandwidth, which matters most to serving."""
+    """A tile for each card, headed by its memory bandwidth, which matters most to serving."""
 
     def rate(key: str, card: Entry) -> str:
         row = next((row for row in comparison.rows if row.key == key and card.name in row.values), None)
@@ -80,12 +78,12 @@ def card_tiles(comparison: Comparison) -> list[Tile]:
 
 
 def figure_tiles(comparison: Comparison) -> list[Tile]:
-    """For a card alone."""
+    """A tile for each main rate, for a report on a single card."""
     return [
         Tile(
             row.label,
             _rate(row, value),
-            [f"{_against_datasheet(row, value)} on the datasheet"] * bool(value.datasheet),
+            [f"{_against_datasheet(row, value)} on the datasheet"] if value.datasheet else [],
             value.source,
         )
         for row in comparison.rows
@@ -105,7 +103,7 @@ def _lone_verdict(comparison: Comparison) -> str:
 
 
 def verdict(comparison: Comparison) -> tuple[str, list[str]]:
-    """Which card is fastest, and which gives the most for its power and price."""
+    """A headline that names the fastest card, and sentences on its lead and on the best value per watt and dollar."""
     rows = [row for row in comparison.rows if row.key in _LEADING and len(row.values) > 1]
     if len(comparison.cards) == 1:
         return _lone_verdict(comparison), []
@@ -117,7 +115,7 @@ def verdict(comparison: Comparison) -> tuple[str, list[str]]:
         answer = f"{best[0]} is the fastest" if len(best) == 1 else f"{listed(best)} are level"
     else:
         answer = ", and ".join(
-            f"{listed(names)} lead{'s' * (len(names) == 1)} on {on}" for on, names in leaders.items()
+            f"{listed(names)} {'leads' if len(names) == 1 else 'lead'} on {on}" for on, names in leaders.items()
         )
     return answer, [*map(_margin, rows), *_best_value(rows, "per_dollar"), *_best_value(rows, "per_watt")]
 
@@ -130,12 +128,8 @@ def _leaders(row: FigureRow, measure: Measure) -> list[str]:
 
 def _margin(row: FigureRow) -> str:
     (name, best), (rival, second), *_ = sorted(row.values.items(), key=lambda item: -item[1].measured)
-    borrowed = " That rests on a borrowed figure." * ("borrowed" in (best.source, second.source))
-    pace = (
-        "Memory bandwidth sets the pace of replies"
-        if row.key == "bandwidth"
-        else "Matmul rate sets the pace of prompts"
-    )
+    borrowed = " That rests on a borrowed figure." if "borrowed" in (best.source, second.source) else ""
+    pace = "Memory bandwidth sets decode speed" if row.key == "bandwidth" else "Matmul rate sets prefill speed"
     if len(level := _leaders(row, "measured")) > 1:
         return f"{pace}: {listed(level)} are level.{borrowed}"
     return f"{pace}: {name} has {best.measured / second.measured:,.2f}× that of {rival}.{borrowed}"
@@ -194,11 +188,11 @@ def _rate(row: FigureRow, value: Value) -> str:
 
 
 def _amount(row: FigureRow, value: Value, amount: float) -> str:
-    return "~" * (value.derated or value.source == "borrowed") + figure(amount / _SCALES[row.unit][1])
+    return estimate_mark(value) + figure(amount / _SCALES[row.unit][1])
 
 
 def _against_datasheet(row: FigureRow, value: Value) -> str:
     if value.datasheet is None:
         return ""
     datasheet = figure(value.datasheet / _SCALES[row.unit][1])
-    return f"{percent(value.efficiency)} of {datasheet}" if value.efficiency else f"spec {datasheet}"
+    return f"{percent(value.efficiency)} of {datasheet}" if value.efficiency else f"rated {datasheet}"

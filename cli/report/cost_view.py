@@ -10,7 +10,7 @@ from .words import counted, describe_bounds, describe_layout, money
 WAYS: dict[Way, str] = {"own": "Own", "rent": "Rent", "api": "Call the API"}
 DOING: dict[Way, str] = {"own": "owning", "rent": "renting", "api": "the API"}
 
-_TOO_CLOSE = " The gap is within the range of the forecast."
+_TOO_CLOSE = " The difference is smaller than the forecast's error, so it could go either way."
 
 
 def cost_section(plan: Plan, cost: Cost) -> Section:
@@ -30,13 +30,13 @@ def cost_section(plan: Plan, cost: Cost) -> Section:
     columns = ["", "An hour", "A month", "1M output tokens", "1M tokens, in and out"]
     notes = [
         *filter(None, [cheapest_way(plan, cost)]),
-        f"The bill is spread over {figure(cost.usual_rate)} requests/s, or {figure(cost.usual_output_tok_s)} output"
-        " tokens/s, round the clock.",
+        f"The cost per token assumes an average of {figure(cost.usual_rate)} requests/s"
+        f" ({figure(cost.usual_output_tok_s)} output tokens/s), 24 hours a day.",
         *_ownership(cost),
         *paybacks(cost),
         *break_even(cost),
     ]
-    return Section("Cost", [text_table("At your prices and the usual load", columns, rows)], notes)
+    return Section("Cost", [text_table("Cost at your prices and the average load", columns, rows)], notes)
 
 
 def cheapest_way(plan: Plan, cost: Cost) -> str:
@@ -52,13 +52,13 @@ def cheapest_way(plan: Plan, cost: Cost) -> str:
     is_close = "api" in (first.way, second.way) and hosting.low <= (cost.api_per_hour or 0) <= hosting.high
     return (
         f"Cheapest is {DOING[first.way]}, at {money(first.per_month)} a month against {money(second.per_month)} for"
-        f" {DOING[second.way]}.{_TOO_CLOSE * is_close}"
+        f" {DOING[second.way]}.{_TOO_CLOSE if is_close else ''}"
     )
 
 
 def paybacks(cost: Cost) -> Iterator[str]:
     for way, months in cost.payback_months.items():
-        late = ", which is beyond their lifetime" * ((cost.own_per_hour or 0) > _hourly(cost, way))
+        late = ", which is beyond their lifetime" if (cost.own_per_hour or 0) > _hourly(cost, way) else ""
         when = (
             f"pay back in {figure(months)} months{late}" if months else "never pay back: their power alone costs more"
         )
@@ -69,10 +69,10 @@ def break_even(cost: Cost) -> Iterator[str]:
     if cost.break_even_rate:
         yield (
             f"Hosting first breaks even with the API at {figure(cost.break_even_rate)} requests/s, on"
-            f" {counted(cost.break_even_gpus or 0, 'GPU')}, with the peak in the same proportion."
+            f" {counted(cost.break_even_gpus or 0, 'GPU')}, if the peak rate scales with the average."
         )
     elif cost.breaks_even is not None:
-        yield "Hosting never breaks even with the API: more traffic needs more GPUs in step."
+        yield "Hosting never breaks even with the API: the cost of the GPUs grows as fast as the traffic does."
 
 
 def _hourly(cost: Cost, way: Way) -> float:
@@ -83,7 +83,7 @@ def _ownership(cost: Cost) -> Iterator[str]:
     if cost.purchase:
         yield (
             f"Owning is {money(cost.purchase)} up front, and each GPU draws {cost.watts:,.0f} W ({cost.power_source})."
-            " Hosts, cooling, space and staff count only as far as your prices include them."
+            " Hosts, cooling, space and staff are not counted unless your prices include them."
         )
 
 
@@ -102,9 +102,11 @@ def mixed_section(plan: Plan, mixed: Mixed) -> Section:
         for each in mixed.routes
     ]
     columns = ["Route", "Served by", "Replicas", "Requests", "Tokens in", "GPUs", "p95 TTFT, ms", "p95 TPOT, ms"]
-    table = text_table("With routes", [*columns, *["Cost an hour"] * bool(plan.cost)], rows, left=3)
+    if plan.cost:
+        columns.append("Cost an hour")
+    table = text_table("With routes", columns, rows, left=3)
     problems = [f"{each.name}: {problem}" for each in mixed.routes for problem in each.problems]
-    notes = [mixed_verdict(plan, mixed), *problems, "Whether another model's replies are good enough is not forecast."]
+    notes = [mixed_verdict(plan, mixed), *problems, "roofcast does not judge the quality of each model's replies."]
     commands = [line for each in mixed.routes if each.command for line in (f"# {each.name!r}", each.command)]
     return Section("A mixed fleet", [table], notes, "\n".join(commands))
 
@@ -122,7 +124,7 @@ def mixed_verdict(plan: Plan, mixed: Mixed) -> str:
     by = f"{percent(abs(change))} {'less' if mixed.mix_wins else 'more'}" if round(change, 2) else "about the same"
     return (
         f"The mixed fleet costs {money(mixed.cost_per_hour)} an hour, against {money(mixed.single_cost_per_hour)} for"
-        f" one model for everything: {by}.{_TOO_CLOSE * is_close}{_other_scenarios(mixed)}"
+        f" one model for everything: {by}.{_TOO_CLOSE if is_close else ''}{_other_scenarios(mixed)}"
     )
 
 

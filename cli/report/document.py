@@ -5,13 +5,15 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ...roofline.api import Figure, Value
+
 MARKS = {"probed": "●", "published": "◐", "borrowed": "○"}
 MEANINGS = {
-    "probed": "probed by roofcast",
+    "probed": "probed (measured) by roofcast",
     "published": "published by others",
     "borrowed": "borrowed from another card",
 }
-INFERRED = "~ marks a borrowed figure, or a sustained rate inferred from bursts."
+INFERRED = "~ marks an estimate: a figure borrowed from another card, or a sustained rate inferred from short bursts."
 
 Point = tuple[float, float]
 Tone = Literal["", "best", "tied", "fails"]
@@ -34,7 +36,7 @@ class Table(Struct, frozen=True):
 
 
 class Tile(Struct, frozen=True):
-    """A figure large enough to read from across a table."""
+    """A headline figure, shown in large type at the top of a page."""
 
     label: str
     value: str
@@ -55,7 +57,7 @@ class Line(Struct, frozen=True):
 
 
 class LinePlot(Struct, frozen=True):
-    """Its x axis is logarithmic."""
+    """A plot of lines over a logarithmic x axis."""
 
     title: str
     x_label: str
@@ -110,11 +112,16 @@ class Report(Struct, frozen=True):
     cautions: Sequence[str] = ()  # to be read with the answer
     warnings: Sequence[str] = ()
     appendix: Sequence[Section] = ()  # too much for the terminal
-    notice: str = ""  # of what kind the figures are
+    notice: str = ""  # says that the figures are forecasts
     assumed: Section | None = None
-    # A page shows so many of the sections and this chart, and folds the rest away.
+    # A page opens with this many sections and this chart expanded, and the rest collapsed.
     open_sections: int = 1
     open_chart: str = "roofline"
+
+
+def estimate_mark(rate: Figure | Value) -> str:
+    """The `~` that goes before a rate which was not measured directly, or nothing."""
+    return "~" if rate.derated or rate.source == "borrowed" else ""
 
 
 def text_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> Table:

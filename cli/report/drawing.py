@@ -65,7 +65,7 @@ def draw(plots: Sequence[Plot], file_format: str, title: str = "") -> bytes:
 def _lay_out(plots: Sequence[Plot], title: str) -> Figure:
     columns = min(2, len(plots))
     rows = math.ceil(len(plots) / columns)
-    size = columns * _WIDTH, rows * max(map(_height, plots)) + 0.3 * bool(title)
+    size = columns * _WIDTH, rows * max(map(_height, plots)) + (0.3 if title else 0)
     figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(hspace=0.06, wspace=0.04))
     if title:
         figure.suptitle(_fitted(title, columns * _ROOM, 12), x=0.01, ha="left", fontsize=12)
@@ -143,7 +143,7 @@ def _draw_line(axes: Axes, line: Line) -> Artist:
 
 
 def _draw_bars(axes: Axes, plot: BarPlot) -> list[tuple[Artist, str]]:
-    """Each bar has its name above it, which leaves the whole width to the bars."""
+    """Draws the bars and returns their legend. Each name goes above its bar, which leaves the bars the whole width."""
     colours = {**dict(zip(plot.parts, PART_COLOURS, strict=False)), plot.remainder: _GREY}
     for place, bar in enumerate(plot.bars):
         start = 0.0
@@ -165,7 +165,7 @@ def _draw_bars(axes: Axes, plot: BarPlot) -> list[tuple[Artist, str]]:
 
 
 def _log_ticks(low: float, high: float, binary: bool) -> list[float]:
-    """About seven, at round values."""
+    """About seven ticks for a logarithmic axis, at round values."""
     if binary:
         first, last = math.ceil(math.log2(low)), math.floor(math.log2(high))
         stride = max(1, math.ceil((last - first) / 6))
@@ -185,7 +185,7 @@ def _width(text: str, size: float = 8.5) -> float:
 
 
 def _fitted(text: str, points: float, size: float = 8.5) -> str:
-    """On one line, and cut in the middle if too wide, since names often differ only at their ends."""
+    """The text on one line, cut in the middle if too wide, since names often differ only at their ends."""
     text = plain(" ".join(text.split())).plain
     cuts = (f"{text[:kept]}…{text[-kept:]}" for kept in range(min(len(text) // 2, 50), 0, -1))
     return next((cut for cut in chain([text], cuts) if _width(cut, size) <= points), "…")

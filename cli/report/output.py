@@ -17,23 +17,23 @@ PAGES = (".html", ".htm")
 PICTURES = (".png", ".svg")
 CHARTS = ("roofline", "bandwidth", "matmul", "attention", "burst", "latency", "step", "memory", "load", "frontier")
 
-_NO_MODEL = "no model that is served"
-_LACKS = {"load": "no cards compared for a rate", "frontier": "no --optimize"}
+_NEEDS_A_MODEL = "it needs a model that the card can serve"
+_NEEDS = {"load": "it needs several cards compared with --model and --rate", "frontier": "it needs --optimize"}
 
-ReportFile = Annotated[Path | None, File("--output", "-o", help="Also write a page (.html) or a chart (.png, .svg).")]
+ReportFile = Annotated[Path | None, File("--output", "-o", help="Also write a report (.html) or a chart (.png, .svg).")]
 ChartName = Annotated[
     str | None,
     Choice(
         "--chart",
         among=(*CHARTS, "all"),
         metavar="NAME",
-        help=f"For a picture: {', '.join(CHARTS)}, or all, each in its own file.",
+        help=f"The chart that -o FILE.png or FILE.svg holds: {', '.join(CHARTS)}. `all` writes each to its own file.",
     ),
 ]
 
 
 def check_output(path: Path | None, chart: str | None, also: Sequence[str] = ()) -> None:
-    """Refuse before the work what would fail after it."""
+    """Raises InputError for a bad `-o` or `--chart`, before any time is spent on the answer."""
     suffix, known = path.suffix.casefold() if path else "", (PAGES[0], *PICTURES, *also)
     if path and suffix not in (*known, *PAGES):
         raise InputError(f"Cannot tell what to write in {path}: end its name with one of {', '.join(known)}.")
@@ -57,8 +57,9 @@ def write_report(path: Path, chart: str | None, report: "Report", charts: "Seque
     elif (name := chart or CHARTS[0]) in drawable:
         save(path, draw(drawable[name].plots, suffix[1:], drawable[name].title))
     else:
-        lack = "no timings for it" if any(each.name == name for each in charts) else _LACKS.get(name, _NO_MODEL)
-        raise InputError(f"There is no {name} chart: this report has {lack}. It has {', '.join(drawable) or 'none'}.")
+        is_empty = any(each.name == name for each in charts)
+        cause = "this report has no timings for it" if is_empty else _NEEDS.get(name, _NEEDS_A_MODEL)
+        raise InputError(f"There is no {name} chart: {cause}. Available charts: {', '.join(drawable) or 'none'}.")
 
 
 def save(path: Path, content: str | bytes) -> None:

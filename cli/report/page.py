@@ -41,12 +41,12 @@ def render_page(report: Report, charts: Sequence[Chart]) -> str:
 
 
 def _picture(plot: Plot) -> str:
-    """Each plot is a picture of its own, so that a narrow screen can stack them."""
+    """One plot as a data URL. Plots are separate pictures so that a narrow screen can stack them."""
     return f"data:image/svg+xml;base64,{b64encode(draw([plot], 'svg')).decode()}"
 
 
 def _narrowed(table: Table) -> Iterator[Table]:
-    """A table with a column for each of many cards, as several."""
+    """The table, split into several if it has too many cards to fit a printed page."""
     cards = len(table.columns) - 1
     if table.left != 1 or cards <= _MOST_CARDS_ACROSS + 1:
         yield table

@@ -46,7 +46,7 @@ class Shown(msgspec.Struct, frozen=True):
     @property
     def replica(self) -> str:
         layout = self.plan.layout
-        return self.card.name + f", {describe_layout(layout)}" * (layout.gpus > 1)
+        return f"{self.card.name}, {describe_layout(layout)}" if layout.gpus > 1 else self.card.name
 
 
 def plan_charts(plans: Sequence[Shown]) -> list[Chart]:
@@ -65,16 +65,16 @@ def load_chart(result: SideBySide, job: Job) -> Chart:
     lines.append(Line("your load", [(usual, min(amounts)), (usual, max(amounts))], stroke="dashed"))
     title = "GPUs" if measure_of(job) == "GPUs" else "Cost of an hour"
     caption = (
-        "A fleet grows a replica at a time, so a narrow lead changes hands at each step. Replicas are taken to carry"
-        " what they do at your load, and the peak keeps its proportion."
+        "A fleet grows a replica at a time, so the winner can change at each step when two cards are close. This"
+        " assumes that a replica's capacity stays as it is at your load, and that the peak scales with the average."
     )
     return Chart(
-        "load", "The winner at other loads", caption, [LinePlot(title, "Usual requests/s", title, lines, True)]
+        "load", "The winner at other loads", caption, [LinePlot(title, "Average requests/s", title, lines, True)]
     )
 
 
 def roof_dtypes(shown: Shown) -> list[str]:
-    """Attention computes at 16 bits whatever the weights, so it has a roof of its own."""
+    """The dtypes whose roofs to draw. bf16 is always one, since attention computes at 16 bits whatever the weights."""
     units = {MATH_UNIT[cost.op.dtype] for cost in shown.steps["prefill"] if isinstance(cost.op, Gemm | Moe)}
     narrow = [dtype for dtype in _NARROW if MATH_UNIT[dtype] in units and f"matmul.{dtype}" in shown.card.figures]
     return ["bf16", *narrow]
@@ -88,11 +88,8 @@ def operations_on_roofline(shown: Shown) -> Plot:
                 lines.append(replace(roof, label=f"{dtype} datasheet, {figure(roof.points[-1][1])}"))
             else:
                 label = "borrowed" if roof.stroke == "dotted" else "measured"
-                lines.append(replace(roof, label=label * (dtype == "bf16"), marker=None, last_label=dtype))
-    return roofline_plot(
-        f"{shown.plan.model.rpartition('/')[2]} on {shown.replica}",
-        [*lines, *_operations(shown)],
-    )
+                lines.append(replace(roof, label=label if dtype == "bf16" else "", marker=None, last_label=dtype))
+    return roofline_plot(f"{shown.plan.model.rpartition('/')[2]} on {shown.replica}", [*lines, *_operations(shown)])
 
 
 def _operations(shown: Shown) -> Iterator[Line]:
@@ -142,7 +139,7 @@ def _memory(plans: Sequence[Shown]) -> Chart:
         parts["recurrent state"] = memory.state_pool_bytes / GIB
         text = f"{figure(parts['KV pool'])} GiB of KV pool"
         bars.append(Bar(shown.replica, {**parts, "left free": memory.unused_bytes / GIB}, text))
-    caption = "The KV pool is what the weights leave, and decides how many requests run at once."
+    caption = "The KV pool is the memory that is left for the KV cache. It decides how many requests can run at once."
     return Chart(
         "memory", "Memory", caption, [BarPlot("On each GPU", "GiB", [*_MEMORY, "recurrent state"], bars, "left free")]
     )
@@ -154,9 +151,11 @@ def _frontier(plans: Sequence[Shown]) -> Chart:
         frontier, source = shown.plan.optimized.frontier if shown.plan.optimized else [], shown.plan.calibration.source
         points = [(at.tok_s_per_user, at.tok_s_per_gpu) for at in frontier]
         lines.append(Line(f"{shown.card.name} ({source})", points, shown.colour, stroke_of(source), shown.colour))
-    plot = LinePlot("The best of all layouts and caches", "Tokens/s for a user", "Tokens/s for each GPU", lines, True)
+    plot = LinePlot(
+        "The best layout and KV dtype at each speed", "Tokens/s for a user", "Tokens/s for each GPU", lines, True
+    )
     return Chart(
-        "frontier", "The frontier", "Each point is a replica with so many users that it gives that speed.", [plot]
+        "frontier", "The frontier", "Each point is the most efficient replica that gives its users that speed.", [plot]
     )
 
 

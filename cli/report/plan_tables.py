@@ -38,7 +38,7 @@ def _latency(metric: Metric, statistic: Statistic) -> Fact:
         if plan.overloaded or plan.batch:
             return None if plan.batch else Cell("overloaded", tone="fails")
         latency = getattr(plan, metric)
-        return _forecast(getattr(latency, statistic), plan, describe_range(latency) * (statistic == "mean"))
+        return _forecast(getattr(latency, statistic), plan, describe_range(latency) if statistic == "mean" else "")
 
     return fact
 
@@ -47,7 +47,7 @@ def _prefill(plan: Plan) -> str | None:
     return f"{pool.replicas:,} of {describe_layout(pool.layout)}" if (pool := plan.prefill) else None
 
 
-def _ordinary(plan: Plan) -> str | None:
+def _colocated_gpus(plan: Plan) -> str | None:
     if not plan.versus:
         return None
     return f"{plan.versus.ordinary.gpus:,}" if plan.versus.ordinary else "none"
@@ -59,7 +59,7 @@ def _settings(plan: Plan) -> str | None:
     return chosen_settings(plan.optimized) if plan.optimized.settings else "defaults"
 
 
-def _fades(plan: Plan) -> str | None:
+def _speculation_limit(plan: Plan) -> str | None:
     if not plan.speculation:
         return None
     return f"{at:,}" if (at := plan.speculation.stops_paying_at) else "never"
@@ -76,18 +76,18 @@ _SERVING: Facts = {
     ),
     ("Replicas", ""): lambda plan: f"{plan.fleet.replicas:,} of {describe_layout(plan.layout)}",
     ("Prefill workers", ""): _prefill,
-    ("GPUs of an ordinary fleet", ""): _ordinary,
+    ("GPUs of a colocated fleet", ""): _colocated_gpus,
     ("Weights and KV", ""): lambda plan: f"{plan.layout.weights}, {plan.memory.kv_dtype}",
     ("Settings chosen", ""): _settings,
     ("KV pool on each GPU", ""): lambda plan: gib(plan.memory.kv_pool_bytes),
-    ("Requests that fit a replica", ""): lambda plan: f"{plan.requests_that_fit:,}",
-    ("The job and its range", "hours"): _hours,
+    ("Requests that fit a replica's KV pool", ""): lambda plan: f"{plan.requests_that_fit:,}",
+    ("Time for the job, and its range", "hours"): _hours,
     ("Mean TTFT and its range", "ms"): _latency("ttft_ms", "mean"),
     ("p95 TTFT", "ms"): _latency("ttft_ms", "p95"),
     ("Mean TPOT and its range", "ms"): _latency("tpot_ms", "mean"),
     ("p95 TPOT", "ms"): _latency("tpot_ms", "p95"),
     ("Speed-up from speculation", ""): lambda plan: f"{plan.speculation.speed_up:.2f}×" if plan.speculation else None,
-    ("It stops paying at", "requests"): _fades,
+    ("Speculation stops helping at", "requests"): _speculation_limit,
     ("Output", "tokens/s"): lambda plan: _forecast(plan.output_tok_s.mean, plan),
     ("Prompt tokens found in a cache", ""): lambda plan: (
         percent(plan.cache_hit_share) if plan.cache_hit_share else None
@@ -136,9 +136,9 @@ def _gpu_hour(plan: Plan) -> Cell | None:
     return Cell(money(cost.per_hour / plan.fleet.gpus), DOING[cost.hosting]) if (cost := plan.cost) else None
 
 
-def _ordinary_bill(plan: Plan) -> str | None:
-    ordinary = plan.versus.ordinary if plan.versus else None
-    return money(ordinary.cost_per_hour) if ordinary and ordinary.cost_per_hour else None
+def _colocated_bill(plan: Plan) -> str | None:
+    colocated = plan.versus.ordinary if plan.versus else None
+    return money(colocated.cost_per_hour) if colocated and colocated.cost_per_hour else None
 
 
 def _power(plan: Plan) -> Cell | None:
@@ -150,7 +150,7 @@ _COSTS: Facts = {
     ("The job, from the API", ""): lambda plan: money(bill) if plan.batch and (bill := plan.batch.api_cost) else None,
     ("Cost of an hour, and its range", ""): _ranged("cost of an hour"),
     ("Cost of a GPU-hour", ""): _gpu_hour,
-    ("Usual output", "tokens/s"): _money(lambda cost: cost.usual_output_tok_s, figure),
+    ("Average output", "tokens/s"): _money(lambda cost: cost.usual_output_tok_s, figure),
     ("Cost of 1M output tokens", ""): _money(lambda cost: cost.per_million_output_tokens),
     ("A month, renting", ""): _monthly("rent"),
     ("A month, owning", ""): _monthly("own"),
@@ -160,7 +160,7 @@ _COSTS: Facts = {
     ("Payback against renting", "months"): _payback("rent"),
     ("Payback against the API", "months"): _payback("api"),
     ("Breaks even with the API", "requests/s"): _break_even,
-    ("An hour of an ordinary fleet", ""): _ordinary_bill,
+    ("An hour of a colocated fleet", ""): _colocated_bill,
     ("An hour with routes", ""): lambda plan: (
         money(bill) if (bill := plan.mixed and plan.mixed.cost_per_hour) else None
     ),
@@ -191,16 +191,16 @@ def serving_section(result: SideBySide) -> Section:
 
 
 def winners_table(result: SideBySide, job: Job) -> Table:
-    """Around the planned load."""
+    """A table of the best card in each range of request rates near the planned one."""
     spans, usual = result.winners, job.scenarios[0].usual_rate or 0
     here = max(place for place, span in enumerate(spans) if not place or span.start <= usual)
     first = max(0, min(here - _MOST_SPANS // 2, len(spans) - _MOST_SPANS))
     rows = [
-        [f"{figure(span.start)} – {figure(span.end)}", listed(span.winners), "your load" * (span is spans[here])]
+        [f"{figure(span.start)} – {figure(span.end)}", listed(span.winners), "your load" if span is spans[here] else ""]
         for span in spans[first : first + _MOST_SPANS]
     ]
-    columns = ["Usual requests/s", "Fewest GPUs" if measure_of(job) == "GPUs" else "Cheapest", ""]
-    note = f"The {len(rows)} spans nearest to your load, of {len(spans)}." if spans[len(rows) :] else ""
+    columns = ["Average requests/s", "Fewest GPUs" if measure_of(job) == "GPUs" else "Cheapest", ""]
+    note = f"These are the {len(rows)} ranges nearest to your load, of {len(spans)}." if spans[len(rows) :] else ""
     return Table("", columns, [list(map(Cell, row)) for row in rows], note, left=3)
 
 
@@ -223,8 +223,10 @@ def serving_tiles(result: SideBySide, job: Job) -> Iterator[Tile]:
             details.insert(0, speed)
         if each := _gpu_hour(plan):
             details.insert(0, f"{each.detail} at {each.text} a GPU-hour")
+        if bounds:
+            details.insert(0, f"range {bounds}")
         tone: Tone = ("tied" if result.tied[1:] else "best") if outcome in result.tied else ""
-        yield Tile(outcome.name, value, [*[f"range {bounds}"] * bool(bounds), *details], outcome.source, tone)
+        yield Tile(outcome.name, value, details, outcome.source, tone)
 
 
 def _failure(outcome: Outcome) -> str:

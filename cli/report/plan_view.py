@@ -30,6 +30,15 @@ from .words import (
     describe_work,
 )
 
+_CALIBRATED_COLUMNS = (
+    "Calibrated is the forecast mean, and Range allows for its error. Datasheet is the mean that the card's peak rates"
+    " would give, with no engine overhead."
+)
+_DATASHEET_COLUMNS = (
+    "Datasheet mean assumes the card's peak rates and no engine overhead. Real servers is the range in which to expect"
+    " a measured mean."
+)
+
 
 def show_plan(plan: Plan) -> None:
     say(headline(plan), "bold")
@@ -78,12 +87,12 @@ def summary(plan: Plan) -> Iterator[str]:
         f" {describe_engine(plan)}"
     )
     if fleet.minimum_gpus and (fleet.sized_for_rate or fleet.sized_by):
-        cause = f" The count is set by {fleet.sized_by}." if fleet.sized_by else ""
+        cause = f" The recommended size is set by {fleet.sized_by}." if fleet.sized_by else ""
         yield f"Minimum, with no headroom or spares: {counted(fleet.minimum_gpus, 'GPU')}.{cause}"
     if fleet.gpus_low and not fleet.gpus_high:
-        yield "At the slow end of the forecast's range, no count of these GPUs would meet the targets."
+        yield "At the slow end of the forecast's range, no number of these GPUs would meet the targets."
     elif (gpus := gpus_of(plan)).low < gpus.high:
-        yield f"Over the forecast's range, the count runs from {gpus.low:,} to {gpus.high:,} GPUs."
+        yield f"Allowing for the forecast's error, the fleet may need from {gpus.low:,} to {gpus.high:,} GPUs."
     yield f"Load: {describe_work(plan)}{f' (scenario {plan.load.name})' if len(plan.scenarios) > 1 else ''}"
     if plan.targets.limits:
         yield f"Targets, at {plan.targets.statistic}: {describe_targets(plan)}"
@@ -97,7 +106,7 @@ def basis(plan: Plan) -> Iterator[str]:
 
 
 def problems(plan: Plan) -> list[str]:
-    return [f"This fleet does not hold: {problem}." for problem in plan.problems]
+    return [f"This fleet falls short: {problem}." for problem in plan.problems]
 
 
 def _forecast(plan: Plan) -> Section:
@@ -114,15 +123,17 @@ def _forecast(plan: Plan) -> Section:
         rows.append(["  if only decoding", figure(plan.decode_tok_s), "", "", "", "", figure(ceiling.decode_tok_s)])
     if plan.calibration.source == "spec":
         table = text_table("", ["", "Datasheet mean", "Real servers", "p50", "p95", "p99"], [row[:-1] for row in rows])
+        legend = _DATASHEET_COLUMNS
     else:
         table = text_table("", ["", "Calibrated", "Range", "p50", "p95", "p99", "Datasheet"], rows)
-    energy = f" {figure(plan.joules_per_token)} J per output token." if plan.joules_per_token else ""
+        legend = _CALIBRATED_COLUMNS
+    energy = f" The GPUs use {figure(plan.joules_per_token)} J per output token." if plan.joules_per_token else ""
     hits = f" {percent(plan.cache_hit_share)} of prompt tokens were cached." if plan.cache_hit_share else ""
     limit = (
-        f"Limited by {plan.limit}. Mean batch {max(1, plan.mean_batch):,.0f}; KV pool {percent(plan.pool_use)} used"
-        f" ({percent(plan.peak_pool_use)} at peak).{hits}{energy}"
+        f"Limited by {plan.limit}. The mean batch size is {max(1, plan.mean_batch):,.0f}, and the KV pool is"
+        f" {percent(plan.pool_use)} full ({percent(plan.peak_pool_use)} at peak).{hits}{energy}"
     )
-    return Section("Latency and throughput", [table], [limit])
+    return Section("Latency and throughput", [table], [legend, limit])
 
 
 def _memory(plan: Plan) -> Section:
@@ -138,9 +149,9 @@ def _memory(plan: Plan) -> Section:
     }
     rows = [[name, gib(size), percent(size / memory.total_bytes)] for name, size in lines.items()]
     pool = (
-        f"A replica's pool holds {memory.kv_pool_tokens:,} tokens: {counted(plan.requests_that_fit, 'request')} of"
-        f" {plan.load.input_len + plan.load.output_len:,}, or {plan.requests_that_fit_at_max_len:,} at --max-model-len"
-        f" {plan.max_model_len:,}."
+        f"A replica's KV pool (its KV cache) holds {memory.kv_pool_tokens:,} tokens. That is enough for"
+        f" {counted(plan.requests_that_fit, 'request')} of {plan.load.input_len + plan.load.output_len:,} tokens at"
+        f" once, or {plan.requests_that_fit_at_max_len:,} at --max-model-len {plan.max_model_len:,}."
     )
     return Section("What fits", [text_table("", ["Memory per GPU", "Size", "Share"], rows)], [pool])
 
@@ -157,7 +168,7 @@ def _scenarios(plan: Plan) -> Section:
         ]
         for scenario in plan.scenarios
     ]
-    columns = ["Scenario", "Load", "Used", "p95 TTFT, ms", "p95 TPOT, ms", "Holds"]
+    columns = ["Scenario", "Load", "Utilisation", "p95 TTFT, ms", "p95 TPOT, ms", "Passes"]
     return Section("Scenarios", [text_table("", columns, rows, left=2)])
 
 
@@ -176,8 +187,10 @@ def _option_row(option: FleetOption) -> list[str]:
 
 def _fleet(fleet: Fleet, load: Load) -> Section:
     rows = [_option_row(option) for option in (fleet, *fleet.runners_up)]
-    columns = ["Card", "Replicas", "GPUs", "Used", "p95 TTFT, ms", "p95 TPOT, ms", "Cost an hour"][: len(rows[0])]
-    title = "The fleet, then the runners-up" if fleet.runners_up else "The fleet"
+    columns = ["Card", "Replicas", "GPUs", "Utilisation", "p95 TTFT, ms", "p95 TPOT, ms", "Cost an hour"][
+        : len(rows[0])
+    ]
+    title = "The chosen fleet, then the runners-up" if fleet.runners_up else "The fleet"
     return Section("How many GPUs", [text_table(title, columns, rows, left=2)], list(_headroom(fleet, load)))
 
 
@@ -187,11 +200,14 @@ def _headroom(fleet: Fleet, load: Load) -> Iterator[str]:
         yield f"One replica saturates at {figure(fleet.replica_capacity)} requests/s{overload}."
     if fleet.sized_for_rate and load.rate:
         planned = percent(load.rate / fleet.sized_for_rate)
-        yield f"Sized at {planned} utilisation: the plan still holds at {figure(fleet.sized_for_rate)} requests/s."
+        yield (
+            f"Sized for at most {planned} utilisation, so the fleet can take {figure(fleet.sized_for_rate)} requests/s"
+            " and still meet any targets."
+        )
     for outage in fleet.outages:
-        used = f" at {percent(outage.utilisation)}" if outage.utilisation else ""
-        left = f"{outage.replicas_left:,} left{used}; " if outage.replicas_left else ""
-        yield f"Losing {outage.lost}: {left}{'; '.join(outage.problems) or 'the plan still holds'}."
+        used = f" at {percent(outage.utilisation)} utilisation" if outage.utilisation else ""
+        left = f"{counted(outage.replicas_left, 'replica')} left{used}; " if outage.replicas_left else ""
+        yield f"Losing {outage.lost}: {left}{'; '.join(outage.problems) or 'that is still enough'}."
 
 
 def _batch(plan: Plan, run: BatchRun) -> Section:
@@ -202,7 +218,8 @@ def _batch(plan: Plan, run: BatchRun) -> Section:
         ["Output tokens/s", figure(run.output_tok_s), ""],
     ]
     note = (
-        f"At full throughput it is limited by {plan.limit}. Keep the queues full; the time to load the model is extra."
+        f"At full throughput it is limited by {plan.limit}. These figures assume that every replica always has requests"
+        " waiting, and leave out the time to load the model."
     )
     return Section("The batch job", [text_table("", ["Over the job", "Forecast", "Range"], rows)], [note])
 
@@ -213,7 +230,7 @@ def _sweep(plan: Plan) -> Section:
             figures = at.output_tok_s.mean, at.ttft_ms.mean, at.ttft_ms.p95, at.tpot_ms.mean, at.tpot_ms.p95
             return [*map(figure, figures), at.limit]
 
-        columns = [load, "Tokens/s", "TTFT, ms", "p95, ms", "TPOT, ms", "p95, ms", "Limit"]
+        columns = [load, "Tokens/s", "TTFT, ms", "p95, ms", "TPOT, ms", "p95, ms", "Limited by"]
         return text_table(title, columns, [[label, *row(at)] for label, at in points], left=0)
 
     by_rate = table("The fleet, as the rate rises", "Requests/s", [(figure(at.rate), at) for at in plan.rate_sweep])
@@ -234,4 +251,7 @@ def _benchmarks(plan: Plan) -> Section:
     launch, tool = plan.launch, plan.launch.benchmark_tool
     runs = [f"{command.replace(tool, 'bench')}  # {purpose}" for purpose, command in launch.benchmarks.items()]
     script = "\n".join([f'bench() {{ {tool} "$@"; }}', *runs])
-    return Section("Check it, then give the results to roofcast validate", command=script)
+    return Section(
+        "To check this forecast, run these benchmarks and give their result files to `roofcast validate`",
+        command=script,
+    )

@@ -54,7 +54,7 @@ def comparison_report(result: SideBySide) -> Report:
 
 
 def _warnings(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[str]:
-    """Each once, after the names of all that it applies to."""
+    """Each distinct warning, prefixed with the names of the fleets that it applies to."""
     names: dict[str, list[str]] = defaultdict(list)
     for outcome in outcomes:
         for warning in outcome.plan.warnings if outcome.plan else ():
@@ -70,7 +70,7 @@ def comparison_charts(result: SideBySide) -> list[Chart]:
         for each in result.outcomes
         if each.solution
     ]
-    # Most charts are of one replica, so of two fleets that differ only in size, the one that holds is enough.
+    # Most charts are of one replica, so of two fleets that differ only in size, the one that passes is enough.
     holding = {each.replica: each for each in sorted(plans, key=lambda each: not each.plan.problems)}
     shown = [each for each in plans if each is holding[each.replica]]
     if not (shown and result.job):
@@ -99,7 +99,7 @@ def plan_report(job: Job, solution: Solution) -> tuple[Report, list[Chart]]:
     assumed, defaults = assumed_sections(job, [*plan_view.basis(plan), *plan.notes])
     report = Report(
         subject=f"Plan for {plan.model}",
-        answer=plan_view.headline(plan) + " does not hold" * bool(plan.problems),
+        answer=plan_view.headline(plan) + (" falls short" if plan.problems else ""),
         reasons=[*plan_view.summary(plan), *_money_verdicts(plan)],
         tiles=list(_plan_tiles(plan)),
         notice=FORECAST,
@@ -130,7 +130,7 @@ def _plan_tiles(plan: Plan) -> Iterator[Tile]:
     source = plan.calibration.source
 
     def tile(label: str, value: str, bounds: str, detail: str) -> Tile:
-        return Tile(label, value, [*[f"range {bounds}"] * bool(bounds), detail], source)
+        return Tile(label, value, [f"range {bounds}", detail] if bounds else [detail], source)
 
     gpus = describe_bounds(gpus_of(plan), whole)
     yield tile("Fleet", counted(plan.fleet.gpus, "GPU"), gpus, f"limited by {plan.limit}")
@@ -143,6 +143,6 @@ def _plan_tiles(plan: Plan) -> Iterator[Tile]:
         bill = score(plan, "cost of the job" if run else "cost of an hour")
         slower = plan.output_tok_s.mean / run.output_tok_s if run else 1
         per_million = f"{money(slower * cost.per_million_output_tokens)} per 1M output tokens"
-        yield tile("Cost", money(bill.value) + " an hour" * (not run), describe_bounds(bill, money), per_million)
+        yield tile("Cost", money(bill.value) + ("" if run else " an hour"), describe_bounds(bill, money), per_million)
     elif not run:
         yield tile("Output", f"{figure(plan.output_tok_s.mean)} tokens/s", describe_range(plan.output_tok_s), "in all")

@@ -7,50 +7,54 @@ from ..terminal import figure, gib, percent
 from .document import Section, text_table
 from .words import counted, describe_layout, money
 
+_UNFINISHED = " The search reached its limit on simulation before every setting was tried."
+
 
 def techniques(plan: Plan) -> Iterator[str]:
     if drafts := plan.speculation:
-        fades = drafts.stops_paying_at
+        assumed = " (assumed)" if drafts.is_assumed else ""
         yield (
-            f"Speculation: {drafts.method} drafts {drafts.draft_tokens}, and a step emits {drafts.acceptance_length:g}"
-            f"{' (assumed)' * drafts.is_assumed}. Replies come at {drafts.speed_up:.2f}× their speed without, and the"
-            f" drafter takes {gib(drafts.drafter_bytes)} a GPU. {pays_until(fades)}."
+            f"Speculation: {drafts.method} drafts {counted(drafts.draft_tokens, 'token')} per step, with a mean"
+            f" acceptance length of {drafts.acceptance_length:g}{assumed}. Replies are {drafts.speed_up:.2f}× as fast"
+            f" as without it, and the drafter takes {gib(drafts.drafter_bytes)} on each GPU."
+            f" {_speculation_limit(drafts.stops_paying_at)}."
         )
     if pool := plan.prefill:
         yield (
             f"Prefill: {counted(pool.replicas, 'worker')} of {describe_layout(pool.layout)} on {pool.layout.gpu_name}"
-            f" ({pool.source}), {percent(pool.utilisation)} used. A prompt's cache takes {figure(pool.transfer_ms)} ms"
-            f" to cross {pool.network_gbps:,.10g} Gb/s a GPU, and"
-            f" handing it over adds {pool.handover_ms:,.0f} ms (fitted)."
+            f" ({pool.source}), at {percent(pool.utilisation)} utilisation. Sending a prompt's KV cache to a decode"
+            f" worker takes {figure(pool.transfer_ms)} ms at {pool.network_gbps:,.10g} Gb/s per GPU, and the engine's"
+            f" handover adds {pool.handover_ms:,.0f} ms (fitted to benchmarks)."
         )
     if plan.versus:
         yield _versus(plan, plan.versus)
     if optimized := plan.optimized:
-        unfinished = " The search reached its limit on simulation before every setting was tried." * (
-            not optimized.is_complete
-        )
+        unfinished = "" if optimized.is_complete else _UNFINISHED
         yield f"Optimised: {chosen_settings(optimized)}.{unfinished}"
 
 
-def pays_until(requests: int | None) -> str:
+def _speculation_limit(requests: int | None) -> str:
     if requests == 1:
-        return "It never pays on this card"
-    return f"It stops paying at {requests:,} requests on a replica" if requests else "It pays at any batch"
+        return "It gives no speed-up on this card, even for a single request"
+    if requests:
+        return f"The speed-up is gone once a replica runs {requests:,} requests at once"
+    return "It gives a speed-up at any batch size"
 
 
 def chosen_settings(optimized: Optimized) -> str:
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in optimized.settings.items())
-    return flags or "no setting saves a replica over the defaults"
+    return flags or "the defaults are kept, since no other setting saves a replica"
 
 
 def _versus(plan: Plan, versus: ColocatedBaseline) -> str:
-    if not (ordinary := versus.ordinary):
-        return "No ordinary fleet can do this job."
-    bill = f" at {money(ordinary.cost_per_hour)} an hour" if ordinary.cost_per_hour else ""
+    if not (colocated := versus.ordinary):
+        return "No colocated fleet (prefill and decode on the same GPUs) can serve this workload."
+    bill = f" at {money(colocated.cost_per_hour)} an hour" if colocated.cost_per_hour else ""
     return (
-        f"Disaggregation {'beats' if versus.split_wins else 'does not beat'} the ordinary fleet, which takes"
-        f" {counted(ordinary.gpus, 'GPU')}{bill} as {ordinary.replicas:,} × {describe_layout(ordinary.layout)}; its p95"
-        f" TPOT is {figure(ordinary.tpot_ms.p95)} ms against {figure(plan.tpot_ms.p95)} ms here."
+        f"Disaggregation {'beats' if versus.split_wins else 'does not beat'} the best colocated fleet, which needs"
+        f" {counted(colocated.gpus, 'GPU')}{bill} ({counted(colocated.replicas, 'replica')} of"
+        f" {describe_layout(colocated.layout)}). The p95 TPOT is {figure(colocated.tpot_ms.p95)} ms colocated and"
+        f" {figure(plan.tpot_ms.p95)} ms disaggregated."
     )
 
 
@@ -59,5 +63,6 @@ def frontier_section(plan: Plan, optimized: Optimized) -> Section:
         [describe_layout(at.layout), at.kv_dtype, f"{at.users:,}", figure(at.tok_s_per_user), figure(at.tok_s_per_gpu)]
         for at in optimized.frontier
     ]
-    columns = ["Replica", "KV", "Users", "Tokens/s a user", f"Tokens/s a {'decode ' * bool(plan.prefill)}GPU"]
-    return Section("The frontier", [text_table("The most for a GPU, at each speed for a user", columns, rows, left=2)])
+    columns = ["Replica", "KV", "Users", "Tokens/s per user", f"Tokens/s per {'decode GPU' if plan.prefill else 'GPU'}"]
+    title = "The highest throughput per GPU at each speed per user"
+    return Section("The frontier", [text_table(title, columns, rows, left=2)])

@@ -44,7 +44,7 @@ def print_section(section: Section) -> None:
 
 
 def _print_table(table: Table) -> None:
-    """In a narrow terminal, details go below their figures, and the columns are shown a few at a time."""
+    """Prints a table. In a narrow terminal, details go below their figures and the columns come a few at a time."""
     columns = _columns(table.rows)
     if len(_parts(table.columns, columns)) > 1:
         columns = _columns([line for row in table.rows for line in _details_below(row)])
@@ -98,14 +98,14 @@ def _label(cell: Cell) -> str:
 
 
 def _aligned(column: Sequence[Cell]) -> list[Text]:
-    """Figures under figures, and details under details."""
+    """A column's cells, padded so that their figures line up and so do their details."""
     width = max(len(cell.detail) for cell in column)
     marked = any(cell.source for cell in column)
     texts = []
     for cell in column:
-        text = plain(cell.text + f" {MARKS.get(cell.source, ' ')}" * marked, _STYLES[cell.tone])
-        tail = plain(f" {cell.detail:>{width}}" * bool(width), "dim not bold")
-        texts.append(text + tail)
+        mark = f" {MARKS.get(cell.source, ' ')}" if marked else ""
+        detail = f" {cell.detail:>{width}}" if width else ""
+        texts.append(plain(cell.text + mark, _STYLES[cell.tone]) + plain(detail, "dim not bold"))
     return texts
 
 

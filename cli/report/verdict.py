@@ -31,7 +31,7 @@ def serving_verdict(result: SideBySide, job: Job) -> tuple[str, list[str]]:
 
 
 def amount(result: SideBySide, outcome: Outcome, job: Job) -> tuple[str, str]:
-    """What it is ranked by, and the range of that."""
+    """The cost or GPU count by which a card is ranked, and its range, both as text."""
     measure, score = measure_of(job), result.score(outcome)
     show, unit = (whole if measure == "GPUs" else money), UNITS[measure]
     unit = "GPU" if unit == "GPUs" and score.value == 1 else unit
@@ -60,7 +60,7 @@ def _merit(result: SideBySide, best: Plan, job: Job) -> str:
 
 
 def _margin(result: SideBySide, job: Job) -> Iterator[str]:
-    def told(outcome: Outcome) -> str:
+    def with_range(outcome: Outcome) -> str:
         value, bounds = amount(result, outcome, job)
         return f"{value} ({bounds})" if bounds else value
 
@@ -71,30 +71,31 @@ def _margin(result: SideBySide, job: Job) -> Iterator[str]:
     verb = "needs" if measure_of(job) == "GPUs" else "costs"
     than = f"{percent(lead)} less than" if round(lead, 2) else "about the same as"
     if lead or not (best.plan and rivals[0].plan) or best.plan.cost or best.plan.batch:
-        yield f"{best.name} {verb} {told(best)}: {than} {rivals[0].name}, at {told(rivals[0])}."
+        yield f"{best.name} {verb} {with_range(best)}: {than} {rivals[0].name}, at {with_range(rivals[0])}."
     else:
         ours, theirs = (figure(plan.latency_ms.mean / 1e3) for plan in (best.plan, rivals[0].plan))
         yield f"{best.name} finishes a reply in {ours} s, against {theirs} s for {rivals[0].name}."
     if result.tied[1:]:
         yield "The ranges overlap, so the forecast cannot choose between them."
     else:
-        yield "The lead holds throughout the ranges."
+        yield "The ranges do not overlap, so it stays ahead even allowing for the forecast's error."
     if not job.prices.has_gpus:
         yield "Give --price or --purchase-price to rank them by cost."
 
 
 def _alternatives(result: SideBySide, job: Job) -> Iterator[str]:
-    """The best ordinary fleet beside disaggregated ones, and the best with routes beside one model."""
+    """Sentences that name the best colocated fleet and the best fleet with routes, if any."""
     plans = [(each.offer.card.name, each.plan) for each in result.ranked if each.plan]
-    ordinary = [(name, each) for name, plan in plans if plan.versus and (each := plan.versus.ordinary)]
+    colocated = [(name, each) for name, plan in plans if plan.versus and (each := plan.versus.ordinary)]
     mixed = [(name, mix) for name, plan in plans if (mix := plan.mixed) and not any(r.problems for r in mix.routes)]
     leader = plans[0][1].fleet
-    for way, fleets in (("Without prefill workers", ordinary), ("With routes", mixed)):
+    for way, fleets in (("Without prefill workers", colocated), ("With routes", mixed)):
         if bills := [(fleet.cost_per_hour or fleet.gpus, fleet.gpus, name) for name, fleet in fleets]:
             bill, gpus, name = min(bills)
             price = f", at {money(bill)} an hour" if job.prices.has_gpus else ""
             is_better = job.has_goal and bill < (leader.cost_per_hour or leader.gpus)
-            yield f"{way}, the best is {gpus:,} × {name}{price}{': that beats them all' if is_better else ''}."
+            remark = ": that beats every fleet ranked here" if is_better else ""
+            yield f"{way}, the best is {gpus:,} × {name}{price}{remark}."
 
 
 def _remarks(result: SideBySide, best: Plan) -> Iterator[str]:

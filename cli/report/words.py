@@ -30,8 +30,8 @@ def describe_layout(layout: Layout) -> str:
 
 
 def describe_engine(plan: Plan) -> str:
-    sheet = find_engine(plan.engine).spec
-    return plan.engine if sheet.oldest == sheet.newest else f"{plan.engine} {plan.engine_version}"
+    spec = find_engine(plan.engine).spec
+    return plan.engine if spec.oldest == spec.newest else f"{plan.engine} {plan.engine_version}"
 
 
 def describe_load(load: Load) -> str:

@@ -188,8 +188,8 @@ def test_check_refuses_an_unclear_request(run, arguments, cause):
     assert cause in run("check", *arguments, exit_code=2)
 
 
-def test_a_comparison_of_split_fleets_says_when_an_ordinary_one_beats_them_all(run):
+def test_a_comparison_of_split_fleets_says_when_a_colocated_one_beats_them_all(run):
     printed = run(
         "compare", "h100-sxm", "--model", "Qwen3-8B", "--rate", "1", "--tp", "1", "--pp", "1", "--disaggregate"
     )
-    assert "Without prefill workers, the best is 1 × H100 SXM: that beats them all." in printed
+    assert "Without prefill workers, the best is 1 × H100 SXM: that beats every fleet ranked here." in printed

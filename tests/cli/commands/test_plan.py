@@ -111,7 +111,7 @@ def test_refusals_are_one_line(capsys, options, code, cause):
 
 def test_an_overloaded_fleet_is_shown_and_exits_1(capsys):
     assert main([*PLAN, "--rate", "200", "--replicas", "1", "--max-num-seqs", "16"]) == 1
-    assert "does not hold: overload" in capsys.readouterr().out
+    assert "falls short: overload" in capsys.readouterr().out
 
 
 def test_planning_imports_nothing_heavy():
