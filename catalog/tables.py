@@ -16,6 +16,7 @@ from .files import DEFAULT_LIMIT, open_text
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # lines; titles and notes may come first
 _SAMPLE = 2000  # lines that are searched for the decimal mark
+_BATCH = 256  # rows, few enough to be gone before the garbage collector looks at them
 _END = "# the end"  # a comment after the last line, which shows up inside a cell if a quote was left open
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMERAL = re.compile(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?")
@@ -67,29 +68,24 @@ class CsvTable:
         body = head[self._header_line :]
         self.decimal_mark = _decimal_mark(body, self._delimiter)
         self._lines = chain(body, lines)
-        self._last_line = "\n"
+        self._unfinished_line: int | None = None  # the last, if it has no line ending
 
     def __iter__(self) -> Iterator[CsvRow]:
-        return (CsvRow(self, line, cells) for line, cells in self.records())
+        return (CsvRow(self, *row) for batch in self.batches() for row in zip(*batch, strict=True))
 
-    def records(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row's line number and cells, one for each column of the header."""
-        width, first, header_line = len(self._header), self._header[0], self._header_line
+    def batches(self) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
+        """Some rows at a time, as their line numbers and their cells, which are as many as the header's."""
         csv.field_size_limit(DEFAULT_LIMIT)  # a log may hold whole prompts
-        reader = csv.reader(chain(self._watched_lines(), [_END]), delimiter=self._delimiter, skipinitialspace=True)
-        line = header_line
+        reader = csv.reader(chain.from_iterable(self._blocks()), delimiter=self._delimiter, skipinitialspace=True)
+        first = self._header_line + 1
         try:
-            for cells in reader:
-                begun, line = line + 1, header_line + reader.line_num
-                if line > begun and cells[-1].endswith(_END):
-                    raise self.error(begun, "a quote is never closed. The file may be truncated.")
-                if len(cells) == width and cells[0] > "$" and cells[0] != first:  # a quick way for nearly every row
-                    yield line, cells
-                elif not self._is_filler(cells):
-                    self._check_width(line, cells)
-                    yield line, cells[:width] + [""] * (width - len(cells))
+            while rows := list(islice(reader, _BATCH)):
+                lines = range(first, first := self._header_line + reader.line_num + 1)
+                yield (
+                    (lines, rows) if len(lines) == len(rows) and self._are_plain(rows) else self._tidied(lines[0], rows)
+                )
         except csv.Error as error:
-            raise self.error(header_line + reader.line_num, f"{error}.") from error
+            raise self.error(self._header_line + reader.line_num, f"{error}.") from error
 
     def number(self, cell: str, column: str, line: int, whole: bool = False) -> float | None:
         if not cell:
@@ -114,10 +110,33 @@ class CsvTable:
     def error(self, line: int, message: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {message}")
 
-    def _watched_lines(self) -> Iterator[str]:
-        for line in self._lines:
-            self._last_line = line
-            yield line
+    def _blocks(self) -> Iterator[list[str]]:
+        """The lines below the header, and then the mark of their end."""
+        number = self._header_line
+        while lines := list(islice(self._lines, _SAMPLE)):
+            number += len(lines)
+            self._unfinished_line = None if lines[-1].endswith("\n") else number
+            yield lines
+        yield [_END]
+
+    def _are_plain(self, rows: list[list[str]]) -> bool:
+        """Whether `_tidied` would leave the rows as they are. Nearly all are, and this is much the quicker."""
+        if set(map(len, rows)) != {len(self._header)}:
+            return False
+        firsts = [cells[0] for cells in rows]
+        return min(firsts) > "$" and self._header[0] not in firsts
+
+    def _tidied(self, line: int, rows: list[list[str]]) -> tuple[list[int], list[list[str]]]:
+        width, kept = len(self._header), {}
+        for cells in rows:
+            if cells and cells[-1].endswith(_END) and cells != [_END]:
+                raise self.error(line, "a quote is never closed. The file may be truncated.")
+            line += "".join(cells).count("\n")
+            if not self._is_filler(cells):
+                self._check_width(line, cells)
+                kept[line] = cells[:width] + [""] * (width - len(cells))
+            line += 1
+        return list(kept), list(kept.values())
 
     def _is_filler(self, cells: list[str]) -> bool:
         return not "".join(cells).strip() or cells == self._header or cells[0].startswith("#")
@@ -127,7 +146,7 @@ class CsvTable:
         if "".join(cells[width:]).strip():
             count = max(place for place, cell in enumerate(cells, start=1) if cell)
             raise self.error(line, f"{count} cells under {width} columns. Quote any cell with a {self._delimiter!r}.")
-        if len(cells) < width and not self._last_line.endswith("\n"):
+        if len(cells) < width and line == self._unfinished_line:
             raise self.error(line, f"the file is truncated: its last row has {len(cells)} of {width} cells.")
 
     def _find_header(self, lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:

@@ -34,13 +34,13 @@ from .workload.slo import Targets as Targets
 from .workload.workload import Workload as Workload
 
 # What the commands use besides, to parse options and to present answers. These may change in any release.
-from .calibration import can_plan as can_plan
+from .calibration import can_plan as can_plan, least_sure as least_sure
 from .calibration.evidence import source_of_rows as source_of_rows
 from .cards.by_name import card_named as card_named
 from .cards.card import Card as Card
 from .cards.compare import (
     Comparison as Comparison, Entry as Entry, FigureRow as FigureRow, Value as Value,
-    compare_figures as compare_figures, least_sure as least_sure,
+    compare_figures as compare_figures,
 )
 from .cards.curves import curve as curve
 from .cards.health import Finding as Finding, Health as Health, check_health as check_health

@@ -12,7 +12,10 @@ from roofcast.cli.app import main
 from roofcast.roofline.api import read_routes, read_scenarios
 
 CHECKOUT = Path(__file__).parents[1]
-PAGES = [*(CHECKOUT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")), *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [
+    *(CHECKOUT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")),
+    *sorted(CHECKOUT.glob("docs/*.md")),
+]
 # What the commands that measure need on a machine without a card.
 ON_A_CPU = {"probe": ["--device", "cpu", "--only", "launch"], "validate": ["--device", "cpu"]}
 

@@ -1,11 +1,12 @@
 """What a report holds. Every string is plain text, which each format escapes in its own way."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from ...roofline.api import Figure, Value
+if TYPE_CHECKING:
+    from ...roofline.api import Figure, Value
 
 MARKS = {"probed": "●", "published": "◐", "borrowed": "○"}
 MEANINGS = {
@@ -119,7 +120,7 @@ class Report(Struct, frozen=True):
     open_chart: str = "roofline"
 
 
-def estimate_mark(rate: Figure | Value) -> str:
+def estimate_mark(rate: "Figure | Value") -> str:
     """The `~` that goes before a rate which was not measured directly, or nothing."""
     return "~" if rate.derated or rate.source == "borrowed" else ""
 

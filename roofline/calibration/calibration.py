@@ -103,7 +103,9 @@ class Calibration:
         if self.profile is None:
             return f"efficiency {self.origin_of(Gemm('bf16', 1, 1, 1))}"
         if not self._profiles:
-            made = "probed by roofcast on another such card" if self.source == "probed" else "from published timings"
+            made = (
+                "which roofcast probed on a card of this model" if self.source == "probed" else "from published timings"
+            )
             return f"the shipped profile, {made}"
         made = "probed" if self.source == "probed" else "built from published timings"
         on_cpu = " on a CPU" if self.profile.device.kind == "cpu" else ""
@@ -133,11 +135,11 @@ class Calibration:
         metered = next((evidence.watts for evidence in self.evidence if evidence.watts), None)
         if self.spec or not metered:
             return None
-        busy = self._busy(op)  # power follows how busy the memory bus and the tensor cores are
-        return metered[min(metered, key=lambda other: sum(map(abs, map(sub, busy, self._busy(other)))))]
+        busy = self._busy(op, self.seconds(op))  # power follows how busy the memory bus and the tensor cores are
+        return metered[min(metered, key=lambda row: sum(map(abs, map(sub, busy, self._busy(row.op, row.seconds)))))]
 
-    def _shares_of_peak(self, op: Operation) -> list[float]:
-        return [time / self.seconds(op) for time in ideal_times(op, self.gpu)]
+    def _shares_of_peak(self, op: Operation, seconds: float) -> list[float]:
+        return [time / seconds for time in ideal_times(op, self.gpu)]
 
     def _seconds(self, op: Operation) -> float:
         seconds = self._estimate(op)
@@ -217,3 +219,8 @@ class Calibration:
 def can_plan(gpu: Gpu) -> bool:
     """Whether the card's memory size, bandwidth and 16-bit peak are known. Outside the catalog, they may not be."""
     return bool(gpu.bandwidth and "bf16" in gpu.peaks and gpu.memory_bytes)
+
+
+def least_sure(*sources: Provenance) -> Provenance:
+    """The least reliable of the sources, which is that of any figure derived from them all."""
+    return max(sources, key=["spec", "probed", "published", "borrowed"].index)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...catalog.dtypes import MATH_UNIT, Dtype, MathUnit
 from ...catalog.providers import traits_of
-from ..operations import DecodeAttention, Gemm, MlaDecode, Operation, is_cache_hit
+from ..operations import DecodeAttention, Gemm, MlaDecode, is_cache_hit
 from ..profiles.datasheet import hardware_of, ideal_times, pin_bandwidth
 from ..profiles.profile import Measurement, Profile, Source
 from .power_cap import sustained_rates
@@ -58,12 +58,12 @@ class Evidence:
         return rows
 
     @cached_property
-    def watts(self) -> dict[Operation, float]:
-        """Power by operation. NVML averages over a second, so only long runs count."""
+    def watts(self) -> dict[Measurement, float]:
+        """The power drawn during each timing that has it. NVML averages over a second, so only long runs count."""
         rows = self.profile.measurements
         held = (row for row in rows if row.timing == "sustained")
-        sampled = {row.op: row.telemetry.power_w for row in held if row.telemetry and row.telemetry.power_w}
-        return {row.op: row.joules / row.seconds for row in rows if row.joules} or sampled
+        sampled = {row: row.telemetry.power_w for row in held if row.telemetry and row.telemetry.power_w}
+        return {row: row.joules / row.seconds for row in rows if row.joules} or sampled
 
     def _fitted(self, rows: Rows) -> FittedSurface:
         by_engines = sum(traits_of(row.impl).whole_layer for row in rows)

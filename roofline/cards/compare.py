@@ -5,13 +5,12 @@ from typing import Literal
 
 import msgspec
 
-from ..calibration import Provenance
+from ..calibration import Provenance, least_sure
 from .card import Card
 from .causes import suspects
 from .conditions import conditions, differences, usual_power_limit
 from .summary import Figure, Unit
 
-_SUREST_FIRST: tuple[Provenance, ...] = ("probed", "published", "borrowed")
 _RIDGE_DTYPES = ("bf16", "fp8", "nvfp4")
 
 
@@ -75,11 +74,6 @@ def compare_figures(
         ],
         credits=list(dict.fromkeys(line for card in cards for each in card.evidence for line in each.profile.credits)),
     )
-
-
-def least_sure(*sources: Provenance) -> Provenance:
-    """The least reliable of the sources, which is that of any figure derived from them all."""
-    return max(sources, key=_SUREST_FIRST.index)
 
 
 def _entry(card: Card, price: float | None) -> Entry:
@@ -160,5 +154,5 @@ def _unequal_conditions(cards: Sequence[Card]) -> list[str]:
     by_source = {card.source: [each.name for each in cards if each.source == card.source] for card in cards}
     if len(by_source) > 1:
         sources = "; ".join(f"{source} for {', '.join(names)}" for source, names in by_source.items())
-        remarks.append(f"The cards' profiles were not made the same way: {sources}.")
+        remarks.append(f"The cards' timings come from different kinds of source: {sources}.")
     return remarks

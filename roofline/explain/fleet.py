@@ -43,7 +43,9 @@ def describe_fleet(job: Job, ranked: Sequence[Candidate]) -> Fleet:
     )
 
 
-def fleet_cost(job: Job, ranked: Sequence[Candidate], usual: Forecast, by_rate: Job) -> Cost | None:
+def fleet_cost(
+    job: Job, ranked: Sequence[Candidate], candidates: Sequence[Candidate], usual: Forecast, by_rate: Job
+) -> Cost | None:
     """The cost in the first scenario, which is taken to be the usual one. Retries and cancelled tokens are paid for.
 
     `by_rate` is the job with any clients turned into the rate that they make.
@@ -56,7 +58,13 @@ def fleet_cost(job: Job, ranked: Sequence[Candidate], usual: Forecast, by_rate: 
     cost = price_fleet(best.priced_gpus, job.prices, rate=rate, **lengths)
     if not job.prices.has_api or job.batch.batch_requests:
         return cost
-    even = break_even(by_rate, best.alike(ranked), job.prices.of_a_request(**lengths))
+    # A smaller layout may lose at this rate, and still be the first to break even.
+    smaller = (each for each in best.alike(candidates) if each.replica.gpus < best.replica.gpus)
+    layouts = [
+        replace(each, replicas=sizer(by_rate, each, by_rate.scenarios[0]).estimated_replicas) for each in smaller
+    ]
+    layouts += [each for each in best.alike(ranked) if each.replica.gpus >= best.replica.gpus]
+    even = break_even(by_rate, layouts, job.prices.of_a_request(**lengths))
     found = {"break_even_rate": even.rate, "break_even_gpus": even.gpus} if even else {}
     return replace(cost, breaks_even=bool(even), **found)
 
@@ -66,7 +74,7 @@ def _outages(job: Job, fleet: Candidate) -> Iterator[Outage]:
     per_node = max(1, job.node_size(fleet.card) // replica.gpus)
     for lost, count in {"one replica": 1, "one node": min(per_node, replicas)}.items():
         if not (left := replicas - count):
-            yield Outage(lost=lost, replicas_left=0, holds=False, problems=("nothing is left to serve",))
+            yield Outage(lost=lost, replicas_left=0, holds=False, problems=(f"the whole fleet is {lost}",))
             continue
         rest = replace(fleet, replicas=left)
         worst = max((problems(job, rest, each, confirm=False) for each in job.scenarios), key=len)

@@ -24,8 +24,8 @@ def instructions(fleet: Candidate, workload: Workload, gpus_per_node: int, hit_s
         *_about_the_layout(deployment, max(nodes)),
         *_about_the_router(engine, replica.simulator.router, *(pool.workers + fleet.spare for pool in fleet.pools)),
         *engine.advice(deployment, memory),
-        "If it runs out of memory, look for other processes on the card; then lower the memory fraction, the context"
-        " and the precision, in that order.",
+        "If it runs out of memory, look for other processes on the card. Then plan again with a lower"
+        " --memory-fraction, --max-model-len or --weights, in that order.",
     ]
     return Instructions(
         command=commands[0],
@@ -79,4 +79,4 @@ def _about_the_router(engine: Engine, router: RouterName, replicas: int, prefill
         if router in _POLICIES:
             yield f"Start the router with: {start} {_POLICIES[router]}"
         else:
-            yield f"For that, use nginx with least_conn in its upstream block. Nearly as good is: {start} power_of_two"
+            yield f"For that, use nginx with least_conn in its upstream block, or run: {start} power_of_two"

@@ -6,7 +6,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from ...catalog.overheads import Overheads
-from ..calibration import Calibration, Provenance
+from ..calibration import Calibration, Provenance, least_sure
 from ..engines.setup import Deployment
 from ..schema.plan import Forecast
 from ..simulation.disaggregated import DisaggregatedEventLoop, PrefillConfig
@@ -18,7 +18,6 @@ from .replica import ReplicaModel, WorkerPool
 from .simulator import FleetSimulator, usual_group_size
 
 _NEARLY_FULL = 0.9  # of the prefill workers' capacity
-_SUREST_FIRST = "spec", "probed", "published", "borrowed"
 _FEWEST_IN_A_GROUP = 3  # of either kind of worker, unless the fleet has fewer
 _ROUNDING = 0.03  # the most of its prefill workers that a simulated group may lose to whole numbers
 
@@ -100,7 +99,7 @@ class DisaggregatedReplica(ReplicaModel):
 
     @property
     def source(self) -> Provenance:
-        return max(super().source, self.prefill.replica.source, key=_SUREST_FIRST.index)
+        return least_sure(super().source, self.prefill.replica.source)
 
     @property
     def description(self) -> str:

@@ -42,13 +42,14 @@ class Solution(NamedTuple):
 class Ranking(NamedTuple):
     job: Job  # as it was searched
     fleets: list[Candidate]  # the best first
+    candidates: list[Candidate]  # all that were tried
     notes: list[str]
     seeds: Sequence[int]  # that the user gave each scenario
     optimized: Optimized | None = None
 
 
 def assemble(ranking: Ranking) -> Plan:
-    job, ranked, notes, seeds, optimized = ranking
+    job, ranked, candidates, notes, seeds, optimized = ranking
     best = ranked[0]
     replica, workload, count = best.replica, best.scenario, best.replicas
     deployment, constants, memory = replica.deployment, replica.constants, replica.memory
@@ -79,7 +80,7 @@ def assemble(ranking: Ranking) -> Plan:
         ceiling=replica.ceiling(workload, count).as_ceiling_of(forecast),
         scenarios=scenarios,
         fleet=fleet,
-        cost=fleet_cost(job, ranked, scenarios[0].forecast, with_clients_as_rates(job, scenarios)),
+        cost=fleet_cost(job, ranked, candidates, scenarios[0].forecast, with_clients_as_rates(job, scenarios)),
         sweep=sweeps.by_clients(replica, workload, count if replica.upstream else 1) if job.sweep else Rows(),
         rate_sweep=sweeps.by_rate(replica, workload, count, forecast) if job.sweep else Rows(),
         launch=instructions(best, benchmarked, job.sizing.gpus_per_node, forecast.cache_hit_share),

@@ -57,9 +57,9 @@ def plan(
     throughput. Raises InputError for bad input, and InfeasibleError if nothing fits or no fleet meets the targets.
     """
     scenarios = [workload] if isinstance(workload, Workload) else workload or [Workload()]
-    parts = setup or Setup(), targets or Targets(), sizing or Sizing(), prices or Prices()
-    extras = spec, sweep, split or Split(), optimize, ranges, batch or BatchJob(), routes
-    return solve(Job(str(model), scenarios, *parts, *extras), gpu).plan
+    given = {"setup": setup, "targets": targets, "sizing": sizing, "prices": prices, "split": split, "batch": batch}
+    job = Job(str(model), scenarios, spec=spec, sweep=sweep, optimize=optimize, ranges=ranges, routes=routes)
+    return solve(replace(job, **{name: part for name, part in given.items() if part}), gpu).plan
 
 
 @checked
@@ -136,7 +136,7 @@ def _search(given: Job, cards: Sequence[Calibration], given_notes: Sequence[str]
         ranked, notes = rank(job, found), notes + refusals
     if better_without_affinity(job, ranked[0]):
         return _search(given.with_sizing(router="least-busy"), cards, given_notes)
-    return Ranking(job, ranked, [*notes, *_left_out(job, found, ranked)], seeds, optimized), colocated
+    return Ranking(job, ranked, found, [*notes, *_left_out(job, found, ranked)], seeds, optimized), colocated
 
 
 def _check(job: Job) -> None:

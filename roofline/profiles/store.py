@@ -108,8 +108,9 @@ def shipped_ids() -> list[str]:
 
 @cache
 def shipped_profile(gpu_id: str) -> Profile | None:
-    """The profile that ships for a card. It is shared, so leave it unchanged."""
-    return load_profile(_SHIPPED / f"{gpu_id}.json") if gpu_id in shipped_ids() else None
+    """The profile that ships for a card. It is shared, so leave it unchanged. The tests check its values."""
+    path = _SHIPPED / f"{gpu_id}.json"
+    return msgspec.json.decode(path.read_bytes(), type=Profile) if gpu_id in shipped_ids() else None
 
 
 def _with_time_zone(moment: datetime) -> datetime:

@@ -113,11 +113,11 @@ class Job(Options, frozen=True):
     sweep: Annotated[bool, Flag("--sweep", help="Add latency against throughput as concurrency rises.")] = False
     split: Split = Split()
     optimize: Annotated[
-        bool, Flag("--optimize", "--optimise", help="Also search the KV dtype and the limits of a step.")
+        bool, Flag("--optimize", "--optimise", help="Also search --kv-dtype and the scheduler's limits.")
     ] = False
-    ranges: Annotated[
-        bool, Flag("--ranges", help="Also size the fleet at each end of the forecast's range, as prices do.")
-    ] = False
+    ranges: Annotated[bool, Flag("--ranges", help="Also size the fleet at each end of the forecast's error range.")] = (
+        False
+    )
     batch: BatchJob = BatchJob()
     routes: Sequence[Route] = ()
     exact_gpus: int | None = None  # that the fleet must use, in whichever layout does best
@@ -200,6 +200,6 @@ class Job(Options, frozen=True):
 
 
 # The fields of a Job that are groups of options, such as `setup`, with their types.
-_PARTS = {name: type(default) for name, default in asdict(Job("")).items() if isinstance(default, Options)}
+_PARTS: dict[str, Any] = {name: type(part) for name, part in asdict(Job("")).items() if isinstance(part, Options)}
 _IN_HELP_ORDER = Job, Setup, Workload, TrafficFiles, LogFormat, Targets, Sizing, Split, BatchJob, Prices, EngineFlags
 OPTIONS = {name: option for part in _IN_HELP_ORDER for name, option in options_of(part).items()}

@@ -87,14 +87,16 @@ def rank(job: Job, candidates: Sequence[Candidate]) -> list[Candidate]:
     return [fleet for tied in ties for fleet in (sorted(tied, key=reply_ms) if tied[1:] else tied)]
 
 
-def sized(job: Job, candidate: Candidate, most: int = MAX_REPLICAS, confirm: bool = False) -> Candidate | None:
-    """The candidate with the fewest replicas, up to `most`, for every scenario. Any count it has is a first guess."""
+def sized(
+    job: Job, candidate: Candidate, most: int = MAX_REPLICAS, confirm: bool = False, least: int = 1
+) -> Candidate | None:
+    """The candidate with the fewest replicas within the limits for all scenarios. Any count it has is a first guess."""
     report_progress(f"Sizing a fleet of {candidate.replica}")
     most = min([most, *(_MOST_FED * pool.workers for pool in candidate.replica.upstream)])
     sizers = [sizer(job, candidate, scenario) for scenario in job.scenarios]
     if sizers[1:]:  # once the hardest has set the count, one run usually clears each of the others
         sizers.sort(key=lambda each: each.workload != candidate.scenario if confirm else -each.estimated_replicas)
-    fleet, least = None, 1
+    fleet = None
     for each in sizers:
         if (count := each.min_replicas(least, most, (fleet or candidate).replicas, confirm)) is None:
             return None
@@ -181,12 +183,14 @@ def _sized_once(job: Job, candidates: Sequence[Candidate]) -> list[Candidate]:
     """Each candidate sized on single samples, unless it is far behind another of its card and precision."""
     fleets: list[Candidate] = []
     wants_runners_up = len(candidates[0].alike(candidates)) == len(candidates)  # or else those are the other cards
-    for candidate in sorted(candidates, key=lambda candidate: candidate.replica.gpus):
+    for candidate in sorted(candidates, key=lambda each: _estimated_gpus(job, each)):
         most = MAX_REPLICAS
         if leader := min(candidate.alike(fleets), key=_own_gpus, default=None):
             gpus = _own_gpus(leader)
             far_behind = max(_FAR_BEHIND[0] * gpus, gpus + _FAR_BEHIND[1]) if wants_runners_up else gpus
             most = min(int(far_behind / candidate.replica.gpus) - candidate.spare, most)
+            if most < 1:
+                continue
             # The estimate tends to be off by the same factor for every layout.
             own, theirs = (sizer(job, each, leader.scenario) for each in (candidate, leader))
             guess = round(own.estimated_replicas * leader.replicas / theirs.estimated_replicas)
@@ -196,6 +200,14 @@ def _sized_once(job: Job, candidates: Sequence[Candidate]) -> list[Candidate]:
         if fleet := sized(job, candidate, most):
             fleets.append(fleet)
     return fleets
+
+
+def _estimated_gpus(job: Job, candidate: Candidate) -> tuple[int, ...]:
+    """A key that puts the likely winner first. Pipelines go last, since their estimate is the least reliable."""
+    if candidate.replica.parallelism.pp > 1:
+        return 1, candidate.replica.gpus
+    replicas = max(sizer(job, candidate, scenario).estimated_replicas for scenario in job.scenarios)
+    return 0, _own_gpus(replace(candidate, replicas=replicas)), candidate.replica.gpus
 
 
 def _confirmed(job: Job, fleets: Sequence[Candidate]) -> list[Candidate]:

@@ -35,12 +35,9 @@ class ReplicaSizer(NamedTuple):
         def suffices(replicas: int) -> bool:
             return not self.violation(replicas, confirm)
 
-        is_unbounded = most == MAX_REPLICAS and not confirm and self.targets.limits
-        if (
-            is_unbounded
-            and not suffices(start)
-            and self.targets.misses(self.replica.simulator.run_unloaded(self.workload))
-        ):
+        # With no limit, the search would try ever larger fleets for a target that even an idle replica misses.
+        is_open_ended = most == MAX_REPLICAS and not confirm and self.targets.limits and not suffices(start)
+        if is_open_ended and self.targets.misses(self.replica.simulator.run_unloaded(self.workload)):
             return None
         return galloping_search(suffices, start, least, most)
 

@@ -32,7 +32,8 @@ def minimum_gpus(job: Job, layouts: Sequence[Candidate]) -> int:
         guess = replace(fleet, replicas=math.ceil(fleet.replicas / job.headroom))
         if fleet is layouts[0] and _scales_in_proportion(job, guess):
             gpus = guess.replicas * fleet.replica.gpus
-        if smaller := sized(bare, guess, most=(gpus - 1) // fleet.replica.gpus):
+        least = int((fleet.replicas - 1) / job.headroom) + 1  # any fewer get a rate each that has already failed
+        if smaller := sized(bare, guess, most=(gpus - 1) // fleet.replica.gpus, least=least):
             gpus = smaller.replicas * fleet.replica.gpus
     return gpus + sum(pool.min_workers * pool.replica.gpus for pool in layouts[0].replica.upstream)
 
@@ -65,5 +66,5 @@ def _gpus_at(end: int, job: Job, fleet: Candidate) -> int | None:
         return replace(fleet, replicas=own, replica=replica.with_upstream_scaled(ratio)).gpus
     stretched = job.with_traffic_scaled(ratio, targets=job.targets.scaled(1 / ratio))
     near = math.ceil(ratio * fleet.replicas)  # a tight target can move the count much further, which costs a few runs
-    there = sized(stretched, replace(fleet, replica=replica, replicas=near))
+    there = sized(stretched, replace(fleet, replica=replica, replicas=near), least=fleet.replicas if end == SLOW else 1)
     return there.gpus if there else None

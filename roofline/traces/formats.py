@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, starmap
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ COUNTS = ("input", "output", "cached", "cache_written", "thinking", "total", "re
 
 _UNKNOWN = -1  # as gateways write a count that they lack
 _OPENING = 4096  # characters that show whether a log is JSON
-_BATCH_ROWS = 100_000
+_BATCHES_IN_A_FRAME = 400
 _BATCH_BYTES = 2**20
 _SAMPLED = 200  # rows that show what the columns are; a failed request may lack some
 _NUMERAL = re.compile(r"[\d.,\s]+")
@@ -66,14 +66,20 @@ def _unwrapped(lines: Sequence[int], documents: list[Any]) -> Records:
     return range(1, len(rows) + 1), rows
 
 
-def _table_batches(table: CsvTable, columns: LogColumns) -> Iterator[LogBatch]:
+def _frames(table: CsvTable) -> Iterator[Any]:
+    """The table's text as pandas frames, indexed by line."""
     import pandas as pd
 
+    arrays = ((lines, np.fromiter(chain.from_iterable(rows), object)) for lines, rows in table.batches() if rows)
+    while some := list(islice(arrays, _BATCHES_IN_A_FRAME)):
+        lines, cells = map(np.concatenate, zip(*some, strict=True))
+        named = cells.reshape(len(lines), -1)[:, list(table.positions.values())]
+        yield pd.DataFrame(named, lines, table.columns, dtype=object)
+
+
+def _table_batches(table: CsvTable, columns: LogColumns) -> Iterator[LogBatch]:
     roles: dict[str, str] = {}
-    records = table.records()
-    while batch := dict(islice(records, _BATCH_ROWS)):
-        frame = pd.DataFrame(list(batch.values()), index=list(batch), dtype=object)[list(table.positions.values())]
-        frame = _with_usage_spread_out(frame.set_axis(table.columns, axis=1))
+    for frame in map(_with_usage_spread_out, _frames(table)):
         roles = roles or columns.assign({name: _sample(frame[name].to_numpy()) for name in frame.columns})
         frame = frame.assign(**{name: "" for name in roles.values() if name not in frame})
         counts = {role: _table_counts(table, frame[name], name) for role, name in roles.items() if role in COUNTS}

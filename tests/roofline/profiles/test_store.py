@@ -5,6 +5,7 @@ import pytest
 from made_up import DEVICE, calibration_of, gemms, profile_of, stored
 from msgspec.structs import replace
 
+from roofcast import catalog
 from roofcast.catalog.errors import InputError
 from roofcast.roofline.operations import Gemm
 from roofcast.roofline.profiles.store import load_profile, shipped_ids, shipped_profile, stored_profiles
@@ -65,5 +66,6 @@ def test_probes_that_finish_together_keep_separate_files():
 @pytest.mark.parametrize("gpu_id", shipped_ids())
 def test_a_shipped_profile_is_credited_and_names_no_machine(gpu_id):
     profile = shipped_profile(gpu_id)
+    assert load_profile(Path(catalog.__file__).with_name("profiles") / f"{gpu_id}.json") == profile  # which checks it
     assert (profile.device.gpu_id, profile.device.host, profile.device.uuid) == (gpu_id, None, None)
     assert profile.credits
