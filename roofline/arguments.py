@@ -12,6 +12,7 @@ from ..catalog.errors import InputError
 
 FilePath = str | Path
 
+_WITH_NUMPYS = {int: numbers.Integral, float: numbers.Real}
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -48,15 +49,11 @@ def _is_a(value: Any, hint: Any) -> bool:
         return isinstance(value, Mapping)
     if origin:
         return isinstance(value, Sequence) and not isinstance(value, str) and all(_is_a(x, parts[0]) for x in value)
-    return hint in (Any, inspect.Parameter.empty) or isinstance(
-        value, {int: numbers.Integral, float: numbers.Real}.get(hint, hint)
-    )
+    return hint in (Any, inspect.Parameter.empty) or isinstance(value, _WITH_NUMPYS.get(hint, hint))
 
 
 def _in_words(hint: Any) -> str:
     origin, parts = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType, Literal):
         return " or ".join(map(repr if origin is Literal else _in_words, parts))
-    return (
-        f"a list of {_in_words(parts[0])}" if origin in (Sequence, tuple) else str(hint.__name__).removesuffix("Type")
-    )
+    return f"a list of {_in_words(parts[0])}" if origin in (Sequence, tuple) else hint.__name__.removesuffix("Type")

@@ -103,9 +103,7 @@ class Calibration:
         if self.profile is None:
             return f"efficiency {self.origin_of(Gemm('bf16', 1, 1, 1))}"
         if not self._profiles:
-            made = (
-                "which roofcast probed on a card of this model" if self.source == "probed" else "from published timings"
-            )
+            made = "probed on another card of this model" if self.source == "probed" else "from published timings"
             return f"the shipped profile, {made}"
         made = "probed" if self.source == "probed" else "built from published timings"
         on_cpu = " on a CPU" if self.profile.device.kind == "cpu" else ""

@@ -170,9 +170,8 @@ def compare_cards(
         raise InputError("A count such as 2xl40s needs a model: add --model.")
     distinct = {offer.card.name: offer for offer in offers}.values()
     cards = [offer.card for offer in distinct]
-    figures = compare_figures(
-        cards, list(map(_hourly, distinct)), _baseline(str(baseline), given, offers) if baseline else None
-    )
+    base = _baseline(str(baseline), given, offers) if baseline else None
+    figures = compare_figures(cards, list(map(_hourly, distinct)), base)
     if job is None:
         return SideBySide(cards, figures)
     if job.split.is_asked and any(counts):

@@ -91,9 +91,7 @@ def _alone(deployment: Deployment, card: Calibration, request: Workload) -> Mode
     model, reason, smaller = deployment.model, None, None
     try:
         if request.mean_length > deployment.max_model_len and (request.input_len or request.output_len):
-            reason = (
-                f"a request of {request.mean_length:,} tokens is beyond its context of {deployment.max_model_len:,}"
-            )
+            reason = f"a request of {request.mean_length:,} tokens exceeds its context of {deployment.max_model_len:,}"
         elif shortfall := memory_budget(deployment).shortfall_bytes:
             reason = f"{shortfall / GIB:,.1f} GiB short for one request of {deployment.max_model_len:,} tokens"
             smaller = highest_precision(deployment)
@@ -173,9 +171,7 @@ def _footprint(memory: Memory) -> int:
 
 def _least_fraction(deployment: Deployment) -> int:
     """The index of the smallest memory fraction with which it starts."""
-    return bisect_left(
-        _FRACTIONS[:-1], True, key=lambda share: will_start(deployment.with_settings(memory_fraction=share))
-    )
+    return bisect_left(_FRACTIONS[:-1], True, key=lambda f: will_start(deployment.with_settings(memory_fraction=f)))
 
 
 def _least_footprint(deployment: Deployment) -> int:
@@ -188,7 +184,5 @@ def _within(deployment: Deployment, allowance: int, free: int) -> Deployment:
         whole = memory_budget(deployment).max_num_batched_tokens  # which follows the card, not what is free on it
         smaller = replace(deployment.gpu, memory_bytes=free)
         deployment = replace(deployment.with_settings(max_num_batched_tokens=whole), gpu=smaller)
-    choices = [
-        deployment.with_settings(memory_fraction=fraction) for fraction in _FRACTIONS[_least_fraction(deployment) :]
-    ]
+    choices = [deployment.with_settings(memory_fraction=each) for each in _FRACTIONS[_least_fraction(deployment) :]]
     return choices[max(0, bisect_left(choices, True, key=lambda each: _footprint(memory_budget(each)) > allowance) - 1)]

@@ -58,10 +58,8 @@ def score(plan: Plan, measure: Measure) -> Score:
     if measure == "cost of an hour":
         return gpus_of(plan).times(plan.cost.per_hour / plan.fleet.gpus)
     speed, reply = plan.output_tok_s, plan.latency_ms
-    low, high = (
-        min(speed.mean / speed.high, reply.low / reply.mean),
-        max(speed.mean / speed.low, reply.high / reply.mean),
-    )
+    low = min(speed.mean / speed.high, reply.low / reply.mean)
+    high = max(speed.mean / speed.low, reply.high / reply.mean)
     return Score(1, low, high).times(plan.cost.per_million_output_tokens)
 
 

@@ -34,9 +34,7 @@ def describe_fleet(job: Job, ranked: Sequence[Candidate]) -> Fleet:
         gpus_high=high,
         sized_by=None if is_given or not one_fewer else sizer(job, best).violation(one_fewer),
         is_close=any(map(sizer(job, best).is_close, counts)),
-        nodes=sum(
-            pool.replica.deployment.nodes(pool.workers + best.spare, job.sizing.gpus_per_node) for pool in best.pools
-        ),
+        nodes=best.nodes(job.sizing.gpus_per_node),
         sized_for_rate=rate * job.headroom if rate and not is_given else None,
         outages=Rows(_outages(job, best) if rate or best.replicas + best.spare > 1 else ()),
         runners_up=Rows(_option(job, each) for each in shown),
@@ -60,9 +58,7 @@ def fleet_cost(
         return cost
     # A smaller layout may lose at this rate, and still be the first to break even.
     smaller = (each for each in best.alike(candidates) if each.replica.gpus < best.replica.gpus)
-    layouts = [
-        replace(each, replicas=sizer(by_rate, each, by_rate.scenarios[0]).estimated_replicas) for each in smaller
-    ]
+    layouts = [replace(each, replicas=sizer(job, each).estimated_replicas) for each in smaller]
     layouts += [each for each in best.alike(ranked) if each.replica.gpus >= best.replica.gpus]
     even = break_even(by_rate, layouts, job.prices.of_a_request(**lengths))
     found = {"break_even_rate": even.rate, "break_even_gpus": even.gpus} if even else {}

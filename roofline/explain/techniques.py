@@ -10,9 +10,7 @@ from ..search.fleet_search import Candidate
 from ..workload.workload import Workload
 
 _BATCH_GROWTH, _LARGEST_BATCH = 1.1, 2048
-_FP8_CACHE = (
-    "An FP8 KV cache can change replies a little, most at long contexts. Check quality, or give --kv-dtype bf16."
-)
+_FP8_CACHE = "An FP8 KV cache can change replies, most at long contexts. Check quality, or give --kv-dtype bf16."
 
 
 def describe_speculation(replica: ReplicaModel, workload: Workload, forecast: Forecast) -> SpeculationSummary | None:

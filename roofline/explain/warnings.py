@@ -82,18 +82,12 @@ def _about_the_cache(chosen: Candidate, fleet: Fleet, forecast: Forecast) -> Ite
         yield "--kv-offload is no larger than the KV pool, whose blocks it copies, so it adds little or nothing."
     if workload.reusable_share - forecast.cache_hit_share > _MUCH_LOST:
         scattered = chosen.pools[-1].workers > 1 and fleet.router != "prefix"
-        cure = (
-            "--router prefix keeps a chat on its replica" if scattered else "--kv-offload or --kv-dtype fp8 keeps more"
-        )
+        cure = "--router prefix keeps a chat in place" if scattered else "--kv-offload or --kv-dtype fp8 keeps more"
         yield (
             f"{workload.reusable_share:.0%} of prompt tokens could be reused, but {forecast.cache_hit_share:.0%} are"
             f" found in a cache. {cure}."
         )
-        cold = (
-            (fleet.replicas - fleet.spare) * replica.simulator.max_throughput_uncached(workload)
-            if workload.design_rate
-            else 0
-        )
+        cold = chosen.replicas * replica.simulator.max_throughput_uncached(workload) if workload.design_rate else 0
         if 0 < cold < (workload.design_rate or 0) and not forecast.overloaded:
             yield (
                 f"This fleet relies on prefix caches that already evict chats. With no hits it serves"

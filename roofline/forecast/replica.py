@@ -186,10 +186,8 @@ class ReplicaModel:
         # Short of saturation, an open loop delivers what is asked of it, whatever the error in step times.
         low, high = (min(1, ratio / load) * max(load, 1) if load else ratio for ratio in error.throughput)
         steps = typical_steps(stats, workload, self.deployment.microbatches * self.memory.ranks)
-        batch = (
-            math.ceil(result.clients / result.replicas) if result.clients and not workload.think_time else steps.batch
-        )
-        decodes = min(batch, self.most_running(workload))
+        always_busy = 0 if workload.think_time else math.ceil((result.clients or 0) / result.replicas)
+        decodes = min(always_busy or steps.batch, self.most_running(workload))
         decode_seconds = self.step_model.seconds(decodes, steps.context, ())
         pool, limit = self.config.pool.capacity, limiting_resource(stats, steps, self.step_model)
         return Forecast(

@@ -30,10 +30,8 @@ class Solution(NamedTuple):
 
     def steps(self) -> dict[str, list[OperationTime]]:
         """The plan's usual decode step and the prefill of its mean prompt, operation by operation."""
-        plan, replica = self.plan, self.chosen.replica
-        model = ForwardPassModel(
-            replica.deployment.model, replica.calibration, replica.parallelism, plan.memory.kv_dtype
-        )
+        plan, replica, served = self.plan, self.chosen.replica, self.chosen.replica.deployment
+        model = ForwardPassModel(served.model, replica.calibration, served.parallelism, served.kv_dtype)
         decode = Batch(plan.decode_batch, round(plan.mean_context) or plan.load.input_len)
         prefill = Batch(chunks=(Chunk(plan.load.input_len),))
         return {"decode": model.breakdown(decode), "prefill": model.breakdown(prefill)}

@@ -25,9 +25,7 @@ def mix(job: Job, single: Plan | None, plan: Callable[[Job], Plan]) -> Mixed:
     """The routes' fleets beside the single model's. `job` has one card's prices, and `plan` answers on that card."""
     usual = job.scenarios[0].usual_rate or 0
     routes = [*job.routes, None]
-    parts = Rows(
-        _routed(job, route, scenarios, usual, plan) for route, scenarios in zip(routes, _divided(job), strict=True)
-    )
+    parts = Rows(_routed(job, route, share, usual, plan) for route, share in zip(routes, _divided(job), strict=True))
     gpus, holds = sum(part.gpus for part in parts), not any(part.problems for part in parts)
     bill = sum(part.cost_per_hour or 0 for part in parts) if job.prices.has_gpus and holds else None
     alone = single.cost.per_hour if single and single.cost else None

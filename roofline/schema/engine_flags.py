@@ -13,13 +13,11 @@ _WHOLE_REPLICA_LIMITS = "max_num_seqs", "max_num_batched_tokens"
 class EngineFlags(Options, frozen=True, kw_only=True):
     data_parallel_size: Annotated[
         int | None,
-        Count(
-            "--data-parallel-size", help="As in vLLM: --dp-attention for a MoE model, else --replicas.", most=100_000
-        ),
+        Count("--data-parallel-size", help="As in vLLM: --dp-attention for MoE, else --replicas.", most=100_000),
     ] = None
     attn_dp_size: Annotated[
         int | None,
-        Count("--attn-dp-size", help="As in SGLang: ranks that divide --tp-size and the step's limits.", most=MAX_GPUS),
+        Count("--attn-dp-size", help="As in SGLang: ranks that divide --tp-size and the limits.", most=MAX_GPUS),
     ] = None
     ep_size: Annotated[
         int | None, Count("--ep-size", "--ep_size", help="As in SGLang: above 1, --expert-parallel.", most=MAX_GPUS)
@@ -29,9 +27,7 @@ class EngineFlags(Options, frozen=True, kw_only=True):
         """The options, with these flags translated into roofcast's own."""
         if (self.ep_size or 1) > 1:
             if self.ep_size != options.get("tp"):
-                raise InputError(
-                    "Experts are spread over all of a replica's GPUs or none: give --tp-size the same count."
-                )
+                raise InputError("Experts are spread over all of a replica's GPUs or none. Give the same --tp-size.")
             options = options | {"expert_parallel": True}
         if self.data_parallel_size:
             options = self._as_vllm(model, options)

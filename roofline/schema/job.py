@@ -26,7 +26,7 @@ Objective = Literal["gpus", "cost"]
 MAX_REPLICAS = 100_000
 
 
-_ROUTER_SPELLINGS = {name.replace("-", "_"): name for name in get_args(RouterName)} | {"cache_aware": "prefix"}
+_ROUTERS = {name.replace("-", "_"): name for name in get_args(RouterName)} | {"cache_aware": "prefix"}
 _ROUTER_HELP = "How requests are dealt to replicas. By default, the router that suits the traffic."
 
 
@@ -39,15 +39,13 @@ class Sizing(Options, frozen=True, kw_only=True):
     # The design rate, as a share of the most at which the fleet still meets its targets.
     utilisation: Annotated[
         float,
-        Amount("--utilisation", "--utilization", help="Share of capacity to use; 0.7 by default.", least=0.01, most=1),
+        Amount("--utilisation", "--utilization", help="Share of capacity; 0.7 by default.", least=0.01, most=1),
     ] = 0.7
     spare: Annotated[int, Count("--spare", help="Replicas to add as spares.", least=0, most=MAX_REPLICAS)] = 0
-    replicas: Annotated[int | None, Count("--replicas", help="Forecast a fleet of this size.", most=MAX_REPLICAS)] = (
-        None
-    )
+    replicas: Annotated[int | None, Count("--replicas", help="Forecast a fleet this size.", most=MAX_REPLICAS)] = None
     router: Annotated[
         RouterName | None,
-        Choice("--router", among=get_args(RouterName), spellings=_ROUTER_SPELLINGS, help=_ROUTER_HELP),
+        Choice("--router", among=get_args(RouterName), spellings=_ROUTERS, help=_ROUTER_HELP),
     ] = None
     gpus_per_node: Annotated[
         int, Count("--gpus-per-node", help="GPUs in one machine; 8 by default.", most=MAX_GPUS)
@@ -93,7 +91,7 @@ class BatchJob(Options, frozen=True, kw_only=True):
     ] = None
     deadline: Annotated[
         float | None,
-        Seconds("--deadline", help="The time that the batch job may take, such as 8h.", days=365, needs_unit=True),
+        Seconds("--deadline", help="The batch job's time limit, such as 8h.", days=365, needs_unit=True),
     ] = None
 
     def __post_init__(self) -> None:
@@ -115,9 +113,7 @@ class Job(Options, frozen=True):
     optimize: Annotated[
         bool, Flag("--optimize", "--optimise", help="Also search --kv-dtype and the scheduler's limits.")
     ] = False
-    ranges: Annotated[bool, Flag("--ranges", help="Also size the fleet at each end of the forecast's error range.")] = (
-        False
-    )
+    ranges: Annotated[bool, Flag("--ranges", help="Also size the fleet at each end of its error range.")] = False
     batch: BatchJob = BatchJob()
     routes: Sequence[Route] = ()
     exact_gpus: int | None = None  # that the fleet must use, in whichever layout does best

@@ -56,20 +56,16 @@ class GpuPrice(NamedTuple):
 
 
 class Prices(Options, frozen=True, kw_only=True):
-    gpu_hour: Annotated[float | Sequence[float] | None, _for_each_card("--price", "The rent of a GPU for an hour")] = (
-        None
-    )
+    gpu_hour: Annotated[float | Sequence[float] | None, _for_each_card("--price", "A GPU's rent for an hour")] = None
     purchase_price: Annotated[
         float | Sequence[float] | None,
-        _for_each_card("--purchase-price", "The price of a GPU, with its share of the host"),
+        _for_each_card("--purchase-price", "A GPU's price, with its share of the host"),
     ] = None
     lifetime_years: Annotated[
         float,
-        Amount("--lifetime-years", help="The years that a purchase is spread over; 3 by default.", least=0.01, most=50),
+        Amount("--lifetime-years", help="Years to spread a purchase over; 3 by default.", least=0.01, most=50),
     ] = USUAL_LIFETIME_YEARS
-    electricity_price: Annotated[float, _price("--electricity-price", "The price of a kWh, for GPUs that you own.")] = (
-        0.0
-    )
+    electricity_price: Annotated[float, _price("--electricity-price", "A kWh's price, for GPUs that you own.")] = 0.0
     prefill_gpu_hour: Annotated[float | None, _price("--prefill-price", "--price of the --prefill-gpu.", 1e-6)] = None
     prefill_purchase_price: Annotated[
         float | None, _price("--prefill-purchase-price", "--purchase-price of the --prefill-gpu.", 1e-6)
@@ -85,9 +81,7 @@ class Prices(Options, frozen=True, kw_only=True):
         if self.has_api and not self.has_gpus:
             raise InputError("To compare with an API, give the price of a GPU too: --price or --purchase-price.")
         if not self.purchase_price and (self.electricity_price or self.lifetime_years != USUAL_LIFETIME_YEARS):
-            raise InputError(
-                "--lifetime-years and --electricity-price are for GPUs that you buy: add --purchase-price."
-            )
+            raise InputError("--lifetime-years and --electricity-price are for GPUs you buy. Add --purchase-price.")
 
     @property
     def has_gpus(self) -> bool:

@@ -50,9 +50,7 @@ class Tuner:
         for trial in self._trials():
             if spent > _MOST_REQUESTS and self.ranked:
                 return False
-            if better := better_than(
-                self.job, self._best, trial
-            ):  # it takes the place of any other setting of its layout
+            if better := better_than(self.job, self._best, trial):  # it replaces any other setting of its layout
                 layout = Layout.of(trial.replica.deployment)
                 self.ranked = [better, *(each for each in self.ranked if Layout.of(each.replica.deployment) != layout)]
             spent += trial.replica.simulator.requests_simulated
@@ -77,9 +75,7 @@ class Tuner:
 
     def _with_other_limits(self, candidate: Candidate) -> Iterator[Candidate]:
         replica, setup, memory = candidate.replica, candidate.replica.deployment.setup, candidate.replica.memory
-        budgets = (
-            [] if setup.max_num_batched_tokens else [n for n in _TOKEN_BUDGETS if n != memory.max_num_batched_tokens]
-        )
+        budgets = [n for n in _TOKEN_BUDGETS if n != memory.max_num_batched_tokens and not setup.max_num_batched_tokens]
         fitting = replica.requests_that_fit(self.job.scenarios[0]) // memory.ranks
         shares = _SEQUENCE_SHARES if self.job.targets.tpot_ms else ()
         limits = [round(share * min(fitting, memory.max_num_seqs)) for share in shares]

@@ -57,6 +57,9 @@ class Candidate(Struct, frozen=True, eq=False):
     def card_and_precision(self) -> tuple[Calibration, str]:
         return self.replica.calibration, self.replica.deployment.model.precision
 
+    def nodes(self, node_size: int) -> int:
+        return sum(pool.replica.deployment.nodes(pool.workers + self.spare, node_size) for pool in self.pools)
+
     def scaled_to(self, replicas: int) -> "Candidate":
         """The fleet with so many replicas, and its other pools in proportion."""
         return replace(self, replicas=replicas, replica=self.replica.with_upstream_scaled(replicas / self.replicas))

@@ -104,9 +104,7 @@ def check_runs(benchmarks: Sequence[Benchmark]) -> None:
     """Raises InputError unless these runs of one deployment can give a fit, and a fair test of it."""
     for run in (benchmark.run for benchmark in benchmarks):
         if run.failed > _MOST_FAILED * (run.failed + (run.workload.requests or 0)):
-            raise InputError(
-                f"{run.failed:,} requests of {run.workload.name} failed, so it cannot be fitted. Leave it out."
-            )
+            raise InputError(f"{run.failed:,} requests of {run.workload.name} failed. Leave that run out of the fit.")
     if len({_load_key(benchmark) for benchmark in benchmarks}) < 2:
         raise InputError(
             "--fit needs two different loads for each card, model and layout, so that the fit can be cross-validated."

@@ -48,12 +48,12 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = 0.0
     concurrency: Annotated[
         int | None,
-        Count("--concurrency", "--max-concurrency", help="Clients that resend when a reply ends.", most=MAX_CLIENTS),
+        Count("--concurrency", "--max-concurrency", help="Clients in a closed loop.", most=MAX_CLIENTS),
     ] = None
     # A benchmark includes its start; otherwise the steady state is scored.
     requests: Annotated[
         int | None,
-        Count("--requests", "--num-prompts", help="Score a benchmark of so many requests.", most=MAX_REQUESTS),
+        Count("--requests", "--num-prompts", help="Forecast a benchmark of N requests.", most=MAX_REQUESTS),
     ] = None
     rate: Annotated[float | None, _rate("--rate", "--request-rate", help="Requests a second to plan for.")] = None
     peak_rate: Annotated[float | None, _rate("--peak-rate", help="The rate that the fleet must carry.")] = None
@@ -65,7 +65,7 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     burst_seconds: Annotated[float, Amount("--burst-seconds", help="Burst length; 20 by default.", most=3600)] = 20.0
     conversations: Annotated[
         int | None,
-        Count("--conversations", help="Open conversations whose cache must be kept.", most=MAX_CONVERSATIONS),
+        Count("--conversations", help="Open chats whose cache must be kept.", most=MAX_CONVERSATIONS),
     ] = None
     shared_prefix: Annotated[
         int,

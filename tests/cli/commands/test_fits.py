@@ -65,7 +65,7 @@ def test_vllms_fractions_leave_room_for_each_context_and_hold_each_model():
     [
         ("Qwen3-14B Qwen3-8B --together", 1, "GiB short"),
         ("Qwen3-32B Qwen3-8B --together", 1, "does not fit even alone"),
-        ("Qwen3-8B --input-len 100000", 1, "beyond its context"),
+        ("Qwen3-8B --input-len 100000", 1, "exceeds its context"),
         ("Qwen3-32B", 1, "if quantised"),
         ("Qwen3-8B --together", 2, "two models"),
     ],
