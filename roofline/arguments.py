@@ -2,7 +2,7 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from types import UnionType
@@ -24,12 +24,15 @@ def checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
     def call(*positional: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
         name, signature = function.__qualname__.removesuffix(".__init__"), inspect.signature(function)
         try:
-            given = signature.bind(*positional, **named).arguments
+            given = signature.bind(*positional, **named)
         except TypeError as error:
             raise InputError(f"{name}(): {error}.") from None
-        for argument, value in given.items():
-            check_type(f"{name}()", argument, value, signature.parameters[argument].annotation)
-        return function(*positional, **named)
+        for argument, value in given.arguments.items():
+            hint = signature.parameters[argument].annotation
+            if isinstance(value, Iterable) and not isinstance(value, str | Mapping) and not _is_a(value, hint):
+                value = given.arguments[argument] = list(value)  # such as a glob, a set or a pandas column
+            check_type(f"{name}()", argument, value, hint)
+        return function(*given.args, **given.kwargs)
 
     return call
 
@@ -49,6 +52,8 @@ def _is_a(value: Any, hint: Any) -> bool:
         return isinstance(value, Mapping)
     if origin:
         return isinstance(value, Sequence) and not isinstance(value, str) and all(_is_a(x, parts[0]) for x in value)
+    if hint is bool:
+        return type(value).__name__ in ("bool", "bool_")  # Python's or NumPy's
     return hint in (Any, inspect.Parameter.empty) or isinstance(value, _WITH_NUMPYS.get(hint, hint))
 
 

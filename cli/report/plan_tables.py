@@ -92,7 +92,7 @@ _SERVING: Facts = {
     ("Prompt tokens found in a cache", ""): lambda plan: (
         percent(plan.cache_hit_share) if plan.cache_hit_share else None
     ),
-    ("Capacity used", ""): lambda plan: percent(used) if (used := plan.fleet.utilisation) else None,
+    ("Utilisation", ""): lambda plan: percent(used) if (used := plan.fleet.utilisation) else None,
     ("Limited by", ""): lambda plan: plan.limit,
     ("GPUs with routes", ""): lambda plan: f"{plan.mixed.gpus:,}" if plan.mixed else None,
 }

@@ -43,7 +43,7 @@ def _describe_job(plan: Plan, job: Job) -> str:
     scenarios = f" ({plan.load.name}, the hardest of {len(plan.scenarios)} scenarios)" if plan.scenarios[1:] else ""
     usual = job.scenarios[0].usual_rate or 0
     is_peak = usual and plan.load.rate != usual and not (plan.batch or job.scenarios[1:])
-    peak = f" (the peak; usually {usual:,.4g}/s)" if is_peak else ""
+    peak = f" (the peak; the average is {usual:,.4g}/s)" if is_peak else ""
     weights = " or ".join(job.sizing.precisions) or plan.layout.weights
     return f"{plan.model} in {weights} with {describe_engine(plan)}: {describe_work(plan)}{peak}{scenarios}{targets}."
 

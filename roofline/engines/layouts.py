@@ -24,7 +24,7 @@ def smallest_layout(deployment: Deployment, node_size: int = GPUS_PER_HOST) -> D
     layout = next(filter(will_start, plain), None)
     if layout and layout.parallelism.tp > node_size and not setup.tp:
         return layouts_to_search(deployment, node_size)[0]
-    if not layout and has_peers and not (setup.tp or setup.pp):
+    if not layout and has_peers and not (setup.pp or (setup.tp and deployment.engine.has("tensor_parallel"))):
         pipelines = sorted((way for way in allowed if way.gpus <= node_size), key=lambda way: (way.gpus, way.pp))
         layout = next(filter(will_start, map(deployment.with_parallelism, pipelines)), None)
     require_fit(layout := layout or plain[-1])
@@ -54,7 +54,7 @@ def layouts_to_search(
         may_span_nodes = tp == widest or setup.pp or gpus
         tried = (deployment.with_parallelism(way) for way in pipelines if may_span_nodes or way.gpus <= node_size)
         fitting = list(islice(filter(will_start, tried), _NVLINK_DEPTHS if gpu.has_nvlink else _PCIE_DEPTHS))
-        layouts += [layout for layout in fitting if layout.parallelism.gpus <= node_size] or fitting[:1]
+        layouts += [layout for layout in fitting if gpus or layout.parallelism.gpus <= node_size] or fitting[:1]
     if not (setup.tp or (setup.pp or 1) > 1 or setup.dp_attention):
         # For each number of GPUs, the ranks have the smallest TP that fits.
         sizes = groupby(filter(is_possible, data_parallelisms(model, node_size)), lambda way: way.gpus)

@@ -181,6 +181,14 @@ class Job(Options, frozen=True):
         return 1.0 if self.has_fixed_size else 1 / self.sizing.utilisation
 
     @property
+    def most_in_flight(self) -> int | None:
+        """A bound on the requests under way at once. None if the plan also runs its servers at loads yet unknown."""
+        has_spikes = any(each.trace and each.design_rate for each in self.scenarios)
+        if has_spikes or self.batch.batch_requests or self.prices.has_api or self.sweep:
+            return None
+        return max(each.most_in_flight(self.headroom) for each in self.scenarios)
+
+    @property
     def searches(self) -> bool:
         """Whether the number of replicas is to be found."""
         return (self.has_goal or self.optimize) and not self.has_fixed_size

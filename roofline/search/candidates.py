@@ -92,7 +92,7 @@ def _deployment(job: Job, model: Model, card: Calibration) -> Deployment:
     return replace(
         deployment,
         role="decode" if job.split.is_asked else None,
-        clients=max(each.most_in_flight(job.headroom) for each in scenarios),
+        clients=job.most_in_flight,
         serves_chats=any(each.has_chats for each in scenarios),
     )
 

@@ -80,7 +80,8 @@ def rank(job: Job, candidates: Sequence[Candidate]) -> list[Candidate]:
 
     def merit(fleet: Candidate) -> tuple[float, ...]:
         if job.has_fixed_size:
-            return len(problems(job, fleet)), *job.sizing.ordered(fleet.cost_per_hour, fleet.gpus)
+            is_overloaded = (fleet.replica.utilisation(fleet.scenario, fleet.replicas) or 0) >= 1
+            return is_overloaded, len(problems(job, fleet)), *job.sizing.ordered(fleet.cost_per_hour, fleet.gpus)
         return *job.sizing.ordered(fleet.cost_per_hour, fleet.gpus), *_complexity(fleet)
 
     def reply_ms(fleet: Candidate) -> float:
@@ -132,7 +133,8 @@ def most_to_win(job: Job, best: Candidate | None, trial: Candidate) -> int:
 def better_without_affinity(job: Job, best: Candidate) -> bool:
     """Whether the least-busy router beats the prefix router, as it can when the caches forget most chats anyway."""
     replica = best.replica
-    if job.sizing.router or job.router != "prefix" or replica.upstream or best.replicas == 1:
+    keeps_chats = any(each.conversations for each in job.scenarios)
+    if job.sizing.router or job.router != "prefix" or keeps_chats or replica.upstream or best.replicas == 1:
         return False
     balanced = ReplicaModel(replica.deployment, replica.calibration, router="least-busy")
     return bool(better_than(job, best, replace(best, replica=balanced)))

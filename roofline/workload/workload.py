@@ -222,7 +222,7 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if self.concurrency and (self.rate or self.peak_rate):
             raise InputError("Give a rate or a concurrency, not both. With a rate, --conversations counts open chats.")
         if self.rate and self.peak_rate and self.peak_rate < self.rate:
-            raise InputError(f"The peak rate, {self.peak_rate:g}, is below the usual rate, {self.rate:g}.")
+            raise InputError(f"The peak rate, {self.peak_rate:g}, is below the average rate, {self.rate:g}.")
         if self.trace and not (self.usual_rate or self.concurrency):
             raise InputError(f"{self.trace.name} does not say when requests arrived: add --rate or --concurrency.")
         if not self.usual_rate and self.clients > MAX_CLIENTS:

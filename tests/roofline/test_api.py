@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 from made_up import gemms, profile_of, stored
 
@@ -98,3 +99,12 @@ def test_names_and_paths_are_alike(tmp_path):
 def test_a_bad_argument_is_an_input_error(call):
     with pytest.raises(api.InputError):
         call()
+
+
+@pytest.mark.parametrize("collect", [set, iter, lambda names: dict.fromkeys(names).keys(), numpy.array])
+def test_any_collection_stands_for_a_list(collect):
+    assert api.fits(collect(["Qwen3-8B"]), "l40s") == api.fits(["Qwen3-8B"], "l40s")
+
+
+def test_numpys_booleans_are_booleans():
+    assert api.calibrate("l40s", spec=numpy.True_) == api.calibrate("l40s", spec=True)

@@ -136,3 +136,13 @@ def test_users_who_pause_are_benchmarked_at_the_rate_that_they_make():
     words = result.launch.benchmarks["one replica's planned load"].split()
     rate = float(words[words.index("--request-rate") + 1])
     assert rate == pytest.approx(40 / (18 + result.latency_ms.mean / 1e3), rel=0.1)
+
+
+def test_of_fleets_that_all_fail_one_that_keeps_up_is_shown():
+    job = api.Job.of("Qwen3-8B", replicas=1, rate=3, ttft_ms=20, tpot_ms=4)
+    assert api.solve(job, ["l4", "h100-sxm"]).plan.fleet.utilisation < 1
+
+
+def test_chats_that_must_be_kept_go_back_to_their_caches():
+    chats = {"rate": 6, "turns": 5, "think_time": 300, "conversations": 200, "ttft_ms": 1000}
+    assert plan(gpu="l40s", **chats).fleet.router == "prefix"
