@@ -1,5 +1,6 @@
 """`roofcast tune`: search the launch settings of roofcast's kernels on the local card."""
 
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Annotated
 
 from ...catalog.errors import InputError
@@ -44,7 +45,9 @@ def tune(
         if not (targets := run.all_targets(worker, probes)):
             raise InputError(f"--only {only} has nothing to tune. Choose from {_TUNABLE}.")
         worker.log.keep_in(log_beside(path))
-        cache = load_cache(worker.device) or Cache()
+        cache = Cache()
+        with suppress(InputError) if fresh else nullcontext():  # --fresh is also the cure for a damaged file
+            cache = load_cache(worker.device) or cache
         for each in targets if fresh else ():
             cache.regimes.pop(each.regime.name, None)
         cache.brief = False

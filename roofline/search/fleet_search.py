@@ -201,7 +201,8 @@ def _sized_once(job: Job, candidates: Sequence[Candidate]) -> list[Candidate]:
             guess = round(own.estimated_replicas * leader.replicas / theirs.estimated_replicas)
             if guess > most and own.surely_fails(_most_to_displace(leader, candidate)):
                 continue
-            candidate = replace(candidate, replicas=guess)
+            # A pipeline seldom does as well as its estimate, and one run at the limit then rules it out.
+            candidate = replace(candidate, replicas=most if candidate.replica.parallelism.pp > 1 else guess)
         if fleet := sized(job, candidate, most):
             fleets.append(fleet)
     return fleets

@@ -187,7 +187,7 @@ def test_commands_carry_the_techniques():
         (f"{DENSE} --speculative draft", 2, "--draft-model"),
         (f"{DENSE} --speculative ngram --acceptance-length 5", 2, "at most 4"),
         (f"{DENSE} --draft-tokens 2", 2, "add --speculative"),
-        (f"{DENSE} --dp-attention 2", 2, "give --replicas"),
+        (f"{DENSE} --dp-attention 2", 2, "Give --replicas"),
         (f"{DENSE} --prefill-gpu l40s --price 2", 2, "--prefill-price"),
         (f"{DENSE} --disaggregate --rate 1 --ttft-slo 100", 1, "fitted overhead"),
         (f"{DENSE} --engine llama.cpp --disaggregate", 1, "no separate prefill workers"),

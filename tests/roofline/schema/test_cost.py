@@ -41,7 +41,7 @@ def test_a_purchase_never_pays_back_if_its_power_costs_more_than_the_api():
         ("--batch-requests 10 --deadline 8", "with its unit"),
         ("--batch-requests 10 --rate 3", "Leave out rates"),
         ("--batch-requests 10 --tpot-slo 30", "latency targets"),
-        ("--electricity-price 0.2", "add --purchase-price"),
+        ("--electricity-price 0.2", "Add --purchase-price"),
         ("--purchase-price 30,000", "thousands"),
         ("--purchase-price 7,500", "one price for each card"),
         ("--purchase-price nan", "above 0"),

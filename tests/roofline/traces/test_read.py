@@ -57,7 +57,7 @@ def test_a_gateway_names_its_own_columns(read):
         read(text)
     trace = read(text, {"input": "Sent", "output": "Got", "time": "When"})
     assert (trace.mean_prompt, trace.rate) == (15, 1 / 8)
-    assert "left out 1 rows" in trace.notes[0]
+    assert "left out 1 row " in trace.notes[0]
     assert "read as seconds" in trace.notes[1]
 
 
@@ -140,7 +140,8 @@ def test_the_busiest_minute_sets_the_design_rate_and_is_what_is_replayed(read):
 
 @pytest.mark.parametrize("batch_rows", [2, 1000])
 def test_a_table_skips_its_filler_and_counts_its_lines_in_any_batches(read, monkeypatch, batch_rows):
-    monkeypatch.setattr(formats, "_BATCH_ROWS", batch_rows)
+    monkeypatch.setattr("roofcast.catalog.tables._BATCH", batch_rows)
+    monkeypatch.setattr(formats, "_BATCHES_IN_A_FRAME", 1)
     text = 'Title\nid,isl,osl\na,10,5,,\n\n,,\n#b,99,9\nid,isl,osl\n"c\n# d",20 , 6\n,30,7\n'
     trace = read(text)
     assert (trace.prompts.tolist(), trace.replies.tolist(), trace.notes) == ([10, 20, 30], [5, 6, 7], ())

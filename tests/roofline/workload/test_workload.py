@@ -74,7 +74,7 @@ def test_no_request_exceeds_the_context(max_length):
         ({"concurrency": -1}, "concurrency must be between"),
         ({"requests": 10**9}, "200,000"),
         ({"rate": 1, "concurrency": 2}, "not both"),
-        ({"rate": 5, "peak_rate": 2}, "below the usual"),
+        ({"rate": 5, "peak_rate": 2}, "below the average"),
         ({"burst": 40}, "--rate"),
         ({"input_len": 700, "input_p95": 500}, "must rise"),
         ({"input_len": 100, "input_p95": 50_000}, "longest 5%"),
