@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..catalog.errors import InputError
+from ..roofline.api import stored_profiles
 from .app import main
 from .device.extras import require_probe_extra
 from .terminal import note, say
@@ -30,7 +31,7 @@ def tour() -> int:
     except InputError as error:  # there is a card, so a plan for some other device would only hide the fault
         note(str(error), "red")
         return error.exit_code
-    return _run("probe", "--quick") or _run("plan", MODEL, "--concurrency", "16")
+    return _run("probe", "--quick") or _plan(stored_profiles()[0].name)
 
 
 def _probe_and_plan_cpu() -> int:
@@ -40,7 +41,11 @@ def _probe_and_plan_cpu() -> int:
 
 
 def _plan_from_shipped() -> int:
-    return _run("show", SHIPPED_GPU) or _run("plan", MODEL, "--gpu", SHIPPED_GPU, "--concurrency", "16")
+    return _run("show", SHIPPED_GPU) or _plan(SHIPPED_GPU)
+
+
+def _plan(gpu: str) -> int:
+    return _run("plan", MODEL, "--gpu", gpu, "--concurrency", "16")
 
 
 def _run(*arguments: str) -> int:
