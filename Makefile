@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PACKAGES := catalog cli kernels probes roofline
+PACKAGES := catalog cli kernels probes roofline server
 # Those that torch pins: 3.6 for 2.11, 3.7 for 2.12 and 2.13, 3.8 for 2.14, and 3.9 for 2.15 and 2.16.
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 

@@ -83,15 +83,18 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     def joins_by_nvlink(self, gpus: int) -> bool:
         return self.has_nvlink and gpus <= (self.nvlink_gpus or gpus)
 
+    def talks_through_host(self, gpus: int) -> bool:
+        return gpus > 1 and not (self.peer_to_peer or self.joins_by_nvlink(gpus))
+
     def bandwidth_among(self, gpus: int) -> float:
         """The bytes a second, in one direction, from one of `gpus` cards in a host to the others."""
         return (
             self.nvlink_bandwidth / 2 if self.nvlink_bandwidth and self.joins_by_nvlink(gpus) else self.pcie_bandwidth
         )
 
-    def installed(self, link: Link | None, ecc: bool | None) -> "Gpu":
+    def installed(self, link: Link | None, ecc: bool | None, peer_to_peer: bool | None = None) -> "Gpu":
         """The card with a host's link and ECC setting. A link runs no faster than the card's own."""
-        gpu = self
+        gpu = self if peer_to_peer is None else replace(self, peer_to_peer=peer_to_peer)
         if link in ("nvlink", "bridge"):
             if not self.nvlink_bandwidth:
                 raise UnsupportedError(f"{self.name} has no NVLink. Give --link pcie{self.pcie_generation}, or none.")

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from .errors import InputError
-from .files import DEFAULT_LIMIT, open_text
+from .files import DEFAULT_LIMIT, is_file, open_text
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # lines; titles and notes may come first
@@ -27,6 +27,15 @@ _TYPOGRAPHY = str.maketrans({"−": "-", **dict.fromkeys(" '\u2019\u00a0\u2009\u
 def column_key(name: str) -> str:
     """A name in snake case: `Max Model-Len` and `--max-model-len` are both `max_model_len`."""
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+def path_beside(table: Path, name: str) -> str:
+    """A cell that may name a file, as a path from the table's folder if there is none such from the working folder."""
+    return str(table.parent / name) if not _names_a_file(Path(name)) and _names_a_file(table.parent / name) else name
+
+
+def _names_a_file(path: Path) -> bool:
+    return is_file(path) or is_file(path / "config.json")
 
 
 class CsvRow:

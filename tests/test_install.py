@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[1]
-PACKAGES = ("catalog", "cli", "kernels", "probes", "roofline")
+PACKAGES = ("catalog", "cli", "kernels", "probes", "roofline", "server")
 
 
 def run(*command, cwd):

@@ -6,26 +6,17 @@ from scipy.optimize import least_squares
 
 # Each constant's value before any run is seen, and how far from that it may believably lie.
 PRIORS = {
-    "step_ms": (0.3, 0.5),
-    "sequence_us": (10, 10),
-    "peer_us": (0, 1.5),
-    "pcie_us": (0, 60),
-    "routing_us": (0, 40),
-    "routing_launch_us": (0, 800),
     "launch_us": (500, 250),
+    "unfused_launch_us": (0, 800),
     "launch_overlap_share": (1, 0.4),
-    "request_ms": (2, 3),
-    "delay_ms": (0, 4),
+    "routing_us": (0, 40),
+    "logit_passes": (5, 40),
+    "staging_us": (0, 60),
     "pipeline_bubble": (0, 0.5),
-    "routing_skew": (0.7, 0.2),
-    "vllm.prefill_factor": (1, 0.15),
     "vllm.attention_prefill_factor": (1, 0.3),
-    "vllm.moe_prefill_factor": (1, 0.4),
-    "sglang.int4_experts_factor": (1, 2),
+    "vllm.fp8_prefill_factor": (1, 0.2),
+    "vllm.marlin_prefill_factor": (1, 0.6),
     "trtllm.fp8_factor": (1, 0.15),
-    "trtllm.experts_factor": (1, 0.15),
-    "trtllm.pipeline_bubble": (0, 0.5),
-    "trtllm.request_ms": (2, 3),
 }
 _METRIC_WEIGHTS = {"ttft_ms": 0.5, "tpot_ms": 1.0, "output_tok_s": 0.4}
 _NOISE = 0.04  # errors beyond it count by their size, and not by its square
@@ -33,11 +24,16 @@ _PRIOR_WEIGHT = 0.02  # of a constant that is one spread from its usual value, a
 _STEP = 0.4  # of a spread, over which slopes are taken: a simulation is rough at small scales
 
 
+def neutral(name):
+    """The value at which a constant has no effect."""
+    return int(name.endswith(("_factor", "_share")))
+
+
 class Fitter:
     def __init__(self, runs, priors, parallel_map):
         self._runs, self._names, self._map = runs, list(priors), parallel_map
         self._usual, self._spread = np.array([prior[:2] for prior in priors.values()], dtype=float).T
-        self._least = np.array([0.3 if name.endswith(("_factor", "_share")) else 0 for name in priors])
+        self._least = np.array([0.3 * neutral(name) for name in priors])
 
     def named(self, values):
         return dict(zip(self._names, map(float, values), strict=True))
@@ -61,6 +57,31 @@ class Fitter:
         moved = (self.misses(values + step, self.bears_on(name)) for name, step in steps)
         return np.stack([np.nan_to_num(each - misses) / _STEP for each in moved], axis=-1)
 
+    def left_out(self, values, misses, slopes, folds):
+        """The misses of each fold's runs, had the constants been fitted without them, along the slopes."""
+        moved = misses.copy()
+        for own in (folds == fold for fold in set(folds)):
+            moved[own] += slopes[own] @ self.moves(values, np.where(own[:, None], np.nan, misses), slopes)
+        return moved
+
+    def left_out_without(self, name, values, misses, slopes, folds):
+        """The same if one constant did not exist, and the others made up for it as best they could."""
+        place = self._names.index(name)
+        values, slopes = values.copy(), slopes.copy()
+        values[place], slopes[..., place] = neutral(name), 0
+        changed = self.misses(values, self.bears_on(name))
+        return self.left_out(values, np.where(np.isnan(changed), misses, changed), slopes, folds)
+
+    def weights(self, misses):
+        known = ~np.isnan(misses)
+        known[:, 2] &= self._runs.column("kind") != "open"  # whose throughput is the rate that was sent
+        by_metric = zip(METRICS, known.T, strict=True)
+        return np.stack([_METRIC_WEIGHTS[name] * self._runs.fit_weights(each) for name, each in by_metric], axis=1)
+
+    def error(self, misses):
+        """One figure for all three metrics, weighed as in the fit. A run counts as at most 100% wrong."""
+        return np.average(np.nan_to_num(abs(np.minimum(np.expm1(misses), 1))), weights=self.weights(misses))
+
     def refine(self, values, runs, slopes, rounds):
         for _ in range(rounds):
             values = self.solve(values, self.misses(values, runs), slopes)
@@ -71,13 +92,11 @@ class Fitter:
 
     def moves(self, values, misses, slopes):
         """To the best constants, in units of their spreads, if misses were linear in them."""
-        known = ~np.isnan(misses)
-        known[:, 2] &= self._runs.column("kind") != "open"  # whose throughput is the rate that was sent
-        by_metric = zip(METRICS, known.T, strict=True)
-        weights = np.stack([_METRIC_WEIGHTS[name] * self._runs.group_weights(each) for name, each in by_metric], axis=1)
+        known = (weights := self.weights(misses)) > 0
+        misses, slopes = misses[known], slopes[known]
 
         def residuals(moves):
-            errors = (misses + slopes @ moves)[known]
+            errors = misses + slopes @ moves
             robust = errors * np.sqrt(2 * weights[known] / (np.hypot(errors, _NOISE) + _NOISE))
             return np.concatenate(
                 [robust, np.sqrt(2 * _PRIOR_WEIGHT) * ((values - self._usual) / self._spread + moves)]

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import tomlkit
 from constants import PRIORS, Fitter
-from ranges import ERROR_SOURCES, FIELDS, error_source_table, fit_ends, holds
+from ranges import fit_card_spread, fit_spreads, pairs_of_cards, ratios_held
 from runs import Runs
 
 RUNS = Runs("runs.csv")
 CHECKOUT = Path(__file__).parents[2]
 OVERHEADS = CHECKOUT / "catalog/overheads.toml"
 TTFT, TPOT, THROUGHPUT = range(3)
+_CAUSES = "decode", "prefill", "host", "borrowed", "experts", "pcie"  # techniques.py fits that of a technique
 _ROUNDS = 2
 _WORST_AT_DATASHEET = 95  # a percentile
 
@@ -25,7 +26,8 @@ def main():
     values = stored(document, PRIORS)
     sources = RUNS.column("source")
     with multiprocessing.Pool() as pool:
-        fitter = Fitter(RUNS, PRIORS, partial(pool.imap, chunksize=4))
+        parallel_map = partial(pool.imap, chunksize=4)
+        fitter = Fitter(RUNS, PRIORS, parallel_map)
         _progress("Taking slopes")
         slopes = fitter.slopes(values, fitter.misses(values))
         values = fitter.rounded(fitter.refine(values, None, slopes, _ROUNDS))
@@ -34,18 +36,36 @@ def main():
         for source in dict.fromkeys(sources):
             _progress(f"Leaving out {source}")
             own = sources == source
-            others = fitter.refine(fitter.solve(values, without(fitted, own), slopes), ~own, slopes, _ROUNDS)
-            left_out[own] = fitter.misses(others, own)[own]
+            left_out[own] = fitter.misses(fitter.solve(values, without(fitted, own), slopes), own)[own]
         datasheet = fitter.misses(values, spec=True)
-    for misses in (fitted, left_out, datasheet):
-        misses[RUNS.column("kind") == "open", THROUGHPUT] = np.nan  # which is the rate that was sent
-    table = error_source_table(RUNS)
-    ends = [fit_ends(RUNS, left_out[:, metric], table) for metric in (TTFT, TPOT, THROUGHPUT)]
-    _store(document, fitter.named(values), ends, datasheet)
+        _progress("Leaving out each constant")
+        worth = worth_of_each(fitter, values, fitted, slopes, sources)
+        for misses in (fitted, left_out, datasheet):
+            misses[RUNS.column("kind") == "open", THROUGHPUT] = np.nan  # which is the rate that was sent
+        _progress("Fitting the ranges")
+        tasks = [(index, fitter.named(values)) for index in range(len(sources))]
+        sensitivities = list(parallel_map(RUNS.sensitivity, tasks))
+        spreads = fit_spreads(RUNS, left_out, sensitivities, document["spreads"].unwrap(), _CAUSES)
+        ranges = np.array(list(parallel_map(RUNS.ranges, [(*task, spreads) for task in tasks])))
+    ratios = pairs_of_cards(RUNS, left_out[:, TPOT]), left_out[:, TPOT], [each for each, _ in sensitivities]
+    spreads["card"] = fit_card_spread(*ratios, spreads)
+    store(document, fitter.named(values), spreads)
+    _store_datasheet_error(document, datasheet)
+    OVERHEADS.write_text(tomlkit.dumps(document))
     rewrite("docs/accuracy.md", "errors", _errors(fitted, left_out, datasheet))
     rewrite("docs/accuracy.md", "sources", _sources(left_out))
-    rewrite("docs/accuracy.md", "ranges", _ranges(ends, left_out, table))
+    rewrite("docs/accuracy.md", "constants", worth)
+    rewrite("docs/accuracy.md", "ranges", [*coverage(RUNS, left_out, ranges), _ratio_coverage(*ratios, spreads)])
     rewrite("README.md", "errors", [[row[0], row[3], row[4]] for row in _errors(fitted, left_out, datasheet)[:4]])
+
+
+def worth_of_each(fitter, values, fitted, slopes, folds):
+    """A table of the error on the runs left out, with all the constants and without each."""
+    rows = [["All of them", f"{fitter.error(fitter.left_out(values, fitted, slopes, folds)):.2%}"]]
+    for name in fitter.named(values):
+        error = fitter.error(fitter.left_out_without(name, values, fitted, slopes, folds))
+        rows.append([f"Without `{name}`", f"{error:.2%}"])
+    return [["Constants", "Error, left out"], *rows]
 
 
 def mean_error(table, misses, runs, signed=False):
@@ -94,30 +114,33 @@ def _sources(left_out):
     return [["Source left out", "Runs", "TPOT", "TPOT bias", "TTFT", "Tokens/s"], *rows]
 
 
-def _ranges(ends, left_out, table):
-    """Coverage is of ranges fitted without the run's source, too."""
-    misses, sources = left_out[:, TPOT], RUNS.column("source")
-    held = np.zeros(len(misses), bool)
-    for own in (sources == source for source in set(sources)):
-        held[own] = holds(misses, table, fit_ends(RUNS, without(misses, own), table))[own]
-    rows = []
-    for term, name in enumerate(("Any run", *(f"× {cause}" for cause in ERROR_SOURCES))):
-        runs = (table[:, term] > 0) & ~np.isnan(misses)
-        ratios = (f"{np.exp(low[term]):.2f} – {np.exp(high[term]):.2f}" for low, high in ends)
-        rows.append([name, *ratios, runs.sum(), f"{held[runs].mean():.0%}"])
-    return [["Range", "TTFT", "TPOT", "Tokens/s", "Runs", "Runs with TPOT in range"], *rows]
+def coverage(runs, misses, ranges):
+    rows = [["Range of", "Runs", "Measurement in range", "Median of high / low"]]
+    for metric, name in enumerate(("TTFT", "TPOT", "Tokens/s")):
+        known = ~np.isnan(misses[:, metric])
+        (low, high), measured = ranges[known, :, metric].T, -misses[known, metric]
+        held = np.average((low <= measured) & (measured <= high), weights=runs.group_weights(known)[known])
+        rows.append([name, known.sum(), f"{held:.0%}", f"{np.exp(np.median(high - low)):.2f}"])
+    return rows
 
 
-def _store(document, values, ends, datasheet):
+def _ratio_coverage(pairs, misses, exposures, spreads):
+    own = np.log([each.own_error(spreads) for each in exposures])
+    width = np.exp(2 * np.median([np.hypot(own[a], own[b]) for a, b in pairs]))
+    held = ratios_held(pairs, misses, exposures, spreads)
+    return ["One card's TPOT over another's", f"{len(pairs)} pairs", f"{held:.0%}", f"{width:.2f}"]
+
+
+def store(document, values, spreads):
     for name, value in values.items():
         table_of(document, name)[name.rpartition(".")[2]] = value
-    for term, name in enumerate(("usual", *ERROR_SOURCES)):
-        for field, pair in zip(FIELDS, ends, strict=True):
-            document["error"][name][field] = [round(float(np.exp(end[term])), 2) for end in pair]
-    slowest = np.exp(np.nanpercentile(abs(datasheet), _WORST_AT_DATASHEET, axis=0)).round(2).tolist()
-    document["error"]["datasheet"].update(ttft=[1.0, slowest[TTFT]], tpot=[1.0, slowest[TPOT]])
-    document["error"]["datasheet"]["throughput"] = [round(1 / slowest[THROUGHPUT], 2), 1.0]
-    OVERHEADS.write_text(tomlkit.dumps(document))
+    document["spreads"].update(spreads)
+
+
+def _store_datasheet_error(document, misses):
+    slowest = np.exp(np.nanpercentile(abs(misses), _WORST_AT_DATASHEET, axis=0)).round(2).tolist()
+    throughput = [round(1 / slowest[THROUGHPUT], 2), 1.0]
+    document["datasheet"].update(ttft=[1.0, slowest[TTFT]], tpot=[1.0, slowest[TPOT]], throughput=throughput)
 
 
 def stored(document, names):

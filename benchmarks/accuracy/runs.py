@@ -4,7 +4,7 @@ import csv
 import math
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,16 @@ from msgspec.structs import replace
 from roofcast.catalog.models import load_model
 from roofcast.roofline.cards.lookup import calibrate
 from roofcast.roofline.engines import find_engine
+from roofcast.roofline.engines.step_time import Slowdown
 from roofcast.roofline.forecast.disaggregated import DisaggregatedReplica
 from roofcast.roofline.forecast.replica import ReplicaModel
+from roofcast.roofline.forecast.uncertainty import FAST, SLOW
 from roofcast.roofline.schema.job import OPTIONS, Job
 from roofcast.roofline.search.candidates import candidates
 
 METRICS = "ttft_ms", "tpot_ms", "output_tok_s"
+_TRIED = {"decode": (0.8, 1.25), "prefill": (0.7, 1.4), "host": (0.6, 2.0)}
+_USUAL_GROUPS = 9  # of a source
 _card = cache(calibrate)
 
 
@@ -45,12 +49,15 @@ class Run:
         replica = candidates(job, [load_model(job.model, setup.weights)], [_card(self.row["gpu"])])[0][0].replica
         return replica if spec else _with_overheads(replica, overheads)
 
-    @cached_property
-    def error_sources(self):
-        return self.replica({}).error_sources(self.job.scenarios[0], self.replicas)
+    @property
+    def load(self):
+        return self.job.scenarios[0], self.replicas
 
     def forecast(self, constants, spec=False):
-        served = self.replica(constants, spec).simulator.run(self.job.scenarios[0], self.replicas)
+        return self.means(self.replica(constants, spec))
+
+    def means(self, replica):
+        served = replica.simulator.run(*self.load)
         ttft, tpot = (served.statistic(metric, "mean") for metric in METRICS[:2])
         return [ttft, tpot, served.requests_per_s * served.mean_reply * self.replicas / served.replicas]
 
@@ -71,11 +78,37 @@ class Runs:
         index, constants, spec = task
         return np.log(np.divide(self.all[index].forecast(constants, spec), self.all[index].measured))
 
+    def sensitivity(self, task):
+        """A run's exposure, and the slope of each metric's logarithm by end of the range and by part of a step."""
+        run = self.all[task[0]]
+        replica = run.replica(task[1])
+        usual = np.array([mean or math.nan for mean in run.means(replica)])  # a one-token reply has no TPOT
+
+        def slope(part, factor):
+            return np.log(run.means(replica.slowed(Slowdown(**{part: factor}))) / usual) / math.log(factor)
+
+        slopes = [[slope(part, factors[end]) for part, factors in _TRIED.items()] for end in (FAST, SLOW)]
+        return replica.exposure(*run.load), np.nan_to_num(slopes)
+
+    def ranges(self, task):
+        """Each metric's range as a plan would give it, as logarithms of ratios."""
+        run = self.all[task[0]]
+        replica = run.replica(task[1])
+        ends = [run.means(replica.slowed(replica.exposure(*run.load).slowdown(end, task[2]))) for end in (FAST, SLOW)]
+        ratios = np.log(np.divide([*ends, usual := run.means(replica)], usual))
+        return ratios.min(axis=0), ratios.max(axis=0)
+
     def group_weights(self, counted):
         """Each group weighs 1, shared among those of its runs that are `counted`."""
         groups = self.column("group")
         sizes = Counter(groups[counted])
         return np.array([1 / sizes[group] if counts else 0 for group, counts in zip(groups, counted, strict=True)])
+
+    def fit_weights(self, counted):
+        """A source weighs the square root of its number of groups, since its groups share their hosts and habits."""
+        sources, weights = self.column("source"), self.group_weights(counted)
+        groups = {source: weights[sources == source].sum() for source in set(sources)}
+        return weights * np.array([math.sqrt(_USUAL_GROUPS / max(groups[source], 1)) for source in sources])
 
 
 def _with_overheads(replica, overheads):

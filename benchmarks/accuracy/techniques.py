@@ -6,22 +6,16 @@ from functools import partial
 import numpy as np
 import tomlkit
 from constants import Fitter
-from ranges import FIELDS, fit_ends
-from refit import OVERHEADS, TPOT, mean_error, rewrite, stored, table_of, without
+from ranges import fit_spreads
+from refit import OVERHEADS, TPOT, mean_error, rewrite, store, stored, without, worth_of_each
 from runs import Runs
-
-from roofcast.catalog.overheads import error_range
 
 RUNS = Runs("techniques.csv")
 # As in constants.py, with the kinds of run that each bears on.
 _SPECULATING, _RANKED = ("speed-up", "speculation"), ("data-parallel attention", "disaggregation")
 PRIORS = {
-    "draft_us": (100, 150, _SPECULATING),
-    "verify_ms": (0.3, 0.7, _SPECULATING),
-    "sglang.speculating_launch_us": (0, 2000, _SPECULATING),
+    "verify_ms": (0.5, 1.0, _SPECULATING),
     "lockstep_us": (0, 10, _RANKED),
-    "ranks_prefill_factor": (1, 0.3, _RANKED),
-    "handover_ms": (20, 150, _RANKED[1:]),
     "llama.cpp.unpack_clocks": (25, 20, ("llama.cpp",)),
     "llama.cpp.multiply_clocks": (3, 2, ("llama.cpp",)),
     "llama.cpp.small_kernel_factor": (2, 1.5, ("llama.cpp",)),
@@ -54,13 +48,15 @@ def main():
         slopes = fitter.slopes(values, fitter.misses(values))
         values = fitter.rounded(fitter.refine(values, None, slopes, _ROUNDS))
         fitted = fitter.misses(values)
-    left_out = fitted.copy()
-    for own in (groups == group for group in set(groups)):  # along the slopes, since a simulation of each is slow
-        left_out[own] += (slopes @ fitter.moves(values, without(fitted, own), slopes))[own]
-    for name, value in fitter.named(values).items():
-        table_of(document, name)[name.rpartition(".")[2]] = value
-    document["error"]["technique"].update(_widening(left_out))
+        left_out = fitter.left_out(values, fitted, slopes, groups)
+        worth = worth_of_each(fitter, values, fitted, slopes, groups)
+        sensitivities = pool.map(RUNS.sensitivity, [(index, fitter.named(values)) for index in range(len(groups))], 1)
+    spreads = fit_spreads(
+        RUNS, without(left_out, kinds == "speed-up"), sensitivities, document["spreads"].unwrap(), ["technique"]
+    )
+    store(document, fitter.named(values), spreads)
     OVERHEADS.write_text(tomlkit.dumps(document))
+    rewrite("docs/accuracy.md", "technique constants", worth)
     error = partial(mean_error, RUNS)
     rows = [
         [
@@ -76,17 +72,6 @@ def main():
         "techniques",
         [["Technique", "Runs", "TPOT, fitted", "Group left out", "TTFT", "Tokens/s"], *rows],
     )
-
-
-def _widening(left_out):
-    """What the range of a run's other sources of error must be multiplied by."""
-    ranges = [error_range(cause for cause in run.error_sources if cause != "technique") for run in RUNS.all]
-    counted, ones = np.array(["technique" in run.error_sources for run in RUNS.all]), np.ones((len(ranges), 1))
-    for metric, field in enumerate(FIELDS):
-        lows, highs = np.log([getattr(each, field) for each in ranges]).T
-        misses = without(left_out, ~counted)[:, metric]
-        ends = fit_ends(RUNS, misses + lows, ones)[0], fit_ends(RUNS, misses + highs, ones)[1]
-        yield field, [round(float(np.exp(end[0])), 2) for end in ends]
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from .blocks import Attention, CompressedAttention, DenseMlp, Experts, LatentAttention, Mixer, Mlp, Recurrent
 from .description import KvDtype, Layer, Model
 from .formats import Linear
-from .loading import catalog_models, load_model
+from .loading import catalog_models, load_model, local_model
 
 __all__ = [
     "Attention",
@@ -20,4 +20,5 @@ __all__ = [
     "Recurrent",
     "catalog_models",
     "load_model",
+    "local_model",
 ]

@@ -192,6 +192,10 @@ class Model(msgspec.Struct, frozen=True, dict=True, cache_hash=True, forbid_unkn
         """The bytes of one sequence's KV cache. Windowed layers are capped, and recurrent state is left out."""
         return sum(count * layer.kv_bytes(context, kv_dtype) for layer, count in self.kinds)
 
+    def has_shape_of(self, other: "Model") -> bool:
+        """Whether the two are one model, allowing for fine-tuning, quantisation and another file format."""
+        return (len(self.layers), self.hidden, self.is_moe) == (len(other.layers), other.hidden, other.is_moe)
+
     def cache_dtype(self, asked: Dtype | None = None) -> Dtype:
         """The precision that an engine caches in: as asked, else as the checkpoint declares, else the model's own."""
         return asked or self.kv_dtype or self.dtype

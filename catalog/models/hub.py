@@ -40,6 +40,11 @@ def load_from_hub(repo: str, hint: str = "") -> Model:
     return with_real_size(model, _real_bytes(model, config.parent.name, online))
 
 
+def load_from_cache(repo: str) -> Model | None:
+    cached = try_to_load_from_cache(repo, "config.json")
+    return read_config(repo, Path(cached)) if isinstance(cached, str) else None
+
+
 def _download(repo: str) -> Path:
     """The path of the downloaded config, with any quantisation sidecar beside it."""
     # A download retries for half a minute when there is no network; this fails at once.

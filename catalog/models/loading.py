@@ -2,10 +2,12 @@
 
 import os
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from ..errors import InputError, did_you_mean
+from ..files import is_file
 from .builtin import catalog_model, catalog_names, look_up, model_of_size
 from .checkpoint import load_checkpoint, other_runtime
 from .description import Model
@@ -23,6 +25,20 @@ def load_model(name: str | Path, weights: str | None = None) -> Model:
     """
     model = _find(_HUB_URL.sub("", str(name).strip()))
     return with_weights(model, weights) if weights else model
+
+
+def local_model(name: str) -> Model | None:
+    """The model in the catalog, in a file or folder, or in the Hub's cache on this machine. Nothing is downloaded."""
+    with suppress(InputError, OSError, ValueError):
+        if (path := Path(name)).is_absolute() and (is_file(path) or is_file(path / "config.json")):
+            return load_checkpoint(path)
+        if model := look_up(name):
+            return model
+        if _HUB_ID.fullmatch(name):
+            from .hub import load_from_cache
+
+            return load_from_cache(name)
+    return None
 
 
 def catalog_models() -> list[Model]:

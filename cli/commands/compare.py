@@ -49,9 +49,10 @@ def compare(
         raise InputError("Choose one of --json, --csv and --markdown.")
     check_output(report, chart, also=_TEXT_FILES)
     charted = report is not None and report.suffix.casefold() not in _TEXT_FILES
+    serves = model or "serve_command" in options
     with working("Comparing the cards"):
         result = api.compare(
-            gpus, model, baseline=baseline, **options, **({"sweep": True} if model and charted else {})
+            gpus, model, baseline=baseline, **options, **({"sweep": True} if serves and charted else {})
         )
     document = reports.comparison_report(result)
     formats: dict[str, Callable[[], str]] = {
@@ -68,4 +69,4 @@ def compare(
     else:
         text.print_report(document)
     warn(*document.warnings)
-    return InfeasibleError.exit_code if model and not result.ranked else 0
+    return InfeasibleError.exit_code if serves and not result.ranked else 0

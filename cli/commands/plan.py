@@ -7,7 +7,8 @@ from ...catalog.errors import InfeasibleError
 from ...catalog.files import is_file
 from ...roofline.api import OPTIONS, Job, Plan, Text, solve
 from ..options.cases import Answer, question
-from ..options.common import GPU_HELP, ModelName
+from ..options.command import Positional
+from ..options.common import GPU_HELP, MODEL_HELP
 from ..report.output import ChartName, ReportFile, check_output, write_report
 from ..terminal import figure, gib
 
@@ -29,7 +30,11 @@ Gpus = Annotated[
 
 @question(OPTIONS)
 def plan(
-    model: ModelName, gpu: Gpus = None, report: ReportFile = None, chart: ChartName = None, **options: Any
+    model: Annotated[str | None, Positional(metavar="MODEL", help=MODEL_HELP)] = None,
+    gpu: Gpus = None,
+    report: ReportFile = None,
+    chart: ChartName = None,
+    **options: Any,
 ) -> Answer:
     """Forecast memory, latency and throughput, and size a fleet.
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from ...catalog.errors import InputError, RoofcastError, did_you_mean
-from ...catalog.files import MIB, is_file
+from ...catalog.files import MIB
 from ...roofline.api import Amount, Count, File, Files, Flag, Option, report_progress
 from ..terminal import note, print_json, print_table, to_json, warn
 from ..waiting import working
@@ -113,9 +113,11 @@ class Question(Command):
 
     def _cell(self, ctx: click.Context, path: Path, row: "CsvRow", column: str, parameter: click.Parameter) -> object:
         """A cell's value, from its option's own parser. Numbers are first converted from the table's notation."""
+        from ...catalog.tables import path_beside
+
         option, text = self.options[parameter.name], row.text(column)
         if isinstance(option, Files):
-            return tuple(Path(_beside(path, name)) for name in text.split())
+            return tuple(Path(path_beside(path, name)) for name in text.split())
         if option.metavar == "PRICE":  # for several cards, commas separate a list
             if "," not in (row.text("gpu") or ",".join(ctx.params.get("gpu") or ())):
                 with suppress(InputError):
@@ -123,21 +125,13 @@ class Question(Command):
         elif isinstance(option, Amount) and not text[-1].isalpha():  # 32k and 2s are the flag's to read
             text = str(row.integer(column) if isinstance(option, Count) else row.number(column))
         elif isinstance(option, File) or parameter.name in _MAY_NAME_FILES:
-            text = _beside(path, text)
+            text = path_beside(path, text)
         return parameter.type.convert(text, parameter, ctx)
 
 
 def question(shared: Mapping[str, Option]) -> Callable[[Callable[..., Answer]], Question]:
     """A decorator that makes a command with the `shared` options, `--json`, `--cases` and `--csv`."""
     return lambda function: Question(function, {**shared, **_OUTPUT_OPTIONS})
-
-
-def _beside(table: Path, name: str) -> str:
-    return str(table.parent / name) if not _names_a_file(Path(name)) and _names_a_file(table.parent / name) else name
-
-
-def _names_a_file(path: Path) -> bool:
-    return is_file(path) or is_file(path / "config.json")
 
 
 def _print_json(_columns: list[str], _rows: list["CsvRow"], outcomes: list[Answer | str]) -> None:

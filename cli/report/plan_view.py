@@ -18,6 +18,7 @@ from ...roofline.api import (
 from ..terminal import figure, gib, percent, say
 from .cost_view import cost_section, mixed_section
 from .document import Section, Table, text_table
+from .observed_view import observed_section
 from .technique_view import frontier_section, techniques
 from .text import print_section
 from .words import (
@@ -52,6 +53,8 @@ def show_plan(plan: Plan) -> None:
 
 
 def answers(plan: Plan) -> Iterator[Section]:
+    if plan.measured:
+        yield observed_section(plan.measured)
     yield _batch(plan, plan.batch) if plan.batch else _forecast(plan)
     if len(plan.scenarios) > 1:
         yield _scenarios(plan)
@@ -125,7 +128,11 @@ def _forecast(plan: Plan) -> Section:
         table = text_table("", ["", "Datasheet mean", "Real servers", "p50", "p95", "p99"], [row[:-1] for row in rows])
         legend = _DATASHEET_COLUMNS
     else:
-        table = text_table("", ["", "Calibrated", "Range", "p50", "p95", "p99", "Datasheet"], rows)
+        table = text_table(
+            "The planned fleet" if plan.measured else "",
+            ["", "Calibrated", "Range", "p50", "p95", "p99", "Datasheet"],
+            rows,
+        )
         legend = _CALIBRATED_COLUMNS
     energy = f" The GPUs use {figure(plan.joules_per_token)} J per output token." if plan.joules_per_token else ""
     hits = f" {percent(plan.cache_hit_share)} of prompt tokens were cached." if plan.cache_hit_share else ""

@@ -18,6 +18,7 @@ def as_json(answer: str, result: SideBySide) -> str:
             "card": each.offer.card.name,
             "fits": each.fits,
             "problems": each.problems,
+            "ratio": result.ratio(each, result.ranked[0])._asdict() if each in result.ranked[1:] else None,
             "plan": each.plan,
         }
         for each in result.outcomes
@@ -42,6 +43,9 @@ def as_csv(result: SideBySide) -> str:
         if outcome in result.ranked:
             rows.append({**about, "figure": "serving.rank", "measured": result.ranked.index(outcome) + 1})
             rows.append({**about, "figure": "serving.tied", "measured": int(outcome in result.tied)})
+        if outcome in result.ranked[1:]:
+            ratios = result.ratio(outcome, result.ranked[0])._asdict()
+            rows += ({**about, "figure": f"serving.ratio.{end}", "measured": ratio} for end, ratio in ratios.items())
         for name, unit, value in _forecasts(outcome.plan) if outcome.plan else ():
             rows.append({**about, "figure": f"serving.{name}", "unit": unit, "measured": value, "note": "forecast"})
     rows += ({"figure": "unlike", "note": remark} for remark in comparison.unlike)

@@ -23,8 +23,7 @@ def techniques(plan: Plan) -> Iterator[str]:
         yield (
             f"Prefill: {counted(pool.replicas, 'worker')} of {describe_layout(pool.layout)} on {pool.layout.gpu_name}"
             f" ({pool.source}), at {percent(pool.utilisation)} utilisation. Sending a prompt's KV cache to a decode"
-            f" worker takes {figure(pool.transfer_ms)} ms at {pool.network_gbps:,.10g} Gb/s per GPU, and the engine's"
-            f" handover adds {pool.handover_ms:,.0f} ms (fitted to benchmarks)."
+            f" worker takes {figure(pool.transfer_ms)} ms at {pool.network_gbps:,.10g} Gb/s per GPU."
         )
     if plan.versus:
         yield _versus(plan, plan.versus)

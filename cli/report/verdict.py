@@ -67,18 +67,20 @@ def _margin(result: SideBySide, job: Job) -> Iterator[str]:
     best, *rivals = result.ranked
     if not rivals:
         return
-    lead = 1 - result.score(best).value / result.score(rivals[0]).value
-    verb = "needs" if measure_of(job) == "GPUs" else "costs"
-    than = f"{percent(lead)} less than" if round(lead, 2) else "about the same as"
-    if lead or not (best.plan and rivals[0].plan) or best.plan.cost or best.plan.batch:
-        yield f"{best.name} {verb} {with_range(best)}: {than} {rivals[0].name}, at {with_range(rivals[0])}."
+    rival = rivals[0]
+    if best.plan and rival.plan and result.compares_replies(best, rival):
+        ours, theirs = (figure(plan.latency_ms.mean / 1e3) for plan in (best.plan, rival.plan))
+        yield f"{best.name} finishes a reply in {ours} s, against {theirs} s for {rival.name}."
     else:
-        ours, theirs = (figure(plan.latency_ms.mean / 1e3) for plan in (best.plan, rivals[0].plan))
-        yield f"{best.name} finishes a reply in {ours} s, against {theirs} s for {rivals[0].name}."
-    if result.tied[1:]:
-        yield "The ranges overlap, so the forecast cannot choose between them."
-    else:
-        yield "The ranges do not overlap, so it stays ahead even allowing for the forecast's error."
+        lead = 1 - result.score(best).value / result.score(rival).value
+        verb = "needs" if measure_of(job) == "GPUs" else "costs"
+        than = f"{percent(lead)} less than" if round(lead, 2) else "about the same as"
+        yield f"{best.name} {verb} {with_range(best)}: {than} {rival.name}, at {with_range(rival)}."
+    ratio = result.ratio(best, rival)
+    bounds = describe_bounds(ratio, "{:.2f}".format)
+    meaning = "holds 1, so the forecast cannot choose between them" if ratio.high >= 1 else "stays below 1"
+    if bounds:
+        yield f"The ratio of the two is {ratio.value:.2f}, with a range of {bounds}. That range {meaning}."
     if not job.prices.has_gpus:
         yield "Give --price or --purchase-price to rank them by cost."
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import chain, product
-from math import inf, log2
+from math import ceil, inf, log2
 
 from msgspec.structs import replace
 
 from ...catalog.dtypes import Dtype
 from ...catalog.gpus import Gpu, load_gpus
+from ..operations import AllReduce, Collective
 from ..profiles.store import shipped_ids, shipped_profile
 from .evidence import Evidence
 from .surface import Law
@@ -20,6 +21,7 @@ _HALF_RATE = 0.55  # of the donor's peak for each SM, with room for a higher clo
 # on L4 and L40S hosts; that of the L40S's own table is a fifth of it beyond two cards, and stands for cards that
 # must talk through host memory.
 _USUAL_PCIE_HOST, _SLOW_PCIE_HOST = "rtx-pro-6000-server", "l40s"
+_CARDS_A_SOCKET = 4
 _MATMULS = ("gemm", "moe")
 _DECODING = ("decode_attention", "mla_decode")
 _UNQUANTISED: tuple[Dtype, ...] = ("bf16", "fp16", "fp32")
@@ -93,6 +95,17 @@ def link_donor(gpu: Gpu, gpus: int) -> Evidence:
         return shipped_evidence(_USUAL_PCIE_HOST if gpu.peer_to_peer else _SLOW_PCIE_HOST)
     linked = (gpu_id for gpu_id in (gpu.id, *donors(gpu)) if gpu_id in shipped_ids() and load_gpus()[gpu_id].has_nvlink)
     return shipped_evidence(next(linked))
+
+
+def through_host_memory(op: Collective) -> AllReduce:
+    """The all-reduce among four cards that takes as long as `op`, where every byte passes through the host's memory.
+
+    The cards of one socket share that path, so two have twice the rate each of four, and eight fill two sockets.
+    """
+    share = (
+        min(op.gpus / _CARDS_A_SOCKET, 1) * op.link_bytes / AllReduce(op.dtype, op.bytes, _CARDS_A_SOCKET).link_bytes
+    )
+    return AllReduce(op.dtype, ceil(share * op.bytes), _CARDS_A_SOCKET)
 
 
 def _distance(gpu: Gpu, donor_id: str) -> float:

@@ -16,7 +16,16 @@ from ..operations import Collective, Gemm, Moe, Operation
 from ..profiles.datasheet import datasheet_of, ideal_seconds, ideal_times
 from ..profiles.profile import Profile
 from ..profiles.store import shipped_ids
-from .borrowing import comparable_peaks, equivalents, lesser_cards, link_donor, shipped_evidence, stand_ins, with_ecc
+from .borrowing import (
+    comparable_peaks,
+    equivalents,
+    lesser_cards,
+    link_donor,
+    shipped_evidence,
+    stand_ins,
+    through_host_memory,
+    with_ecc,
+)
 from .evidence import Evidence, FittedSurface, source_of_rows
 
 Provenance = Literal["probed", "published", "borrowed", "spec"]
@@ -155,6 +164,8 @@ class Calibration:
         estimator = self._estimator(op)
         if estimator is None:
             return ideal_seconds(op, self.gpu)
+        if isinstance(op, Collective) and estimator.source != "probed" and self.gpu.talks_through_host(op.gpus):
+            op = through_host_memory(op)
         seconds = estimator.fit.surface.seconds(op, estimator.peaks)
         if op.flops and not self.has_datasheet:  # its peaks are the best that it ever did
             return max(seconds, ideal_seconds(op, self.gpu))

@@ -31,7 +31,7 @@ from ..schema.job import OPTIONS, Job
 from ..schema.plan import Plan
 from ..schema.prices import Prices
 from ..schema.unused_options import refuse_unused_options
-from .scores import LoadRange, Score, cost_by_load, measure_of, score, winning_ranges
+from .scores import LoadRange, Score, cost_by_load, measure_of, ratio, score, winning_ranges
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -96,16 +96,24 @@ class SideBySide(Struct, frozen=True):
         assert outcome.plan
         return score(outcome.plan, measure_of(self.job))
 
+    def ratio(self, one: Outcome, other: Outcome) -> Score:
+        """One's score over the other's. Of equal numbers of GPUs with no price or range, it compares reply times."""
+        assert one.plan
+        assert other.plan
+        ours, theirs = self.score(one), self.score(other)
+        if self.compares_replies(one, other):
+            replies = one.plan.latency_ms, other.plan.latency_ms
+            ours, theirs = (Score(reply.mean, reply.low, reply.high) for reply in replies)
+        return ratio(ours, theirs, (one.plan.fleet.own_error, other.plan.fleet.own_error))
+
+    def compares_replies(self, one: Outcome, other: Outcome) -> bool:
+        assert one.plan
+        return not (one.plan.cost or one.plan.batch) and len({*self.score(one), *self.score(other)}) == 1
+
     @property
     def tied(self) -> list[Outcome]:
-        """The outcomes that no other is sure to beat. Equal numbers of GPUs with no range are told apart by speed."""
-        return [each for each in self.ranked if not any(self._beats(other, each) for other in self.ranked)]
-
-    def _beats(self, one: Outcome, other: Outcome) -> bool:
-        ours, theirs = self.score(one), self.score(other)
-        if one.plan and other.plan and not (one.plan.cost or one.plan.batch) and len({*ours, *theirs}) == 1:
-            return one.plan.latency_ms.high < other.plan.latency_ms.low
-        return ours.high < theirs.low
+        """The outcomes that no other is sure to beat, which it is if the whole range of their ratio lies below 1."""
+        return [each for each in self.ranked if all(self.ratio(other, each).high >= 1 for other in self.ranked)]
 
     @property
     def curves(self) -> dict[str, list[tuple[float, float]]]:
@@ -127,6 +135,7 @@ class SideBySide(Struct, frozen=True):
                 "card": each.offer.card.name,
                 "rank": self.ranked.index(each) + 1 if each in self.ranked else None,
                 "tied": each in self.tied,
+                "ratio": self.ratio(each, self.ranked[0])._asdict() if each in self.ranked[1:] else None,
                 **(asdict(each.plan) if each.plan else {}),
                 "problems": each.problems,
             }
@@ -144,7 +153,7 @@ def compare(
 ) -> SideBySide:
     """Cards side by side and, with a model, ranked for it. `options` are those of `Job.of`."""
     gpus = [gpus] if isinstance(gpus, FilePath) else gpus
-    if model:
+    if model or options.get("serve_command"):
         return compare_cards(gpus, Job.of(model, **options), baseline=baseline)
     options = typed(options, OPTIONS)
     if options.keys() - {"gpu_hour", "purchase_price", "lifetime_years", "electricity_price"}:

@@ -57,10 +57,27 @@ def score(plan: Plan, measure: Measure) -> Score:
         return Score(run.hours, run.hours_low, run.hours_high).times(plan.cost.per_hour)
     if measure == "cost of an hour":
         return gpus_of(plan).times(plan.cost.per_hour / plan.fleet.gpus)
-    speed, reply = plan.output_tok_s, plan.latency_ms
-    low = min(speed.mean / speed.high, reply.low / reply.mean)
-    high = max(speed.mean / speed.low, reply.high / reply.mean)
-    return Score(1, low, high).times(plan.cost.per_million_output_tokens)
+    speed = plan.output_tok_s
+    return Score(1, speed.mean / speed.high, speed.mean / speed.low).times(plan.cost.per_million_output_tokens)
+
+
+def ratio(one: Score, other: Score, own_errors: tuple[float, float]) -> Score:
+    """One card's score over another's, with the ratio's own range.
+
+    Most of the error is in the model, the engine and the host, so it takes both cards to the same end of their ranges.
+    Only what `own_errors` allow each of them is independent, and that cannot take a score outside its range.
+    """
+    value, (ours, theirs) = one.value / other.value, own_errors
+    together = [one.low / other.low]
+    if min(one.high, other.high) < math.inf:
+        together.append(one.high / other.high)
+
+    def apart(rising: Score, rise: float, falling: Score, fall: float) -> float:
+        moves = min(rise, rising.high / rising.value), min(fall, falling.value / falling.low)
+        return math.exp(math.hypot(*map(math.log, moves)))
+
+    low, high = value / apart(other, theirs, one, ours), value * apart(one, ours, other, theirs)
+    return Score(value, min(low, *together), max(high, *together)).times(1)
 
 
 def cost_by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:

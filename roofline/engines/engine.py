@@ -26,6 +26,8 @@ if TYPE_CHECKING:  # a Deployment finds its Engine, so these import this module
 
 PLAIN_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
+_SWITCHES = "enforce_eager", "no_async_scheduling", "no_prefix_caching"
+
 
 class Engine(ABC):
     """One version of one engine. `spec` holds its defaults, its scheduling policy and its overheads."""
@@ -125,6 +127,8 @@ class Engine(ABC):
             "max_num_batched_tokens": setup.max_num_batched_tokens,
             "link": setup.link,
             "ecc": setup.ecc,
+            **{name: getattr(setup, name) for name in ("p2p", "api_server_count", "stream_interval")},
+            **{name: getattr(setup, name) and "true" for name in _SWITCHES},
             "kv_offload": round(setup.kv_offload, 2),
             **(load or {}),
         }

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from ...catalog.overheads import Overheads
 from ..calibration import Calibration
-from ..operations import Collective, Moe, PrefillAttention
+from ..operations import Collective, DecodeAttention, Gemm, MlaDecode, Moe, Operation, PrefillAttention
+from ..profiles.datasheet import ideal_times
 from ..step.forward import Work
 
 if TYPE_CHECKING:
@@ -14,32 +15,45 @@ if TYPE_CHECKING:
 
 _FUSES_CASTS = (9, 10)  # major compute capabilities
 _FUSES_EXPERTS = 10
+_CORNER = 3  # the sharpness of the roofline's corner, as in a calibration's law
 
 
-def has_fused_experts(deployment: Deployment) -> bool:
-    """Whether engines run NVIDIA's self-tuning MoE kernels, which include the routing, as on data-centre Blackwell."""
-    return (deployment.gpu.compute_capability or (0, 0))[0] == _FUSES_EXPERTS
+def unfused_router_layers(deployment: Deployment) -> int:
+    """The MoE layers whose routing takes kernels of its own. On data-centre Blackwell, the MoE kernels include it."""
+    if (deployment.gpu.compute_capability or (0, 0))[0] == _FUSES_EXPERTS:
+        return 0
+    return sum(count for layer, count in deployment.model.kinds if layer.experts and layer.experts.biased)
 
 
 class KernelFactors:
+    """The factor on each operation's time. It depends on the operation alone, and not on what shares its step."""
+
     def __init__(self, deployment: Deployment, calibration: Calibration, overheads: Overheads) -> None:
-        weights, gpu, self._overheads = deployment.model.weights, deployment.gpu, overheads
-        self._has_dp_attention = deployment.parallelism.dp_attention > 1
-        self._experts = 1.0 if has_fused_experts(deployment) else overheads.moe_prefill_factor
-        fuses = weights == "fp8" and (gpu.compute_capability or (0, 0))[0] in _FUSES_CASTS
+        self._gpu, self._overheads = deployment.gpu, overheads
+        fuses = deployment.model.weights == "fp8" and (self._gpu.compute_capability or (0, 0))[0] in _FUSES_CASTS
         self._base = overheads.kernel_factor * (overheads.fp8_factor if fuses else 1)
 
-    def decoding(self, work: Work) -> float:
-        overheads = self._overheads
-        if isinstance(work.op, Moe):
-            return self._base * (overheads.int4_experts_factor if work.op.dtype == "int4" else overheads.experts_factor)
-        return 1.0 if isinstance(work.op, Collective) else self._base
+    def __call__(self, work: Work) -> float:
+        op, overheads = work.op, self._overheads
+        match op:
+            case Collective():
+                return overheads.link_factor
+            case PrefillAttention():
+                return self._base * overheads.attention_prefill_factor
+            case DecodeAttention() | MlaDecode():
+                return self._base * overheads.attention_factor
+            case Moe():
+                marlin = overheads.marlin_prefill_factor if self._gpu.dequantises(op.dtype) else 1
+                return self._base * self._where_compute_bound(op, marlin)
+            case Gemm():
+                return self._base * self._where_compute_bound(
+                    op, overheads.fp8_prefill_factor if op.dtype == "fp8" else 1
+                )
+        return self._base
 
-    def prefilling(self, work: Work) -> float:
-        """The factor in a step that holds a prompt."""
-        overheads = self._overheads
-        uneven = overheads.ranks_prefill_factor if self._has_dp_attention else 1
-        if isinstance(work.op, PrefillAttention):
-            return uneven * self._base * overheads.attention_prefill_factor
-        experts = self._experts if isinstance(work.op, Moe) else 1
-        return uneven * self.decoding(work) * overheads.prefill_factor * experts
+    def _where_compute_bound(self, op: Operation, factor: float) -> float:
+        """A prefill factor, in the measure that arithmetic and not the reading of weights sets the matmul's time."""
+        if (factor := factor * self._overheads.prefill_factor) == 1:
+            return 1.0
+        memory, compute = ideal_times(op, self._gpu)
+        return 1 + (factor - 1) / (1 + (memory / compute) ** _CORNER)

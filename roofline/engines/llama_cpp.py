@@ -106,6 +106,7 @@ class LlamaCpp(Engine):
             "-np": memory.max_num_seqs,
             "-b": memory.max_num_batched_tokens,
             "-fa": "on",
+            "--no-cache-prompt": deployment.setup.no_prefix_caching,
             "-ctk": cache,
             "-ctv": cache,
             **self._speculative_flags(deployment),
@@ -176,7 +177,7 @@ class _Kernels(KernelFactors):
             self._clocks *= 2
         self._is_gpu = bool(gpu.compute_capability)
 
-    def decoding(self, work: Work) -> float:
+    def __call__(self, work: Work) -> float:
         op, overheads, calibration = work.op, self._overheads, self._calibration
         if isinstance(op, Collective) or calibration.spec:
             return 1.0
@@ -192,8 +193,6 @@ class _Kernels(KernelFactors):
         size = self._head_bytes if work.name == "head" else self._bytes[op.dtype]
         clocks = (reads * overheads.unpack_clocks + op.flops / 2 * overheads.multiply_clocks) / 1000
         return (reads * size / self._bandwidth + clocks / self._clocks) / calibration.seconds(op)
-
-    prefilling = decoding
 
 
 ENGINE = LlamaCpp

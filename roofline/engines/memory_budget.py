@@ -190,6 +190,10 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
     footprint = engine.footprint(deployment, stage, tokens, sequences)
     fraction = _memory_fraction(deployment, footprint, tokens)
     room = round(engine.pool_bytes(fraction, gpu.memory_bytes, footprint))
+    if reported := deployment.setup.kv_pool_tokens:
+        whole_card = engine.kv_layout(deployment, stage, gpu.memory_bytes, tokens, sequences)
+        if not whole_card.has_slots:  # whose pool follows from the limits
+            room = ceil(gpu.memory_bytes / whole_card.bytes * _bytes_of(reported / ranks, whole_card.paging, length))
     pool = engine.kv_layout(deployment, stage, max(0, room), tokens, sequences)
     pages, shortfall = pool.paging, max(0, pool.required_bytes - pool.bytes - min(0, room))
     if pool.most_running == 0:
@@ -223,6 +227,11 @@ def _stage_budget(deployment: Deployment, stage: Stage) -> Memory:
         ranks=ranks,
         has_slots=pool.has_slots,
     )
+
+
+def _bytes_of(pool_tokens: float, pages: Paging, length: int) -> float:
+    """The size of a pool that holds so many tokens, in requests of that length."""
+    return ceil(pool_tokens / pages.block_size) * pages.sequence_bytes(length) / ceil(length / pages.block_size)
 
 
 def _warnings(deployment: Deployment, memory: Memory) -> Iterator[str]:

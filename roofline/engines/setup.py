@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 
 from ...catalog.dtypes import SPELLINGS, Dtype
-from ...catalog.engines import engine_names, find_engine_spec
+from ...catalog.engines import Policy, engine_names, find_engine_spec
 from ...catalog.errors import InputError, UnsupportedError
 from ...catalog.gpus import Gpu, Link
 from ...catalog.models import KvDtype, Model
@@ -94,6 +94,10 @@ class Setup(Options, frozen=True, kw_only=True):
             help="The memory fraction, as the chosen engine defines it.",
         ),
     ] = None
+    kv_pool_tokens: Annotated[
+        int | None,
+        Count("--kv-pool-tokens", help="A running server's KV pool, in place of a forecast of it.", most=10**10),
+    ] = None
     max_model_len: Annotated[
         int | Literal["auto"] | None,
         _Context(
@@ -142,6 +146,30 @@ class Setup(Options, frozen=True, kw_only=True):
             "--ecc", among=("on", "off"), spellings={"true": "on", "false": "off"},
             help="ECC costs GDDR6 cards memory and bandwidth. By default, as probed or as the card ships.",
         ),
+    ] = None
+    p2p: Annotated[
+        Literal["on", "off"] | None,
+        Choice(
+            "--p2p", among=("on", "off"), spellings={"true": "on", "false": "off"},
+            help="Whether cards on PCIe can reach each other's memory. By default, all but GeForce 40 and 50 can.",
+        ),
+    ] = None
+    enforce_eager: Annotated[
+        bool, Flag("--enforce-eager", "--disable-cuda-graph", help="Run without CUDA graphs.")
+    ] = False
+    no_async_scheduling: Annotated[
+        bool,
+        Flag("--no-async-scheduling", "--disable-overlap-schedule", help="Prepare each step after the last has ended."),
+    ] = False
+    no_prefix_caching: Annotated[
+        bool, Flag("--no-enable-prefix-caching", "--disable-radix-cache", help="Run without a prefix cache.")
+    ] = False
+    api_server_count: Annotated[
+        int | None,
+        Count("--api-server-count", help="vLLM's API server processes; by default one for each rank.", most=MAX_GPUS),
+    ] = None
+    stream_interval: Annotated[
+        int | None, Count("--stream-interval", help="Tokens in each message of a streamed reply.", most=MAX_TOKENS)
     ] = None
     kv_offload: Annotated[
         float,
@@ -209,7 +237,7 @@ class Setup(Options, frozen=True, kw_only=True):
             raise UnsupportedError(
                 "MIG slices have no link between them, so a replica is one slice: leave out --tp and --pp."
             )
-        return gpu.installed(self.link, None if self.ecc is None else self.ecc == "on")
+        return gpu.installed(self.link, *(None if each is None else each == "on" for each in (self.ecc, self.p2p)))
 
     def deploy(self, model: Model, gpu: Gpu, longest_request: int) -> "Deployment":
         """A deployment whose context is just long enough, unless one was stated."""
@@ -244,6 +272,15 @@ class Deployment(msgspec.Struct, frozen=True):
     @property
     def engine(self) -> Engine:
         return find_engine(self.setup.engine, self.setup.engine_version)
+
+    @property
+    def policy(self) -> Policy:
+        policy = self.engine.spec.policy
+        return msgspec.structs.replace(policy, async_scheduling=False) if self.setup.no_async_scheduling else policy
+
+    @property
+    def api_servers(self) -> int:
+        return self.setup.api_server_count or self.parallelism.dp_attention
 
     @property
     def kv_dtype(self) -> Dtype:
@@ -288,6 +325,10 @@ class Deployment(msgspec.Struct, frozen=True):
 
     def with_parallelism(self, parallelism: Parallelism) -> "Deployment":
         return msgspec.structs.replace(self, parallelism=parallelism)
+
+    def with_context_for(self, tokens: int) -> "Deployment":
+        """The deployment with a context that just holds such requests, if that is shorter."""
+        return msgspec.structs.replace(self, max_model_len=min(self.max_model_len, max(tokens, LENGTH_STEP)))
 
     def with_settings(self, **settings: object) -> "Deployment":
         return msgspec.structs.replace(self, setup=msgspec.structs.replace(self.setup, **settings))

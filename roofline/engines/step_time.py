@@ -1,18 +1,38 @@
-"""How long an engine's step takes: calibrated kernel time from tables, plus what the engine adds."""
+"""How long an engine's step takes: calibrated kernel time from tables, plus what the engine and its host add."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cache
+from typing import NamedTuple, Self
 
-from ...catalog.models import Attention, Model, Recurrent
-from ...catalog.overheads import Overheads
+import numpy as np
+
+from ...catalog.overheads import BATCH_KNOTS, PROMPT_KNOTS, Overheads
 from ..calibration import Calibration
-from ..parallel.parallelism import Parallelism
+from ..operations import PROBE_ROUTING_SKEW
 from ..step.stepper import Batch, ForwardPassModel
 from ..step.tables import InterpolatedPassTimes, PromptChunk
-from .kernel_slowdown import has_fused_experts
+from .host import Host, HostPart
+from .kernel_slowdown import unfused_router_layers
 from .setup import Deployment
 
-_SMALL_ALL_REDUCE_TOKENS = 128
+_LOGIT_BYTES = 4
+
+
+class Slowdown(NamedTuple):
+    """Factors on the three parts of a step, which turn a server into a slower or a faster one."""
+
+    decode: float = 1.0
+    prefill: float = 1.0  # on the time that prompts add
+    host: float = 1.0
+
+
+class _DecodeLine(NamedTuple):
+    """The seconds of a decode step against its mean context, and the least that the host allows."""
+
+    intercept: float
+    slope: float
+    floor: float
 
 
 class EngineStepModel:
@@ -22,33 +42,43 @@ class EngineStepModel:
         self, deployment: Deployment, calibration: Calibration, overheads: Overheads, graph_tokens: int
     ) -> None:
         """A step of up to `graph_tokens` is replayed from CUDA graphs, whether or not it holds a prompt."""
-        model, parallelism, speculation = deployment.model, deployment.parallelism, deployment.speculation
-        self.overheads, self._graph_tokens = overheads, graph_tokens
+        parallelism, speculation = deployment.parallelism, deployment.speculation
+        self._deployment, self.overheads, self._graph_tokens = deployment, overheads, graph_tokens
         self._stages, self._ranks = deployment.microbatches, parallelism.dp_attention
         self._drafts, self._accepted = (speculation.tokens, speculation.acceptance_length) if speculation else (0, 1.0)
         factors = deployment.engine.kernel_factors(deployment, calibration, overheads)
-
-        def timers(model: Model, parallelism: Parallelism) -> tuple[ForwardPassModel, ForwardPassModel]:
-            shared = model, calibration, parallelism, deployment.kv_dtype, overheads.routing_skew
-            decoding = ForwardPassModel(*shared, factors.decoding, deployment.network)
-            return decoding, ForwardPassModel(*shared, factors.prefilling, deployment.network)
-
-        self.decode_pass, self.prefill_pass = timers(model, parallelism)
-        self._pass_times = InterpolatedPassTimes(self.decode_pass, self.prefill_pass, self._ranks, 1 + self._drafts)
-        drafter = speculation and speculation.drafter
-        self._drafter = drafter and InterpolatedPassTimes(*timers(drafter, deployment.draft_parallelism), self._ranks)
-        self._launch_seconds = _launch_seconds(deployment, overheads)
+        shared = deployment.kv_dtype, PROBE_ROUTING_SKEW, factors, deployment.network
+        self.forward_pass = ForwardPassModel(deployment.model, calibration, parallelism, *shared)
+        self._pass_times = InterpolatedPassTimes(self.forward_pass, self._ranks, 1 + self._drafts)
+        self._drafter = None
+        if speculation and speculation.drafter:
+            drafter = ForwardPassModel(speculation.drafter, calibration, deployment.draft_parallelism, *shared)
+            self._drafter = InterpolatedPassTimes(drafter, self._ranks)
         self._each_step = _fixed_step_seconds(deployment, overheads)
-        self._each_peer = (parallelism.tp - 1) * overheads.peer_us / 1e6
+        logits = _LOGIT_BYTES * deployment.model.vocab / deployment.gpu.bandwidth
+        self._each_sequence = overheads.sequence_us / 1e6 + overheads.logit_passes * logits
         self._bubble = 1 + overheads.pipeline_bubble * (1 - 1 / parallelism.pp)
-        self._overhead, self._decoding = cache(self._overhead_seconds), cache(self._decoding_line)
+        self._by_batch = _correction(BATCH_KNOTS, overheads.by_batch)
+        self._by_prompt = _correction(PROMPT_KNOTS, overheads.by_prompt)
+        self._on_gpu = cache(self._gpu_line)
+        self._slow_down(Slowdown())
+
+    def slowed(self, slowdown: Slowdown) -> Self:
+        """The steps of a server that is so much slower. It shares this one's tables."""
+        other = copy(self)
+        other._slow_down(slowdown)
+        return other
+
+    def _slow_down(self, slowdown: Slowdown) -> None:
+        self.slowdown, self._decoding = slowdown, cache(self._decoding_line)
+        self.host = Host(self._deployment, self.overheads, self._graph_tokens, slowdown.host)
 
     def seconds(self, decodes: int, context: float, chunks: Sequence[PromptChunk]) -> float:
         if self._stages > 1:
             return self._pipelined(decodes, context, chunks)
         if not chunks:
-            intercept, slope = self._decoding(decodes, int(context).bit_length())
-            return intercept + slope * context
+            intercept, slope, floor = self._decoding(decodes, int(context).bit_length())
+            return seconds if (seconds := intercept + slope * context) > floor else floor
         if self._ranks == 1:
             return self._pass(decodes, context, chunks)
         own = _heaviest(chunks, self._ranks)
@@ -62,6 +92,18 @@ class EngineStepModel:
             return self._pass(decodes, batch.context, chunks, others)
         return self._decode_pass(decodes, batch.context)
 
+    def held_up_by(self, batch: Batch) -> HostPart | None:
+        """The part of the host that sets the time of this pass, if the GPU does not."""
+        prompt_tokens = sum(chunk.count * chunk.tokens for chunk in batch.chunks)
+        floors: dict[HostPart, float] = {
+            "engine loop": self.host.loop_seconds(batch.decodes, prompt_tokens),
+            "API server": self.host.streaming_seconds(batch.decodes * self._ranks * self._stages),
+        }
+        slowest = max(floors, key=lambda part: floors[part])
+        return (
+            slowest if floors[slowest] / (1 if prompt_tokens else self._accepted) >= self.pass_seconds(batch) else None
+        )
+
     def as_checked(self, batch: Batch) -> Batch:
         """The batch with its drafted tokens, as the model verifies it."""
         return Batch(batch.decodes, batch.context, batch.chunks, 1 + self._drafts)
@@ -74,68 +116,63 @@ class EngineStepModel:
         return bubble * self._decode_pass(share, context)
 
     def _decode_pass(self, decodes: int, context: float) -> float:
-        intercept, slope = self._decoding(decodes, int(context).bit_length())
-        return intercept + slope * context
+        intercept, slope, floor = self._decoding(decodes, int(context).bit_length())
+        return max(intercept + slope * context, floor)
 
-    def _decoding_line(self, decodes: int, octave: int) -> tuple[float, float]:
-        """The intercept and slope of a decode step's time against context. Most steps are such, so this is cached."""
+    def _gpu_line(self, decodes: int, octave: int) -> tuple[float, float]:
+        """The GPU's seconds for a pass that only decodes or checks drafts, as an intercept and a slope."""
         intercept, slope = self._pass_times.decoding(decodes, octave)
-        intercept += self._overhead(-(-decodes // self._ranks))
+        return intercept + self._overhead(-(-decodes // self._ranks)), slope
+
+    def _decoding_line(self, decodes: int, octave: int) -> _DecodeLine:
+        """A whole decode step, for each token that it yields. Most steps are such, so this is cached."""
+        (intercept, slope), own = self._on_gpu(decodes, octave), -(-decodes // self._ranks)
         if self._drafts:
             drafting, growth = self._drafter.decoding(decodes, octave) if self._drafter else (0, 0)
-            each_draft = drafting + (self.overheads.draft_us / 1e6 if self._drafter else 0)
-            intercept += self._drafts * each_draft + self.overheads.verify_ms / 1e3
+            intercept += self._drafts * drafting + self.overheads.verify_ms / 1e3
             slope += self._drafts * growth
-        return intercept / self._accepted, slope / self._accepted
+        factor = self.slowdown.decode * self._by_batch(decodes)
+        line = factor * intercept + self.host.idle_seconds(own), factor * slope, self._floor(decodes, 0)
+        return _DecodeLine(*(each / self._accepted for each in line))
 
     def _pass(self, decodes: int, context: float, chunks: Sequence[PromptChunk], others: int = 0) -> float:
-        own, device = -(-decodes // self._ranks), self._pass_times.with_prompts(decodes, context, chunks, others)
-        if device < self._launch_seconds and own + sum(tokens for tokens, _ in chunks) > self._graph_tokens:
-            device = self._launch_seconds
-        if self._drafter:
-            device += self._drafter.with_prompts(0, 0, chunks, others)
+        """One pass runs the decodes and the prompts through the same matmuls, so a prompt costs only what it adds."""
+        own, decoding = -(-decodes // self._ranks), 0.0
+        if decodes:
+            intercept, slope = self._on_gpu(decodes, int(context).bit_length())
+            decoding = intercept + slope * context
+        tokens = chunks[0][0] if len(chunks) == 1 else sum(tokens for tokens, _ in chunks)
+        added = self._pass_times.with_prompts(decodes, context, chunks, others) + self._overhead(own + len(chunks))
+        added += (self._drafter.with_prompts(0, 0, chunks, others) if self._drafter else 0) - decoding
+        decoding = self.slowdown.decode * self._by_batch(decodes) * decoding + self.host.idle_seconds(own)
+        seconds = max(decoding + self.slowdown.prefill * self._by_prompt(tokens) * added, self._floor(decodes, tokens))
         if self._drafts and decodes:  # of the checking that this pass holds, one token's share counts
-            intercept, slope = self._pass_times.decoding(decodes, int(context).bit_length())
-            device += self._decode_pass(decodes, context) - intercept - slope * context - self._overhead(own)
-        return device + self._overhead(own + len(chunks))
+            seconds += self._decode_pass(decodes, context) - decoding
+        return seconds
 
-    def _overhead_seconds(self, sequences: int) -> float:
-        reduced = min(sequences * (1 + self._drafts), _SMALL_ALL_REDUCE_TOKENS)
-        return self._each_step + sequences * self.overheads.sequence_us / 1e6 + reduced * self._each_peer
+    def _floor(self, decodes: int, prompt_tokens: int) -> float:
+        loop = self.host.loop_seconds(-(-decodes // self._ranks), prompt_tokens)
+        return max(loop, self.host.streaming_seconds(decodes * self._stages))
+
+    def _overhead(self, sequences: int) -> float:
+        return self._each_step + sequences * self._each_sequence
 
 
-def _launch_seconds(deployment: Deployment, overheads: Overheads) -> float:
-    """The seconds in which the host can launch a pass, kernel by kernel."""
-    launches = len(deployment.model.layers) * overheads.launch_us
-    launches += _count_unfused_router_layers(deployment) * overheads.routing_launch_us
-    if deployment.engine.spec.policy.async_scheduling:
-        launches *= overheads.launch_overlap_share
-    if deployment.speculation:
-        launches += _count_recurrent_or_sparse_layers(deployment) * overheads.speculating_launch_us
-    return launches / 1e6
+def _correction(knots: Sequence[int], factors: Sequence[float]) -> Callable[[int], float]:
+    """A fit's factor at any load, interpolated over the load's logarithm."""
+    if not factors:
+        return lambda load: 1.0
+    return cache(lambda load: float(np.interp(np.log(max(load, 1)), np.log(knots), factors)))
 
 
 def _fixed_step_seconds(deployment: Deployment, overheads: Overheads) -> float:
     model, parallelism = deployment.model, deployment.parallelism
-    in_layers = _count_unfused_router_layers(deployment) * overheads.routing_us
-    if parallelism.width > 2 and not deployment.gpu.joins_by_nvlink(parallelism.width):
-        in_layers += len(model.layers) * overheads.pcie_us
+    in_layers = unfused_router_layers(deployment) * overheads.routing_us
+    if deployment.gpu.talks_through_host(parallelism.width):
+        in_layers += len(model.layers) * overheads.staging_us
     moe_layers = sum(count for layer, count in model.kinds if layer.experts)
     in_layers += moe_layers * (parallelism.dp_attention - 1) * overheads.lockstep_us
     return overheads.step_ms / 1e3 + in_layers / 1e6
-
-
-def _count_recurrent_or_sparse_layers(deployment: Deployment) -> int:
-    """The number of layers that recur or have an indexer, either of which takes dozens of small kernels."""
-    mixers = (mixer for layer in deployment.model.layers for mixer in layer.mixers if not isinstance(mixer, Attention))
-    return sum(isinstance(mixer, Recurrent) or mixer.index_heads > 0 for mixer in mixers)
-
-
-def _count_unfused_router_layers(deployment: Deployment) -> int:
-    """The number of MoE layers whose routing takes kernels of its own."""
-    if has_fused_experts(deployment):
-        return 0
-    return sum(count for layer, count in deployment.model.kinds if layer.experts and layer.experts.biased)
 
 
 def _heaviest(chunks: Sequence[PromptChunk], count: int) -> list[PromptChunk]:

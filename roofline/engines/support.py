@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from ...catalog.errors import InfeasibleError
 from ...catalog.models import LatentAttention, Model
+from ..options import options_of
 from ..parallel.sharding import cut_group
-from .setup import Deployment
+from .setup import Deployment, Setup
 
 
 def check_support(deployment: Deployment) -> None:
@@ -46,6 +47,9 @@ def _features(deployment: Deployment) -> Iterator[tuple[str, str]]:
         yield "tp_within_ranks", "--tp above 1 with --dp-attention"
     if deployment.setup.language_model_only:
         yield "text_only", "--language-model-only"
+    for name in ("enforce_eager", "no_async_scheduling", "no_prefix_caching", "api_server_count", "stream_interval"):
+        if getattr(deployment.setup, name):
+            yield name, options_of(Setup)[name].flags[0]
     if deployment.role:
         yield "disaggregation", "separate prefill workers"
     if method:

@@ -48,7 +48,9 @@ class Trtllm(Engine):
         cache: dict[str, object] = {"dtype": "fp8"} if memory.kv_dtype == "fp8" else {}
         if host_bytes:
             cache["host_cache_size"] = host_bytes
-        is_unoverlapped = deployment.role == "prefill" or deployment.setup.speculative in ("ngram", "draft")
+        if (setup := deployment.setup).no_prefix_caching:
+            cache["enable_block_reuse"] = False
+        is_unoverlapped = deployment.role == "prefill" or setup.speculative in ("ngram", "draft")
         balance = {"enable_balance": True, "batching_wait_iters": 0, "timeout_iters": self.spec.policy.holds_steps}
         return as_json(
             kv_cache_config=cache | {"free_gpu_memory_fraction": memory.memory_fraction} if cache else None,
@@ -57,7 +59,8 @@ class Trtllm(Engine):
             attention_dp_config=balance if deployment.parallelism.dp_attention > 1 and not deployment.role else None,
             speculative_config=self._speculative_config(deployment),
             cache_transceiver_config=deployment.role and {"backend": "DEFAULT"},
-            disable_overlap_scheduler=is_unoverlapped or None,
+            disable_overlap_scheduler=is_unoverlapped or setup.no_async_scheduling or None,
+            stream_interval=setup.stream_interval,
         )
 
     def _graphs(self, deployment: Deployment, memory: Memory) -> dict[str, object] | None:

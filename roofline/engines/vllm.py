@@ -52,7 +52,7 @@ class Vllm(Engine):
 
     def command(self, deployment: Deployment, memory: Memory, nodes: int) -> str:
         parallelism, takes_all = deployment.parallelism, self.has("takes_all_memory")
-        role, text_only = deployment.role, deployment.setup.language_model_only
+        role, setup, text_only = deployment.role, deployment.setup, deployment.setup.language_model_only
         flags = {
             "--tensor-parallel-size": parallelism.tp,
             "--pipeline-parallel-size": beyond_one(parallelism.pp),
@@ -63,7 +63,12 @@ class Vllm(Engine):
             "--max-model-len": deployment.max_model_len,
             "--max-num-seqs": memory.max_num_seqs,
             "--max-num-batched-tokens": memory.max_num_batched_tokens,
-            "--kv-offloading-size": deployment.setup.kv_offload or None,
+            "--enforce-eager": setup.enforce_eager,
+            "--no-async-scheduling": setup.no_async_scheduling and self.spec.policy.async_scheduling,
+            "--no-enable-prefix-caching": setup.no_prefix_caching,
+            "--api-server-count": setup.api_server_count,
+            "--stream-interval": setup.stream_interval,
+            "--kv-offloading-size": setup.kv_offload or None,
             "--speculative-config": self._speculative_config(deployment),
             "--kv-transfer-config": role and as_json(kv_connector="NixlConnector", kv_role=_ROLES[role]),
             "--language-model-only": text_only and self.has("language_model_only"),

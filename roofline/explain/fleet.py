@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict, replace
 
+from ..forecast.uncertainty import FAST, SLOW
 from ..frames import Rows
 from ..progress import report_progress
 from ..schema.cost import Cost, price_fleet
 from ..schema.job import Job
 from ..schema.plan import Fleet, FleetOption, Forecast, Layout, Outage
 from ..search.break_even import break_even
-from ..search.fleet_search import Candidate, problems, sizer
+from ..search.fleet_search import Candidate, close_call, problems, sizer
 from ..search.sensitivity import gpu_range, minimum_gpus, spare_capacity
 
 _RUNNERS_UP = 4
@@ -24,16 +25,16 @@ def describe_fleet(job: Job, ranked: Sequence[Candidate]) -> Fleet:
     low, high = None, None
     if job.has_ranges:
         low, high = gpu_range(job, best.alike(ranked)) if job.searches else (best.gpus, best.gpus)
-    counts = [best.replicas] if is_given or not one_fewer else [best.replicas, one_fewer]
     return Fleet(
-        **asdict(_option(job, best)),
+        **asdict(_option(job, best, is_chosen=True)),
         spare=best.spare,
         router=job.router,
         minimum_gpus=None if is_given else minimum_gpus(job, best.alike(ranked)),
         gpus_low=low,
         gpus_high=high,
         sized_by=None if is_given or not one_fewer else sizer(job, best).violation(one_fewer),
-        is_close=any(map(sizer(job, best).is_close, counts)),
+        is_close=bool(close_call(job, best)),
+        own_error=best.replica.exposure(best.scenario, best.replicas).own_error(),
         nodes=best.nodes(job.sizing.gpus_per_node),
         sized_for_rate=rate * job.headroom if rate and not is_given else None,
         outages=Rows(_outages(job, best) if rate or best.replicas + best.spare > 1 else ()),
@@ -78,10 +79,16 @@ def _outages(job: Job, fleet: Candidate) -> Iterator[Outage]:
         yield Outage(lost=lost, replicas_left=left, holds=not worst, utilisation=load, problems=tuple(worst))
 
 
-def _option(job: Job, fleet: Candidate) -> FleetOption:
+def _option(job: Job, fleet: Candidate, is_chosen: bool = False) -> FleetOption:
+    """The fleet's figures. A runner-up's ranges are not simulated: they are those of its steps' times."""
     replica, workload, count = fleet.replica, fleet.scenario, fleet.replicas
     report_progress(f"Simulating a fleet of {replica}")
-    result, error = replica.simulator.run(workload, count), replica.error(workload, count)
+    result = replica.simulator.run(workload, count)
+    if is_chosen:
+        ttft, tpot = (replica.ranges(workload, count).latencies[metric] for metric in ("ttft_ms", "tpot_ms"))
+    else:
+        fast, slow = (replica.at_end(end, workload, count).step_model.slowdown for end in (FAST, SLOW))
+        ttft, tpot = (fast.prefill, slow.prefill), (fast.decode, slow.decode)
     has_curve = job.sweep and job.searches and not replica.upstream and all(each.design_rate for each in job.scenarios)
     return FleetOption(
         layout=Layout.of(replica.deployment),
@@ -92,6 +99,6 @@ def _option(job: Job, fleet: Candidate) -> FleetOption:
         replica_capacity=replica.simulator.max_throughput(workload, count) if workload.design_rate else None,
         utilisation=replica.utilisation(workload, count),
         room=spare_capacity(job, fleet) if has_curve else None,
-        ttft_ms=result.latency("ttft_ms", error.ttft),
-        tpot_ms=result.latency("tpot_ms", error.tpot),
+        ttft_ms=result.latency("ttft_ms", ttft),
+        tpot_ms=result.latency("tpot_ms", tpot),
     )

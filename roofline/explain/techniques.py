@@ -49,7 +49,6 @@ def describe_prefill(fleet: Candidate, forecast: Forecast) -> PrefillWorkers | N
         memory=worker.memory,
         utilisation=rate / decoder.simulator.prefill_throughput(workload, fleet.replicas),
         transfer_ms=1e3 * decoder.transfer_seconds(round(workload.mean_input)),
-        handover_ms=decoder.overheads.handover_ms,
         network_gbps=decoder.deployment.network.gbps,
     )
 

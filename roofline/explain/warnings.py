@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from ..forecast.replica import ReplicaModel
 from ..schema.job import Job
 from ..schema.plan import Fleet, Forecast
-from ..search.fleet_search import Candidate
+from ..search.fleet_search import Candidate, close_call, sizer
 from ..workload.slo import Targets
 from ..workload.workload import Workload
 
@@ -27,7 +29,25 @@ def plan_warnings(job: Job, chosen: Candidate, fleet: Fleet, forecast: Forecast)
             " recomputed. Try --kv-dtype fp8, more GPUs or a lower --max-num-seqs."
         )
     yield from _about_the_cache(chosen, fleet, forecast)
+    if forecast.limit == "API server":
+        yield (
+            "The API server, which is one Python process, limits this replica, so a faster card would not help. Under"
+            " vLLM, try --api-server-count 4 or --stream-interval 4."
+        )
+    if close := close_call(job, chosen):
+        yield _about_a_close_call(job, close)
     yield from _about_the_fleet(fleet, job.targets)
+
+
+def _about_a_close_call(job: Job, fleet: Candidate) -> str:
+    workload, rate = fleet.scenario, fleet.scenario.design_rate
+    load = f"{rate * job.headroom:,.4g} requests/s" if rate else f"{workload.clients:,} users"
+    headroom = " (the load with its headroom)" if rate and job.headroom > 1 else ""
+    verdict = "misses" if sizer(job, fleet).violation(fleet.replicas) else "meets"
+    return (
+        f"This is a close call: at {load}{headroom}, a fleet of {replace(fleet, spare=0).gpus:,} ×"
+        f" {fleet.replica.deployment.gpu.name} {verdict} a target by less than the simulation's noise."
+    )
 
 
 def _about_the_replica(replica: ReplicaModel) -> Iterator[str]:
@@ -41,11 +61,6 @@ def _about_the_replica(replica: ReplicaModel) -> Iterator[str]:
         yield "This is a CPU, but the engine overheads and the ranges come from GPU servers."
     if deployment.microbatches > 1 or replica.parallelism.expert_parallel:
         yield "Pipeline and expert parallelism rest on only a few real runs: benchmark this plan."
-    if deployment.model.is_moe and deployment.model.precision == "int4" and replica.overheads.int4_experts_factor > 1:
-        yield (
-            f"{deployment.engine.title} has been measured on INT4 experts only with its moe_wna16 kernels. With"
-            " Marlin's, expect the fast end of the range."
-        )
 
 
 def _about_traffic(replica: ReplicaModel, workload: Workload, replicas: int) -> Iterator[str]:
@@ -97,8 +112,6 @@ def _about_the_cache(chosen: Candidate, fleet: Fleet, forecast: Forecast) -> Ite
 
 
 def _about_the_fleet(fleet: Fleet, targets: Targets) -> Iterator[str]:
-    if fleet.is_close:
-        yield "This is a close call: a target is met or missed by less than the simulation's noise."
     if fleet.replicas - fleet.spare > _FEW_REPLICAS and (fleet.utilisation or 1) < _NEARLY_IDLE:
         yield "This fleet is nearly idle: something other than the rate, such as a tight target, sets its size."
     faster = [option for option in fleet.runners_up if _FAR_FASTER * option.tpot_ms.mean < fleet.tpot_ms.mean]

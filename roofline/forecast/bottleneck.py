@@ -14,6 +14,7 @@ from ..step.stepper import Batch, Chunk
 from ..workload.workload import Workload
 
 _OFTEN_BLOCKED = 0.1  # of the time, a request waited for room
+_NEARLY_ALWAYS = 0.9
 
 
 class TypicalSteps(msgspec.Struct, frozen=True):
@@ -44,14 +45,19 @@ def limiting_resource(stats: SchedulerStats, steps: TypicalSteps, step_model: En
         return "KV pool"
     if stats.seconds_short_of_slots > _OFTEN_BLOCKED * stats.busy_seconds:
         return "sequence limit"
+    if stats.intake_seconds > _NEARLY_ALWAYS * stats.busy_seconds:
+        return "API server"
     shares: dict[Limit, float] = defaultdict(float)
+    forward_pass = step_model.forward_pass
     for plain, share in steps.passes.items():
         batch = step_model.as_checked(plain)
-        timer = step_model.prefill_pass if batch.chunks else step_model.decode_pass
-        whole = max(step_model.pass_seconds(batch), timer.seconds(batch))
+        if part := step_model.held_up_by(batch):
+            shares["API server" if part == "API server" else "host"] += share
+            continue
+        whole = max(step_model.pass_seconds(batch), forward_pass.seconds(batch))
         shares["host"] += share
-        for cost in timer.breakdown(batch):
-            memory, compute = ideal_times(cost.op, timer.calibration.gpu)
+        for cost in forward_pass.breakdown(batch):
+            memory, compute = ideal_times(cost.op, forward_pass.calibration.gpu)
             on_card: Limit = "compute" if compute > memory else "memory bandwidth"
             shares["interconnect" if isinstance(cost.op, Collective) else on_card] += share * cost.seconds / whole
             shares["host"] -= share * cost.seconds / whole
@@ -59,7 +65,7 @@ def limiting_resource(stats: SchedulerStats, steps: TypicalSteps, step_model: En
 
 
 def joules_per_token(stats: SchedulerStats, steps: TypicalSteps, step_model: EngineStepModel) -> float | None:
-    forward_pass, watts = step_model.decode_pass, 0.0
+    forward_pass, watts = step_model.forward_pass, 0.0
     for batch, share in steps.passes.items():
         if (joules := forward_pass.joules(batch)) is None:
             return None

@@ -11,6 +11,7 @@ from ..engines.setup import Deployment
 from ..schema.plan import Forecast
 from ..simulation.disaggregated import DisaggregatedEventLoop, PrefillConfig
 from ..simulation.event_loop import EventLoop
+from ..simulation.router import RouterName
 from ..simulation.scheduler import SchedulerStats
 from ..workload.arrivals import Traffic
 from ..workload.workload import Workload
@@ -74,8 +75,14 @@ class DisaggregatedReplica(ReplicaModel):
     def __init__(
         self, deployment: Deployment, calibration: Calibration, prefill: WorkerPool, overheads: Overheads | None = None
     ) -> None:
+        self.prefill = prefill
         super().__init__(deployment, calibration, overheads)
-        self.prefill, self.upstream = prefill, (prefill,)
+
+    def _set_up_simulator(self, router: RouterName) -> None:
+        super()._set_up_simulator(router)
+        if (slowdown := self.step_model.slowdown) != self.prefill.replica.step_model.slowdown:
+            self.prefill = self.prefill._replace(replica=self.prefill.replica.slowed(slowdown))
+        prefill, self.upstream = self.prefill, (self.prefill,)
         config = PrefillConfig(prefill.replica.config, prefill.workers, cache(self.transfer_seconds))
         self.simulator = DisaggregatedSimulator(self.simulator, prefill.replica.simulator, config)
 
@@ -90,6 +97,11 @@ class DisaggregatedReplica(ReplicaModel):
     def with_upstream_scaled(self, factor: float) -> ReplicaModel:
         prefill = self.prefill._replace(workers=math.ceil(round(factor * self.prefill.workers, 9)))
         return DisaggregatedReplica(self.deployment, self.calibration, prefill)
+
+    def speed_over(self, other: ReplicaModel, workload: Workload) -> float:
+        """The mean of the two pools' ratios, since either may be the one that saturates."""
+        prefill = self.prefill.replica.speed_over(other.upstream[0].replica, workload)
+        return math.sqrt(prefill * super().speed_over(other, workload))
 
     def at_datasheet_peaks(self) -> ReplicaModel:
         if self.calibration.spec:

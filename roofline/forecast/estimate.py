@@ -22,7 +22,7 @@ class SteadyState(NamedTuple):
     def max_batch(self) -> int:
         """The most requests that run at once, when they are on average half way through their replies."""
         config, pool, workload = self.config, self.config.pool, self.workload
-        prefix = workload.shared_prefix // pool.block_size
+        prefix = workload.shared_prefix // pool.block_size if pool.caches_prefixes else 0
         blocks = max(math.ceil(round(self._context) / pool.block_size), prefix + 1)
         shared = pool.prefix_bytes(prefix)
         most = config.max_sequences
@@ -34,7 +34,9 @@ class SteadyState(NamedTuple):
     def max_rate(self) -> float:
         """The requests a second that the replica serves with its batch full."""
         step, prompt = self._step_and_prompt_seconds(self.max_batch)
-        return 1 / (prompt + self._output_len * step / self.max_batch)
+        server = self.config.api_server
+        intake = server.request_seconds + self.workload.mean_input * server.prompt_token_seconds
+        return 1 / max(prompt + self._output_len * step / self.max_batch, intake)
 
     def token_seconds(self, batch: int) -> float:
         """The time between a user's tokens: one step, plus the prompts of the others who join the batch meanwhile."""
@@ -62,7 +64,7 @@ class SteadyState(NamedTuple):
     def _prompt_chunks(self) -> list[tuple[int, int]]:
         """One prompt, cut into chunks if a pipeline would spread it over its microbatches."""
         length = round(self.workload.mean_input)
-        cached = min(round(self.cached_tokens), length - 1)
+        cached = min(round(self.cached_tokens), length - 1) if self.config.pool.caches_prefixes else 0
         most = self.config.max_tokens if self.config.microbatches > 1 else length
         return [(min(most, length - start), start) for start in range(cached, length, most)]
 

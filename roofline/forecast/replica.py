@@ -2,28 +2,29 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 from ...catalog.errors import InputError
-from ...catalog.overheads import ErrorRange, ErrorSource, Overheads, datasheet_error_range
+from ...catalog.overheads import Overheads, datasheet_error
 from ..calibration import Calibration, Provenance
 from ..engines.fits import Constants, engine_constants
 from ..engines.memory_budget import memory_budget
 from ..engines.setup import Deployment
-from ..engines.step_time import EngineStepModel
+from ..engines.step_time import EngineStepModel, Slowdown
 from ..schema.cost import PricedGpus
 from ..schema.plan import Forecast
 from ..schema.prices import GpuPrice
 from ..simulation.router import RouterName
-from ..step.stepper import Batch, Chunk, OperationTime
-from ..workload.metrics import Throughput
+from ..step.stepper import Batch, Chunk
+from ..workload.metrics import Metrics, Throughput
 from ..workload.workload import Workload
-from .bottleneck import joules_per_token, limiting_resource, typical_steps
+from .bottleneck import TypicalSteps, joules_per_token, limiting_resource, typical_steps
 from .estimate import SteadyState
+from .ranges import Ranges, datasheet_ranges, simulated_ranges
 from .scheduler_config import scheduler_config
 from .simulator import FleetSimulator
-from .uncertainty import error_sources, forecast_error
+from .uncertainty import FAST, SLOW, Exposure, exposure
 
 _USUAL_STEP = Batch(16, 1024, (Chunk(1024),))
 _ROUNDS_OF_EVICTION = 3  # misses slow a replica, so that more requests run, and leave less room for the cache
@@ -56,11 +57,17 @@ class ReplicaModel:
         self.memory = memory_budget(deployment)
         graph_tokens = deployment.engine.graph_tokens(deployment, self.memory)
         self.step_model = EngineStepModel(deployment, calibration, self.overheads, graph_tokens)
-        self.forward_pass = self.step_model.decode_pass
-        self.config = scheduler_config(deployment, self.memory, self.step_model, calibration)
+        self.forward_pass = self.step_model.forward_pass
+        self._exposures: dict[tuple[Workload, int], Exposure] = {}
+        self._set_up_simulator(router)
+
+    def _set_up_simulator(self, router: RouterName) -> None:
+        deployment = self.deployment
+        self.config = scheduler_config(deployment, self.memory, self.step_model, self.calibration)
         jitter = deployment.speculation.acceptance_jitter if deployment.speculation else 0.0
         prefill_only = deployment.role == "prefill"
         self.simulator = FleetSimulator(self.config, deployment.max_model_len, router, prefill_only, jitter)
+        self._slowed: dict[Slowdown, Self] = {}
 
     def __str__(self) -> str:
         deployment, way = self.deployment, self.parallelism
@@ -79,13 +86,19 @@ class ReplicaModel:
             return self
         return ReplicaModel(self.deployment, self.calibration.datasheet(), router=self.simulator.router)
 
-    def at_acceptance_bounds(self) -> tuple["ReplicaModel", "ReplicaModel"]:
-        """The replica with the highest and the lowest likely acceptance length, if that was only assumed."""
-        if not (speculation := self.deployment.speculation) or speculation.given_length:
-            return self, self
-        deployments = (self.deployment.with_settings(acceptance_length=each) for each in speculation.likely_lengths)
-        lowest, _, highest = map(self.with_deployment, deployments)
-        return highest, lowest
+    def slowed(self, slowdown: Slowdown) -> Self:
+        """The same replica on a server that is so much slower, or faster."""
+        if slowdown not in self._slowed:
+            self._slowed[slowdown] = other = copy(self)
+            other.step_model = self.step_model.slowed(slowdown)
+            other._set_up_simulator(self.simulator.router)
+        return self._slowed[slowdown]
+
+    def at_end(self, end: int, workload: Workload, replicas: int) -> Self:
+        """The fastest or the slowest that this replica is likely to be, in the steps that it runs for this load."""
+        if self.calibration.spec:
+            return self.slowed(Slowdown(*[datasheet_error().tpot[end]] * 3))
+        return self.slowed(self.exposure(workload, replicas).slowdown(end))
 
     @property
     def source(self) -> Provenance:
@@ -149,33 +162,37 @@ class ReplicaModel:
         rate = workload.design_rate
         return rate and rate / replicas / self.simulator.max_throughput(workload, replicas)
 
-    def error_sources(self, workload: Workload, replicas: int) -> list[ErrorSource]:
-        stats, load = self.simulator.run(workload, replicas).stats, self.utilisation(workload, replicas) or 0
-        sources = list(error_sources(self.deployment, self._usual_step, stats, load))
-        if "borrowed" not in sources and any(pool.replica.source == "borrowed" for pool in self.upstream):
-            sources.append("borrowed")
-        return sources
+    def exposure(self, workload: Workload, replicas: int) -> Exposure:
+        if (key := (workload, replicas)) not in self._exposures:
+            decode, prefill = map(self.forward_pass.breakdown, self._typical_steps(workload, replicas).passes)
+            self._exposures[key] = exposure(self.deployment, decode, prefill)
+        return self._exposures[key]
 
-    def error(self, workload: Workload, replicas: int) -> ErrorRange:
+    def ranges(self, workload: Workload, replicas: int) -> Ranges:
+        result = self.simulator.run(workload, replicas)
         if self.calibration.spec:
-            return datasheet_error_range()
-        return forecast_error(self.deployment, self._usual_step, self.overheads, self.error_sources(workload, replicas))
+            return datasheet_ranges(result)
+        ends = [self.at_end(end, workload, replicas) for end in (FAST, SLOW)]
+        runs = [Metrics(each.simulator.run(workload, replicas).samples[0]) for each in ends]
+        capacities = [each.speed_over(self, workload) for each in ends if workload.design_rate]
+        return simulated_ranges(Metrics(result.samples[0]), runs, capacities)
 
-    def reply_error(self, workload: Workload, replicas: int) -> tuple[float, float]:
-        """The range of a whole reply's time, which weighs those of TTFT and TPOT by their shares of that time."""
-        result, error = self.simulator.run(workload, replicas), self.error(workload, replicas)
-        share = result.statistic("ttft_ms", "mean") / result.statistic("latency_ms", "mean")
-        low, high = (share * first + (1 - share) * rest for first, rest in zip(error.ttft, error.tpot, strict=True))
-        return low, high
+    def speed_over(self, other: "ReplicaModel", workload: Workload) -> float:
+        """The rate that saturates this replica over the rate that saturates the other, by the analytic estimate."""
+        return self.estimate(workload).max_rate / other.estimate(workload).max_rate
+
+    def _typical_steps(self, workload: Workload, replicas: int) -> TypicalSteps:
+        lanes = self.deployment.microbatches * self.memory.ranks
+        return typical_steps(self.simulator.run(workload, replicas).stats, workload, lanes)
 
     def ceiling(self, workload: Workload, replicas: int) -> Forecast:
         """The forecast at datasheet peaks. A load that the real fleet keeps up with is scaled, not measured again."""
         ideal, load = self.at_datasheet_peaks(), self.utilisation(workload, replicas) or 0
-        speed_up = ideal.estimate(workload).max_rate / self.estimate(workload).max_rate if 0 < load < 1 else 0
+        speed_up = ideal.speed_over(self, workload) if 0 < load < 1 else 0
         return ideal.forecast(workload, replicas, load / max(1, speed_up) if speed_up else None)
 
     def forecast(self, workload: Workload, replicas: int, utilisation: float | None = None) -> Forecast:
-        result, error = self.simulator.run(workload, replicas), self.error(workload, replicas)
+        result, ranges = self.simulator.run(workload, replicas), self.ranges(workload, replicas)
         stats, load = result.stats, utilisation or self.utilisation(workload, replicas) or 0
         # Clients that do not divide evenly make as much traffic as fewer replicas, each with the largest share.
         simulated_clients = math.ceil(workload.clients * result.replicas / replicas)
@@ -184,17 +201,14 @@ class ReplicaModel:
         rate = (workload.design_rate or 0) / max(load, 1) if is_steady else result.requests_per_s * groups
         tokens = rate * result.mean_reply
         # Short of saturation, an open loop delivers what is asked of it, whatever the error in step times.
-        low, high = (min(1, ratio / load) * max(load, 1) if load else ratio for ratio in error.throughput)
-        steps = typical_steps(stats, workload, self.deployment.microbatches * self.memory.ranks)
+        low, high = (min(1, ratio / load) * max(load, 1) if load else ratio for ratio in ranges.throughput)
+        steps = self._typical_steps(workload, replicas)
         always_busy = 0 if workload.think_time else math.ceil((result.clients or 0) / result.replicas)
         decodes = min(always_busy or steps.batch, self.most_running(workload))
         decode_seconds = self.step_model.seconds(decodes, steps.context, ())
         pool, limit = self.config.pool.capacity, limiting_resource(stats, steps, self.step_model)
         return Forecast(
-            ttft_ms=result.latency("ttft_ms", error.ttft),
-            tpot_ms=result.latency("tpot_ms", error.tpot),
-            queue_ms=result.latency("queue_ms", error.ttft),
-            latency_ms=result.latency("latency_ms", self.reply_error(workload, replicas)),
+            **{metric: result.latency(metric, ratios) for metric, ratios in ranges.latencies.items()},
             output_tok_s=Throughput(tokens, tokens * low, tokens * high),
             requests_per_s=rate,
             decode_step_ms=1e3 * decode_seconds,
@@ -209,7 +223,3 @@ class ReplicaModel:
             limit="KV pool" if limit == "sequence limit" and self.memory_limits_sequences else limit,
             joules_per_token=joules_per_token(stats, steps, self.step_model),
         )
-
-    @cached_property
-    def _usual_step(self) -> list[OperationTime]:
-        return self.forward_pass.breakdown(_USUAL_STEP)

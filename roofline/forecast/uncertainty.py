@@ -1,45 +1,68 @@
-"""The error range of a forecast, which widens with each condition that published runs show to be harder to predict."""
+"""The fastest and the slowest server that a forecast could be of. Its ranges come from simulating those two."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from ...catalog.overheads import ErrorRange, ErrorSource, Overheads, error_range
+from ...catalog.overheads import Cause, Ratios, spreads
 from ..engines.setup import Deployment
-from ..operations import Collective
-from ..simulation.scheduler import SchedulerStats
-from ..step.stepper import OperationTime, is_much_borrowed
+from ..engines.step_time import Slowdown
+from ..operations import Collective, Moe
+from ..step.stepper import OperationTime
 
-_NEAR_SATURATION = 0.8  # of capacity
-_OFTEN_FULL = 0.1  # of the time
+FAST, SLOW = 0, 1  # the ends of a range
 
-
-def error_sources(
-    deployment: Deployment, step: list[OperationTime], stats: SchedulerStats, utilisation: float
-) -> Iterator[ErrorSource]:
-    """The conditions that apply to a run. `step` is a usual step of the deployment."""
-    parallelism = deployment.parallelism
-    if is_much_borrowed(cost for cost in step if not isinstance(cost.op, Collective)):
-        yield "borrowed"
-    if deployment.model.is_moe:
-        yield "moe"
-    if parallelism.width > 1 and not deployment.gpu.joins_by_nvlink(parallelism.width):
-        yield "pcie"
-    waited = stats.seconds_short_of_pool + stats.seconds_short_of_slots
-    if utilisation > _NEAR_SATURATION or waited > _OFTEN_FULL * stats.busy_seconds:
-        yield "saturated"
-    if parallelism.pp > 1 or parallelism.expert_parallel or deployment.model.estimated:
-        yield "unusual"
-    if deployment.speculation or deployment.role or parallelism.dp_attention > 1 or deployment.model.gguf_type:
-        yield "technique"
+Shares = Mapping[Cause, float]
 
 
-def forecast_error(
-    deployment: Deployment, step: list[OperationTime], overheads: Overheads, sources: list[ErrorSource]
-) -> ErrorRange:
-    # Where the engine was measured on slower expert kernels than it has, the range reaches down to the faster.
-    slowed = sum(cost.seconds for cost in step if (cost.op.name, cost.op.dtype) == ("moe", "int4"))
-    least = 1 - (1 - 1 / overheads.int4_experts_factor) * slowed / sum(cost.seconds for cost in step)
-    error = error_range(sources).widened(ErrorRange((least, 1), (least, 1), (1, 1 / least)))
-    if not deployment.speculation:
-        return error
-    low, usual, high = deployment.speculation.likely_lengths
-    return error.widened(ErrorRange((1, 1), (usual / high, usual / low), (low / usual, high / usual)))
+class Exposure(NamedTuple):
+    """The share of a run's usual decode step, and of its usual prefill step, that each cause of error bears on."""
+
+    decode: Shares
+    prefill: Shares
+    acceptance: Ratios = 1.0, 1.0  # on a decode step's time, where a drafter's acceptance length was only assumed
+
+    def slowdown(self, end: int, spread: Mapping[Cause, Ratios] | None = None) -> Slowdown:
+        """The server at one end of the range. The causes within a step are independent, so they add in quadrature."""
+        ratios = {cause: ends[end] for cause, ends in (spread or spreads()).items()}
+        decode = math.hypot(_log_spread(self.decode, ratios), math.log(self.acceptance[end]))
+        sign = 1 if end == SLOW else -1
+        return Slowdown(math.exp(sign * decode), math.exp(sign * _log_spread(self.prefill, ratios)), ratios["host"])
+
+    def own_error(self, spread: Mapping[Cause, Ratios] | None = None) -> float:
+        """The ratio by which this card may be off while another, with the same model, engine and host, is not."""
+        ratios = {cause: math.sqrt(high / low) for cause, (low, high) in (spread or spreads()).items()}
+        own: Shares = {"card": 1.0, "borrowed": self.decode["borrowed"], "pcie": self.decode["pcie"]}
+        return math.exp(_log_spread(own, ratios))
+
+
+def exposure(deployment: Deployment, decode: Sequence[OperationTime], prefill: Sequence[OperationTime]) -> Exposure:
+    acceptance = 1.0, 1.0
+    if deployment.speculation:
+        low, usual, high = deployment.speculation.likely_lengths
+        acceptance = usual / high, usual / low
+    return Exposure(
+        {"decode": 1, **_shares(deployment, decode)}, {"prefill": 1, **_shares(deployment, prefill)}, acceptance
+    )
+
+
+def _shares(deployment: Deployment, step: Sequence[OperationTime]) -> Shares:
+    shares: dict[Cause, float] = {"borrowed": 0, "experts": 0, "pcie": 0, "technique": _is_unusual(deployment)}
+    whole = sum(cost.seconds for cost in step)
+    for cost in step:
+        if not isinstance(cost.op, Collective):
+            shares["borrowed"] += cost.seconds / whole if cost.source == "borrowed" else 0
+            shares["experts"] += cost.seconds / whole if isinstance(cost.op, Moe) else 0
+        elif cost.source != "probed" and not deployment.gpu.joins_by_nvlink(cost.op.gpus):
+            shares["pcie"] += cost.seconds / whole
+    return shares
+
+
+def _is_unusual(deployment: Deployment) -> bool:
+    layout, model = deployment.parallelism, deployment.model
+    by_layout = layout.pp > 1 or layout.expert_parallel or layout.dp_attention > 1
+    return bool(by_layout or model.estimated or model.gguf_type or deployment.speculation or deployment.role)
+
+
+def _log_spread(shares: Shares, ratios: Mapping[Cause, float]) -> float:
+    return math.hypot(*(math.log1p(share * (ratios[cause] - 1)) for cause, share in shares.items()))

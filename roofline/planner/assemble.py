@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 from ..engines.fits import uneven_fits
 from ..explain.fleet import describe_fleet, fleet_cost
 from ..explain.notes import server_notes
+from ..explain.observed import about_the_scraped_server, measured_server
 from ..explain.serve_command import instructions
 from ..explain.techniques import describe_prefill, describe_speculation
 from ..explain.warnings import plan_warnings
@@ -54,7 +55,9 @@ def assemble(ranking: Ranking) -> Plan:
     scenarios = Rows(_scenario(job, best, each, seed) for each, seed in zip(job.scenarios, seeds, strict=True))
     limiting, fleet = scenarios[job.scenarios.index(workload)], describe_fleet(job, ranked)
     forecast = limiting.forecast
+    measured = measured_server(replica, job.scenarios[0])
     warnings = [
+        *(about_the_scraped_server(measured, replica) if measured else ()),
         *plan_warnings(job, best, fleet, forecast),
         *uneven_fits({each.replica.deployment.gpu.name: each.replica.constants.fit for each in ranked}),
         *(optimized.affects_quality if optimized else ()),
@@ -88,6 +91,7 @@ def assemble(ranking: Ranking) -> Plan:
         speculation=describe_speculation(replica, workload, forecast),
         prefill=describe_prefill(best, forecast),
         optimized=optimized,
+        measured=measured,
     )
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ...catalog.errors import InfeasibleError, InputError
+from ..forecast.uncertainty import FAST, SLOW
 from ..schema.job import Job
 from ..schema.plan import BatchRun, Plan
 from ..search.fleet_search import Candidate
-from ..search.sensitivity import FAST, SLOW
 from ..workload.limits import MAX_RATE, MIN_RATE
 from ..workload.trace import in_words
 
@@ -108,7 +108,5 @@ def with_duration(job: Job, plan: Plan, fleet: Candidate, gpu_range: tuple[int, 
 
 def _seconds_at(end: int, fleet: Candidate, requests: int) -> float:
     """The job's duration at one end of the forecast's range."""
-    replica, run = fleet.replica.at_acceptance_bounds()[end], (fleet.scenario, fleet.replicas)
-    ratios = replica.reply_error(*run)[end], 1 / replica.error(*run).throughput[1 - end]
-    seconds = pace(replace(fleet, replica=replica)).seconds(requests)
-    return seconds * (min(ratios) if end == FAST else max(ratios))
+    replica = fleet.replica.at_end(end, fleet.scenario, fleet.replicas)
+    return pace(replace(fleet, replica=replica)).seconds(requests)

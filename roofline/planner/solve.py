@@ -16,6 +16,7 @@ from ..explain.techniques import describe_tuning
 from ..schema.job import BatchJob, Job, Sizing, Split
 from ..schema.plan import ColocatedBaseline, FleetOption, Plan
 from ..schema.prices import Prices
+from ..schema.serve_command import about_ignored
 from ..schema.unused_options import refuse_unused_options
 from ..search.candidates import candidates
 from ..search.engine_tuning import Tuner, with_fp8_caches
@@ -121,7 +122,11 @@ def _search(given: Job, cards: Sequence[Calibration], given_notes: Sequence[str]
     _check(given)
     colocated, models = _colocated(given, cards), [load_model(given.model, weights) for weights in given.precisions]
     context, seeds = given.setup.stated_length or models[0].max_context, [each.seed for each in given.scenarios]
-    notes = [*given_notes, *(note for each in given.scenarios for note in traffic_notes(each, context))]
+    notes = [
+        *given_notes,
+        *about_ignored(given.ignored_flags),
+        *(note for each in given.scenarios for note in traffic_notes(each, context)),
+    ]
     # Verdicts rest on the search's own samples, so that no seed moves them. A benchmark is its one sample.
     unseeded = (each if each.requests else replace(each, seed=0) for each in given.scenarios)
     job = replace(given, scenarios=[with_lengths(each, context) for each in unseeded])

@@ -5,12 +5,16 @@ from typing import Annotated, Any
 from ...catalog.errors import InputError
 from ...catalog.models import load_model
 from ..engines.setup import MAX_GPUS
-from ..options import Count, Options
+from ..options import Count, Options, Text
 
 _WHOLE_REPLICA_LIMITS = "max_num_seqs", "max_num_batched_tokens"
 
 
 class EngineFlags(Options, frozen=True, kw_only=True):
+    serve_command: Annotated[
+        str | None,
+        Text("--serve-command", metavar="COMMAND", help="Your own vLLM or SGLang command. It is parsed, never run."),
+    ] = None
     data_parallel_size: Annotated[
         int | None,
         Count("--data-parallel-size", help="As in vLLM: --dp-attention for MoE, else --replicas.", most=100_000),

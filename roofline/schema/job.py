@@ -20,6 +20,7 @@ from ..workload.slo import Targets
 from ..workload.workload import Workload
 from .engine_flags import EngineFlags
 from .prices import Prices
+from .serve_command import with_serve_command
 
 Objective = Literal["gpus", "cost"]
 
@@ -117,11 +118,14 @@ class Job(Options, frozen=True):
     batch: BatchJob = BatchJob()
     routes: Sequence[Route] = ()
     exact_gpus: int | None = None  # that the fleet must use, in whichever layout does best
+    ignored_flags: tuple[str, ...] = ()  # of the user's own command
 
     @classmethod
-    def of(cls, model: FilePath, **options: Any) -> Self:
+    def of(cls, model: FilePath | None = None, **options: Any) -> Self:
         """A job from flat options, each named after its field or its flag. None stands for the default."""
-        model, options = str(model), typed(options, OPTIONS)
+        model, options, ignored = with_serve_command(None if model is None else str(model), typed(options, OPTIONS))
+        if model is None:
+            raise InputError("No model is named. Give MODEL, or a --serve-command that names one.")
         precision = options.get("weights") or next(iter(options.get("precisions") or ()), None)
         options["engine"] = options.get("engine") or usual_engine(model, precision)
         options = EngineFlags(**{name: options.get(name) for name in options_of(EngineFlags)}).applied(model, options)
@@ -134,7 +138,7 @@ class Job(Options, frozen=True):
         # A batch job takes only the lengths of a log, as one client would.
         untimed = {"concurrency": 1} if parts["batch"].batch_requests and has_log and not options.get("rate") else {}
         scenarios = files.scenarios(untimed | given(Workload), LogFormat(**given(LogFormat)))
-        return cls(model, scenarios, **parts, **given(Job), routes=files.routes())
+        return cls(model, scenarios, **parts, **given(Job), routes=files.routes(), ignored_flags=tuple(ignored))
 
     def with_setup(self, **changes: object) -> Self:
         return replace(self, setup=replace(self.setup, **changes))

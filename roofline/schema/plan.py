@@ -9,10 +9,13 @@ from ..engines.memory_budget import Memory
 from ..engines.setup import Deployment
 from ..frames import Record, Rows
 from ..workload.metrics import METRIC_NAMES, Latency, Throughput
+from ..workload.observed import Observed
 from ..workload.slo import Targets
 from .cost import Cost
 
-Limit = Literal["memory bandwidth", "compute", "interconnect", "host", "KV pool", "sequence limit", "prefill workers"]
+Limit = Literal[
+    "memory bandwidth", "compute", "interconnect", "host", "API server", "KV pool", "sequence limit", "prefill workers"
+]
 
 
 class Forecast(Record, frozen=True, kw_only=True):
@@ -122,6 +125,7 @@ class Fleet(FleetOption, frozen=True, kw_only=True):
     minimum_gpus: int | None  # on any layout of this card, with no headroom and no spares; None if the size was given
     sized_by: str | None  # what one replica fewer would fail: a target's name, "capacity" or "conversations"
     is_close: bool  # this count or one fewer is within the simulation's noise of a target
+    own_error: float  # the ratio by which this card's speed may be off while another card's is not
     sized_for_rate: float | None  # the design rate over the planned utilisation, at which the targets still hold
     outages: list[Outage]
     runners_up: list[FleetOption]
@@ -175,7 +179,6 @@ class PrefillWorkers(msgspec.Struct, frozen=True, kw_only=True):
     memory: Memory
     utilisation: float
     transfer_ms: float  # of a mean prompt's cache
-    handover_ms: float  # fitted; on top of the transfer
     network_gbps: float
 
 
@@ -244,6 +247,13 @@ class Mixed(msgspec.Struct, frozen=True, kw_only=True):
     mix_wins: bool
 
 
+class MeasuredServer(msgspec.Struct, frozen=True, kw_only=True):
+    """The server that --metrics came from, and the forecast of one replica under its load."""
+
+    observed: Observed
+    forecast: Forecast | None
+
+
 class Plan(Forecast, frozen=True, kw_only=True):
     """The answer to a Job. Its latency and throughput are for `load`, the scenario that needs the most replicas."""
 
@@ -276,6 +286,7 @@ class Plan(Forecast, frozen=True, kw_only=True):
     rate_sweep: list[RatePoint] = msgspec.field(default_factory=Rows)
     batch: BatchRun | None = None
     mixed: Mixed | None = None
+    measured: MeasuredServer | None = None
 
     def hardware(self, card: str | None = None) -> str:
         """The fleet in words, such as `8 × L40S + 2 × H100 SXM`. `card` replaces the name of the first card."""

@@ -153,6 +153,12 @@ def problems(job: Job, fleet: Candidate, scenario: Workload | None = None, confi
     return list(sizer(job, fleet, scenario).problems(fleet.replicas, confirm))
 
 
+def close_call(job: Job, fleet: Candidate) -> Candidate | None:
+    """The fleet itself, or the one with a replica fewer that a search rejected, if its verdict is within the noise."""
+    counts = [fleet.replicas] if job.has_fixed_size else filter(None, [fleet.replicas, fleet.replicas - 1])
+    return next((replace(fleet, replicas=count) for count in counts if sizer(job, fleet).is_close(count)), None)
+
+
 def with_failing_scenario(job: Job, fleet: Candidate) -> Candidate:
     """A fleet of a given size, with the first scenario that it fails, or else the one that loads it most."""
     report_progress(f"Simulating a fleet of {fleet.replica}")

@@ -88,14 +88,11 @@ def grown_for_cache_retention(job: Job, pool: WorkerPool, decoder: Callable[[Wor
 def _first_token_targets(targets: Targets, replica: ReplicaModel, scenarios: list[Workload]) -> Targets:
     """What the targets leave for the prefill workers once a KV cache has been handed over."""
     longest = max(each.input_p95 or round(each.mean_input) for each in scenarios)
-    handover_ms = replica.overheads.handover_ms
-    transfer_ms = handover_ms + 1e3 * replica.deployment.network.seconds(replica.memory.sequence_bytes(longest))
+    transfer_ms = 1e3 * replica.deployment.network.seconds(replica.memory.sequence_bytes(longest))
     if targets.ttft_ms and transfer_ms >= targets.ttft_ms:
-        cure = "a faster --network or " if handover_ms < targets.ttft_ms else ""
         raise InfeasibleError(
-            f"Handing a prompt to a decode worker takes {transfer_ms:,.0f} ms, of which {handover_ms:,.0f} are"
-            f" a fitted overhead, and that misses the TTFT target. Give {cure}a longer --ttft-slo, or do not"
-            " disaggregate."
+            f"Handing a prompt to a decode worker takes {transfer_ms:,.0f} ms, and that misses the TTFT target. Give a"
+            " faster --network or a longer --ttft-slo, or do not disaggregate."
         )
     ttft = targets.ttft_ms and _SHARE_OF_TARGET * (targets.ttft_ms - transfer_ms)
     queue = targets.queue_ms and _SHARE_OF_TARGET * targets.queue_ms

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..forecast.uncertainty import FAST, SLOW
 from ..schema.job import Job
 from .fleet_search import Candidate, sized, suffices
-
-FAST, SLOW = 0, 1  # the ends of an error range
 
 _BISECTIONS = 4
 _POOLED_ENOUGH = 4  # replicas, beyond which sharing a router evens their loads little more
@@ -58,13 +57,13 @@ def _scales_in_proportion(job: Job, fleet: Candidate) -> bool:
 
 
 def _gpus_at(end: int, job: Job, fleet: Candidate) -> int | None:
-    """Slower steps are the same as more traffic and tighter targets, on a clock that is stretched by their ratio."""
-    replica = fleet.replica.at_acceptance_bounds()[end]
-    ratio = replica.reply_error(fleet.scenario, fleet.replicas)[end]
-    if replica.upstream:  # a search over several pools is long, so each is taken in proportion
-        own = math.ceil(fleet.replica.reply_error(fleet.scenario, fleet.replicas)[end] * fleet.replicas)
-        return replace(fleet, replicas=own, replica=replica.with_upstream_scaled(ratio)).gpus
-    stretched = job.with_traffic_scaled(ratio, targets=job.targets.scaled(1 / ratio))
-    near = math.ceil(ratio * fleet.replicas)  # a tight target can move the count much further, which costs a few runs
-    there = sized(stretched, replace(fleet, replica=replica, replicas=near), least=fleet.replicas if end == SLOW else 1)
+    """The GPUs that the same server would need at one end of its range, from which its latencies' ranges come too."""
+    usual, workload = fleet.replica, fleet.scenario
+    replica = usual.at_end(end, workload, fleet.replicas)
+    if usual.upstream:  # a search over several pools is long, so each is taken in proportion
+        slowdown = replica.step_model.slowdown
+        own = math.ceil(slowdown.decode * fleet.replicas)
+        return replace(fleet, replicas=own, replica=usual.with_upstream_scaled(slowdown.prefill)).gpus
+    near = math.ceil(fleet.replicas * usual.speed_over(replica, workload))
+    there = sized(job, replace(fleet, replica=replica, replicas=near), least=fleet.replicas if end == SLOW else 1)
     return there.gpus if there else None

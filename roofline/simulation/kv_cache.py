@@ -17,6 +17,7 @@ class PoolShape(msgspec.Struct, frozen=True, kw_only=True):
     sequence_bytes: Callable[[int, int], int]  # of so many blocks, of which so many were found in the cache
     prefix_bytes: Callable[[int], int]  # of the first so many blocks, kept for others to find
     transient_prefill_bytes: Callable[[int], int] | None = None  # extra, while so many prompt blocks are computed
+    caches_prefixes: bool = True
     host_capacity: int = 0
     host_rate: float = math.inf  # bytes a second, to the GPU
 
@@ -46,6 +47,8 @@ class KvPool:
         length, total = request.input_len + request.generated, request.input_len + request.output_len - 1
         known_hit = request.known_hit if math.isnan(request.started) else None
         found = shared = 0
+        if not self.shape.caches_prefixes:
+            request.content, request.has_history = (), False
         if request.content:
             self._evict(self.next_growth)
             found, shared = self.cache.find(request.content, (length - 1 if known_hit is None else known_hit) // size)
@@ -136,9 +139,10 @@ class KvPool:
 
     def remember(self, content: Content, tokens: int) -> None:
         """Caches the first `tokens` of this content, as though its request had just finished here."""
-        self.cache.store(content, tokens // self._block_size)
-        self._evict()
-        self._copy_to_host(content, tokens // self._block_size)
+        if self.shape.caches_prefixes:
+            self.cache.store(content, tokens // self._block_size)
+            self._evict()
+            self._copy_to_host(content, tokens // self._block_size)
 
     def _cache_blocks(self, request: Request, blocks: int) -> None:
         if (blocks := min(blocks, request.content[-1][1] // self._block_size)) > request.findable_blocks:

@@ -22,6 +22,17 @@ PromptChunk = tuple[int, int]  # the prompt tokens to compute, and the tokens al
 StepTime = Callable[[int, float, Sequence[PromptChunk]], float]  # of decoding sequences, their mean context, and chunks
 _Blocker = Literal["KV pool", "sequence limit"]
 
+_LEAST_FOR_INTAKE = 0.2  # of an API server's time, since its event loop turns to new requests however far behind it is
+
+
+class ApiServer(msgspec.Struct, frozen=True, kw_only=True):
+    """The process in front of the engine. It takes in one request at a time, in the time that streaming leaves it."""
+
+    request_seconds: float = 0.0
+    prompt_token_seconds: float = 0.0
+    streaming_seconds: Callable[[int], float] = lambda sequences: 0.0  # for the tokens of one step
+    delay_seconds: float = 0.0  # on the way in, holding up no other request
+
 
 class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     """All that the scheduler knows of model, card and engine."""
@@ -34,8 +45,7 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     microbatches: int = 1  # in flight at once, each with its own token budget: one for each pipeline stage
     ranks: int = 1  # they step together, each with its own token budget; the pool and `max_sequences` cover them all
     receives_caches: bool = False  # a prompt comes already computed
-    intake_seconds: float = 0.0  # the front end takes in one request at a time
-    delay_seconds: float = 0.0  # on the way in, holding up no other request
+    api_server: ApiServer = ApiServer()
     compile_seconds: float = 0.0  # at the first prompt of a benchmark
 
 
@@ -54,6 +64,7 @@ class SchedulerStats(msgspec.Struct):
     preemptions: int = 0
     seconds_short_of_pool: float = 0.0
     seconds_short_of_slots: float = 0.0
+    intake_seconds: float = 0.0  # in which the API server was taking in a request
 
 
 class Replica:
@@ -82,9 +93,13 @@ class Replica:
     def submit(self, request: Request, time: float) -> None:
         """Queues a request, which may bring `due` forward. Calls must come in order of time."""
         request.sent = time
-        taken_up = time if time > self._intake_free else self._intake_free
-        self._intake_free = taken_up + self.config.intake_seconds
-        request.queued = self._intake_free + self.config.delay_seconds
+        server = self.config.api_server
+        work = server.request_seconds + request.input_len * server.prompt_token_seconds
+        if self._decoding and self._step_seconds:
+            work /= max(_LEAST_FOR_INTAKE, 1 - server.streaming_seconds(len(self._decoding)) / self._step_seconds)
+        self._intake_free = (time if time > self._intake_free else self._intake_free) + work
+        self.stats.intake_seconds += work
+        request.queued = self._intake_free + server.delay_seconds
         self._arriving.append(request)
         if self.due == math.inf:
             self.due = request.queued

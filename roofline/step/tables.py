@@ -11,14 +11,13 @@ PromptChunk = tuple[int, int]  # the tokens to compute, and those already cached
 class InterpolatedPassTimes:
     """Pass times, set by the busiest rank. `decodes` counts the sequences of all ranks, each with `queries` tokens."""
 
-    def __init__(self, decoding: ForwardPassModel, prefilling: ForwardPassModel, ranks: int, queries: int = 1) -> None:
+    def __init__(self, model: ForwardPassModel, ranks: int, queries: int = 1) -> None:
         self._ranks, self._queries = ranks, queries
-        self._sharing = decoding.parallelism.dp_attention / ranks  # below 1 where each rank has experts of its own
-        self._tokens, self._tokens_with_prompts = curve(decoding.token_seconds), curve(prefilling.token_seconds)
-        self._experts, self._experts_with_prompts = curve(decoding.expert_seconds), curve(prefilling.expert_seconds)
-        self._head = curve(decoding.head_seconds)
-        self._decode = lines(lambda decodes, context: decoding.decode_seconds(decodes, context, queries))
-        self._chunk = lines(lambda tokens, context: prefilling.chunk_seconds(Chunk(tokens, context)))
+        self._sharing = model.parallelism.dp_attention / ranks  # below 1 where each rank has experts of its own
+        self._tokens, self._experts = curve(model.token_seconds), curve(model.expert_seconds)
+        self._head = curve(model.head_seconds)
+        self._decode = lines(lambda decodes, context: model.decode_seconds(decodes, context, queries))
+        self._chunk = lines(lambda tokens, context: model.chunk_seconds(Chunk(tokens, context)))
 
     def decoding(self, decodes: int, octave: int) -> tuple[float, float]:
         """The seconds of a decode-only pass, as an intercept and a slope over contexts whose bit length is `octave`."""
@@ -38,5 +37,5 @@ class InterpolatedPassTimes:
             intercept, slope = self._chunk(length, cached.bit_length())
             seconds += intercept + slope * cached
         checked, routed = own * self._queries, (decodes * self._queries + prompt_tokens + others) * self._sharing
-        seconds += self._tokens_with_prompts(checked + prompt_tokens) + self._head(checked + len(chunks))
-        return seconds + self._experts_with_prompts(max(1, round(routed)))
+        seconds += self._tokens(checked + prompt_tokens) + self._head(checked + len(chunks))
+        return seconds + self._experts(max(1, round(routed)))

@@ -77,11 +77,11 @@ def trace_records(workload: Workload, replicas: int = 1, max_length: int | None 
             "timestamp": round(1e3 * (request.sent - requests[0].sent)),
             "input_length": request.input_len,
             "output_length": request.output_len,
-            "hash_ids": [ids.setdefault(block, len(ids)) for block in _blocks(request, index)],
+            "hash_ids": [ids.setdefault(block, len(ids)) for block in prompt_blocks(request, index)],
         }
 
 
-def _blocks(request: Request, index: int) -> Iterator[Hashable]:
+def prompt_blocks(request: Request, index: int) -> Iterator[Hashable]:
     """A key for each block of the prompt. Earlier turns that the trace lacks belong to one of a few returning users."""
     spans = list(request.content)
     if request.has_history:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import msgspec
@@ -15,21 +16,26 @@ from prometheus_client.parser import text_string_to_metric_families
 from ...catalog.errors import InputError
 from ...catalog.files import MIB, read_data, read_text
 from ..arguments import checked
+from ..options import number
 from ..workload.lengths import Lengths
+from ..workload.observed import Observed
 from ..workload.trace import in_words
 
 MAX_SCRAPES = 1000
 
 _METRICS = {name: counted for counted, names in read_data("field_names.toml")["metrics"].items() for name in names}
+_GAUGES = {name: gauge for gauge, names in read_data("field_names.toml")["gauges"].items() for name in names}
 _EARLIEST_STAMP = 1e8
 _SHORTEST_GAP = 5.0  # seconds between files' own times; any less, and they were probably copied together
 
 _Counter = tuple[str, str, float]  # what it counts; total, sum, count or bucket; and a bucket's upper bound
 
 
-class _Scrape(msgspec.Struct, frozen=True):
+class Scrape(msgspec.Struct, frozen=True):
     path: Path
     counters: dict[_Counter, float]  # summed over labels
+    gauges: dict[str, float]
+    model: str | None
     stamp: float | None
     started: float | None
 
@@ -46,7 +52,11 @@ def read_scrapes(paths: Sequence[str | Path], interval: float | None = None, tim
     """
     if not 0 < len(paths) <= MAX_SCRAPES:
         raise InputError(f"--metrics takes from 1 to {MAX_SCRAPES:,} files, not {len(paths):,}.")
-    scrapes = _in_order([_read(Path(path)) for path in paths], interval)
+    scrapes = [parse_scrape(read_text(Path(path), 16 * MIB), Path(path)) for path in paths]
+    return scraped_fields(_in_order(scrapes, interval), interval, timed)
+
+
+def scraped_fields(scrapes: list[Scrape], interval: float | None, timed: bool = True) -> dict[str, Any]:
     for earlier, later in pairwise(scrapes):
         if later.requests < earlier.requests or later.started != earlier.started:
             raise _restarted(earlier, later)
@@ -71,19 +81,54 @@ def read_scrapes(paths: Sequence[str | Path], interval: float | None = None, tim
         fields["peak_rate"] = max(float(rates.max()), fields["rate"]) if len(rates) > 1 else None
         found[0] += f" over {in_words(times[-1] - times[0])} (by {source}), {fields['rate']:,.3g} a second"
     names = " to ".join(dict.fromkeys(scrape.path.name for scrape in (first, last)))
-    return fields | {"origin": (f"{names}: {'; '.join(found)}.",)}
+    observed = _observed(scrapes, change, requests, fields.get("rate"))
+    return fields | {"origin": (f"{names}: {'; '.join(found)}.",), "observed": observed}
 
 
-def _read(path: Path) -> _Scrape:
+def _observed(scrapes: list[Scrape], change: dict[_Counter, float], requests: float, rate: float | None) -> Observed:
+    def milliseconds(name: str) -> float | None:
+        count = change.get((name, "count", 0))
+        return 1e3 * change.get((name, "sum", 0), 0) / count if count else None
+
+    def gauge(name: str) -> float | None:
+        """Its mean over the scrapes. The first is left out if the server had served nothing by then."""
+        values = [each.gauges[name] for each in scrapes if name in each.gauges and each.requests]
+        return fmean(values) if values else None
+
+    preemptions = change.get(("preemptions", "total", 0))
+    return Observed(
+        model=scrapes[-1].model,
+        requests=round(requests),
+        rate=rate,
+        ttft_ms=milliseconds("ttft"),
+        tpot_ms=milliseconds("gap") or milliseconds("old_gap"),
+        queue_ms=milliseconds("queue"),
+        running=gauge("running"),
+        waiting=gauge("waiting"),
+        pool_use=gauge("pool_use"),
+        preemptions=None if preemptions is None else round(preemptions),
+        kv_pool_tokens=round(gauge("kv_pool_tokens") or 0) or None,
+    )
+
+
+def parse_scrape(text: str, path: Path) -> Scrape:
+    """`path` names the scrape in messages."""
     counters: dict[_Counter, float] = defaultdict(float)
+    gauges: dict[str, dict[object, float]] = defaultdict(dict)  # by data-parallel rank, which TP ranks repeat
     stamp, started, models = None, None, set()
     try:
-        text = "\n".join(line.strip() for line in read_text(path, 16 * MIB).splitlines())
-        for sample in (each for family in text_string_to_metric_families(text) for each in family.samples):
+        text = "\n".join(line.strip() for line in text.splitlines())
+        samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
+        for sample in (each for each in samples if math.isfinite(each.value)):
             name, _, part = sample.name.rpartition("_")
+            rank = sample.labels.get("engine") or sample.labels.get("dp_rank")
             if sample.name == "process_start_time_seconds":
                 started = round(sample.value)
-            elif name in _METRICS and part in ("total", "sum", "count", "bucket") and math.isfinite(sample.value):
+            elif sample.name in _GAUGES:
+                gauges[_GAUGES[sample.name]][rank] = sample.value
+            elif sample.name == "vllm:cache_config_info":
+                gauges["kv_pool_tokens"][rank] = _pool_tokens(sample.labels)
+            elif name in _METRICS and part in ("total", "sum", "count", "bucket"):
                 counters[_METRICS[name], part, float(sample.labels.get("le", 0))] += sample.value
                 stamp = float(sample.timestamp) if sample.timestamp else stamp
                 models.add(sample.labels.get("model_name"))
@@ -95,10 +140,19 @@ def _read(path: Path) -> _Scrape:
         raise InputError(f"{path} covers several models ({', '.join(names)}). Keep the lines of one.")
     if stamp and stamp < _EARLIEST_STAMP:  # OpenMetrics counts seconds, where the parser expects milliseconds
         stamp *= 1000
-    return _Scrape(path, dict(counters), stamp, started)
+    totals = {name: fmean(each.values()) if name == "pool_use" else sum(each.values()) for name, each in gauges.items()}
+    return Scrape(path, dict(counters), totals, next(iter(names), None), stamp, started)
 
 
-def _in_order(scrapes: list[_Scrape], interval: float | None) -> list[_Scrape]:
+def _pool_tokens(labels: dict[str, str]) -> float:
+    """vLLM's KV pool. Older versions give only its blocks, which overstate the pool of a hybrid model."""
+    tokens, blocks, size = (
+        number(labels.get(key, "")) for key in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size")
+    )
+    return next((each for each in (tokens, blocks * size) if 0 < each < math.inf), 0)
+
+
+def _in_order(scrapes: list[Scrape], interval: float | None) -> list[Scrape]:
     """The scrapes in order of their timestamps, else of the files' times if those are used, else as they were given.
 
     The counters show the order only where the scrapes prove that they are of one process, since a restart resets them.
@@ -112,7 +166,7 @@ def _in_order(scrapes: list[_Scrape], interval: float | None) -> list[_Scrape]:
     return by_time if not interval and (gaps > _SHORTEST_GAP).all() else scrapes
 
 
-def _times(scrapes: list[_Scrape], interval: float | None) -> tuple[list[float], str]:
+def _times(scrapes: list[Scrape], interval: float | None) -> tuple[list[float], str]:
     if not scrapes[1:]:
         raise InputError("One scrape gives lengths but no rate. Add a later one, or give --rate or --concurrency.")
     if interval:
@@ -125,14 +179,14 @@ def _times(scrapes: list[_Scrape], interval: float | None) -> tuple[list[float],
     return times, "their timestamps" if is_stamped else "the files' times"
 
 
-def _restarted(one: _Scrape, other: _Scrape) -> InputError:
+def _restarted(one: Scrape, other: Scrape) -> InputError:
     return InputError(
         f"The server restarted between {one.path} and {other.path}, or they are of different servers. Give scrapes of"
         " one run, the earliest first."
     )
 
 
-def _lengths(side: str, change: dict[_Counter, float], requests: float, last: _Scrape) -> dict[str, Any]:
+def _lengths(side: str, change: dict[_Counter, float], requests: float, last: Scrape) -> dict[str, Any]:
     """The Workload fields of one side's lengths: the mean, and those tail percentiles that agree with it."""
     count = change.get((side, "count", 0))
     total = change.get((side, "total", 0)) or (change.get(("queries", "total", 0)) if side == "input" else None)

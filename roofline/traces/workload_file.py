@@ -89,7 +89,9 @@ def _scenario_tables(path: Path, document: dict[str, Any]) -> list[dict[str, Any
 
 
 def _typed(table: dict[str, Any], holder: type[Options] = Workload) -> dict[str, Any]:
-    types = {field.name: field.type for field in msgspec.structs.fields(holder) if field.name != "origin"}
+    types = {
+        field.name: field.type for field in msgspec.structs.fields(holder) if field.name not in ("origin", "observed")
+    }
     fields: dict[str, Any] = {}
     for key, value in table.items():
         if key not in types:

@@ -10,6 +10,7 @@ from ...catalog.errors import InputError
 from ..options import Amount, Count, File, Options, Seconds
 from .lengths import Lengths
 from .limits import MAX_BURST, MAX_CLIENTS, MAX_CONVERSATIONS, MAX_RATE, MAX_REQUESTS, MAX_TOKENS, MAX_TURNS, MIN_RATE
+from .observed import Observed
 from .trace import Trace
 
 DEFAULT_INPUT_LEN = 1024
@@ -93,6 +94,7 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     seed: Annotated[int, Count("--seed", help="Seed of the simulated traffic.", least=0, most=2**32)] = 0
     origin: tuple[str, ...] = ()  # sentences on where these figures were read
+    observed: Observed | None = None  # of the server whose metrics they were read from
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -203,6 +205,14 @@ class Workload(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """A workload of the same requests, sent without end by so many clients."""
         no_arrivals = {"rate": None, "peak_rate": None, "burst": 0, "burstiness": 1.0, "retries": 0.0, "growth": 0.0}
         return replace(self, **no_arrivals, requests=None, concurrency=clients, **changes)
+
+    def as_observed(self) -> "Workload":
+        """The load that its server was under. One with a queue is a closed loop of all the requests that it held."""
+        seen = self.observed
+        assert seen
+        if seen.is_saturated or not seen.rate:
+            return self.as_closed_loop(min(max(1, round((seen.running or 0) + (seen.waiting or 0))), MAX_CLIENTS))
+        return replace(self.as_closed_loop(1), concurrency=None, rate=seen.rate)
 
     def scaled(self, times: float) -> "Workload":
         """An open loop with so many times the traffic, and its peak in proportion."""

@@ -1,0 +1,2 @@
+def platform():
+    return "timed_platform.TimedPlatform"
