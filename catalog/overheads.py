@@ -7,7 +7,7 @@ import msgspec
 from .files import read_data
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
-Factor = Annotated[float, msgspec.Meta(ge=0.1, le=10)]
+Factor = Annotated[float, msgspec.Meta(ge=0.01, le=10_000)]
 Ratios = tuple[float, float]
 Cause = Literal["decode", "prefill", "host", "borrowed", "experts", "pcie", "technique", "card"]
 
@@ -31,7 +31,6 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True):
     launch_overlap_share: Factor = 1.0
 
     logit_passes: Amount = 0.0
-    staging_us: Amount = 0.0
     routing_us: Amount = 0.0
     pipeline_bubble: Amount = 0.0
     fp8_factor: Factor = 1.0
@@ -42,13 +41,12 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True):
     lockstep_us: Amount = 0.0
     unpack_clocks: Amount = 0.0
     multiply_clocks: Amount = 0.0
-    small_kernel_factor: Factor = 1.0
 
     # No figure is shipped for these. Only a fit to one server sets them.
     step_ms: Amount = 0.0  # added to every step
     sequence_us: Amount = 0.0  # added for each sequence in a step
     kernel_factor: Factor = 1.0  # on every kernel but the collectives
-    prefill_factor: Factor = 1.0  # on a matmul, as far as it is compute-bound
+    prefill_factor: Factor = 1.0  # on a matmul or a prompt's attention, as far as it is compute-bound
     attention_factor: Factor = 1.0  # on decode attention
     link_factor: Factor = 1.0  # on the collectives
     floor_ms: Amount = 0.0  # the least that any step takes, as when a server runs without CUDA graphs
@@ -56,6 +54,10 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True):
     # What the causes leave unexplained, as factors at the loads in BATCH_KNOTS and PROMPT_KNOTS.
     by_batch: tuple[Factor, ...] = ()  # on a decode step
     by_prompt: tuple[Factor, ...] = ()  # on the time that prompts add to a step
+
+    def __post_init__(self) -> None:
+        if len(self.by_batch) not in (0, len(BATCH_KNOTS)) or len(self.by_prompt) not in (0, len(PROMPT_KNOTS)):
+            raise ValueError("a correction has the wrong number of factors")
 
 
 class DatasheetError(msgspec.Struct, frozen=True):

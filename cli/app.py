@@ -29,6 +29,7 @@ COMMANDS = (
     "compare",
     "check",
     "validate",
+    "bench",
 )
 _MODULES = {"list": "listing"}
 

@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..roofline.api import progress_listener
@@ -34,3 +35,20 @@ def working(task: str) -> Iterator[None]:
         done.set()
         spinner.join()
         progress_listener.reset(listening)
+
+
+@contextmanager
+def timed(seconds: float) -> Iterator[Callable[[str], None]]:
+    """Shows a bar that fills in about `seconds`. It yields the function that says what is being done."""
+    from rich.progress import BarColumn, Progress, Task, TextColumn, TimeElapsedColumn
+    from rich.progress_bar import ProgressBar
+
+    class Clock(BarColumn):
+        def render(self, task: Task) -> ProgressBar:
+            return ProgressBar(seconds, min(time.monotonic() - began, 0.99 * seconds), width=40)
+
+    began, out = time.monotonic(), console(stderr=True)
+    columns = Clock(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=out, transient=True, refresh_per_second=2, disable=not out.is_terminal) as bar:
+        task = bar.add_task("")
+        yield lambda doing: bar.update(task, description=plain(doing).plain)

@@ -58,7 +58,9 @@ from .compare.scores import (
     Measure as Measure, Score as Score, gpus_of as gpus_of, measure_of as measure_of, score as score,
 )
 from .engines import find_engine as find_engine
-from .engines.fit_store import stored_fits as stored_fits
+from .engines.fit_store import Means as Means, stored_fits as stored_fits
+from .engines.memory_budget import memory_budget as memory_budget
+from .engines.setup import Deployment as Deployment
 from .frames import plain_value as plain_value
 from .operations import (
     Collective as Collective, DecodeAttention as DecodeAttention, Gemm as Gemm, MlaDecode as MlaDecode, Moe as Moe,
@@ -79,23 +81,38 @@ from .profiles.store import (
 from .profiles.timings import timings_csv as timings_csv
 from .progress import progress_listener as progress_listener, report_progress as report_progress
 from .schema.cost import Cost as Cost, Way as Way
+from .schema.engine_flags import EngineFlags as EngineFlags
 from .schema.job import MAX_REPLICAS as MAX_REPLICAS, OPTIONS as OPTIONS
 from .schema.plan import (
     BatchRun as BatchRun, ColocatedBaseline as ColocatedBaseline, Fleet as Fleet, FleetOption as FleetOption,
     Forecast as Forecast, Layout as Layout, Load as Load, Mixed as Mixed, Optimized as Optimized,
-    RatePoint as RatePoint, SweepPoint as SweepPoint,
+    MeasuredServer as MeasuredServer, RatePoint as RatePoint, SweepPoint as SweepPoint,
 )
 from .schema.resolved_options import Assumption as Assumption
+from .schema.serve_command import about_ignored as about_ignored, with_serve_command as with_serve_command
 from .step.stepper import OperationTime as OperationTime
 from .tools.simulate_trace import SimulatedLog as SimulatedLog
 from .tools.step_breakdown import Phase as Phase
+from .traces.export import BLOCK_SIZE as BLOCK_SIZE, load_facts as load_facts, prompt_blocks as prompt_blocks
 from .traces.log_options import LogFormat as LogFormat
 from .traces.options import TrafficFiles as TrafficFiles
-from .validation.benchmark import Validation as Validation
-from .validation.fit import Fit as Fit, by_deployment as by_deployment, check_runs as check_runs
-from .validation.results import MeasuredRun as MeasuredRun
+from .traces.prometheus import parse_scrape as parse_scrape, scraped_fields as scraped_fields
+from .validation.benchmark import (
+    Benchmark as Benchmark, Validation as Validation, deployment_of as deployment_of,
+    with_own_command as with_own_command,
+)
+from .validation.diagnosis import Diagnosis as Diagnosis, diagnose as diagnose
+from .validation.documents import find as find, find_number as find_number
+from .validation.faults import Fault as Fault
+from .validation.fit import Fit as Fit, by_deployment as by_deployment, sound_runs as sound_runs
+from .validation.measured_run import BENCH_KEY as BENCH_KEY, BenchNotes as BenchNotes, MeasuredRun as MeasuredRun
+from .validation.results import runs_in as runs_in
+from .validation.server_info import server_facts as server_facts
+from .workload.arrivals import ReplicaGroup as ReplicaGroup, Traffic as Traffic, TrafficGenerator as TrafficGenerator
+from .workload.limits import MAX_REQUESTS as MAX_REQUESTS
 from .workload.metrics import (
-    METRIC_NAMES as METRIC_NAMES, Latency as Latency, Metric as Metric, Statistic as Statistic,
+    METRIC_NAMES as METRIC_NAMES, Latency as Latency, Metric as Metric, Metrics as Metrics, Statistic as Statistic,
     Throughput as Throughput,
 )
+from .workload.request import Request as Request
 from .workload.trace import in_words as in_words

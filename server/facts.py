@@ -8,7 +8,7 @@ from typing import Any, Literal
 from packaging.version import InvalidVersion, Version
 
 from ..catalog.errors import InputError
-from ..catalog.models import Model, load_model, local_model
+from ..catalog.models import load_model, local_model
 from ..roofline.api import Flag, Setup, options_of
 from .dialects.dialect import Facts
 
@@ -32,7 +32,7 @@ class ServerFacts:
             if (value := _parsed(name, given)) is None:
                 continue
             known, source = self.values.get(name), self.origins.get(name, "assumed")
-            if source == "your options" and known != value and origin in ("the server", "its log"):
+            if source == "your options" and name in _OPTIONS and known != value and origin in ("the server", "its log"):
                 self.warnings.append(
                     f"You gave {_OPTIONS[name].flags[0]} {known}, but {origin} says {value}, which is used."
                 )
@@ -44,21 +44,20 @@ class ServerFacts:
         """The known fields of Setup, leaving out any switch that is off."""
         return {name: value for name, value in self.values.items() if name in _OPTIONS and value is not False}
 
-    def model(self, given: str | None) -> Model:
-        """The served model. The server's name for it is looked up on this machine alone, and never on the Hub."""
-        checkpoint = self.values["checkpoint"]
-        served = local_model(checkpoint) or local_model(PurePosixPath(checkpoint).name)
-        if not given:
-            if not served:
-                raise InputError(
-                    f"The server runs {checkpoint!r}, which is neither in the catalog nor on this machine. Give its Hub"
-                    " id, its folder or its config.json as --model."
-                )
-            return served
-        named = load_model(given)
-        if served and not served.has_shape_of(named):
-            raise InputError(f"The server runs {checkpoint}, which is not {given}. Leave out --model.")
-        return named
+
+def served_model(checkpoint: str, given: str | None) -> str:
+    """The name by which to load the served model. The server's name is looked up on this machine, never on the Hub."""
+    found = next(
+        ((name, model) for name in (checkpoint, PurePosixPath(checkpoint).name) if (model := local_model(name))), None
+    )
+    if given and found and not found[1].has_shape_of(load_model(given)):
+        raise InputError(f"The server runs {checkpoint}, which is not {given}. Leave out --model.")
+    if name := given or (found and found[0]):
+        return name
+    raise InputError(
+        f"The server runs {checkpoint!r}, which is neither in the catalog nor on this machine. Give its Hub id, its"
+        " folder or its config.json as --model."
+    )
 
 
 def _parsed(name: str, value: Any) -> Any:

@@ -5,7 +5,9 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Literal, NamedTuple
 
-from ..roofline.api import Workload
+from msgspec.structs import replace
+
+from ..roofline.api import MAX_REQUESTS, Workload
 from .load import Outcome
 
 Purpose = Literal["warm-up", "fit", "held out", "replay"]
@@ -19,6 +21,7 @@ _SHORT_REPLY, _MIDDLING_REPLY, _LONG_REPLY = 16, 128, 512
 _POOL_SHARE = 0.8  # that a load may fill, since preemption would mix the causes
 _GROWTH = 1.5  # of a step's time from one batch to the next, at a guess
 _OPEN_LOOP_LOAD = 0.5  # of the capacity
+_FEWEST_REQUESTS = 4
 _FASTEST_RATE = 100  # requests a second
 _LEAST_SECONDS = 1e-5  # of a step or a prompt's token, so that no guess divides by zero
 
@@ -44,6 +47,20 @@ class Suite:
         await self._rising_batch()
         await self._long_contexts()
         await self._open_loop()
+
+    async def replay(self, workload: Workload, seconds: float) -> Outcome:
+        """The user's own workload at its peak, cut to about `seconds` unless it gives a number of requests."""
+        prefill, decode = workload.mean_input * self._prompt_token, workload.mean_output * self._batch_step
+        if rate := workload.design_rate:
+            requests = workload.requests or max(_FEWEST_REQUESTS, round(rate * seconds))
+            seconds = requests / rate + prefill + decode
+        else:
+            clients = workload.clients
+            wave = clients * prefill + decode * max(1, clients / self._batch) + workload.think_time
+            requests = workload.requests or clients * max(workload.turns, int(seconds / wave))
+            seconds = wave * math.ceil(requests / clients)
+        name = "your workload" if workload.name == Workload().name else workload.name
+        return await self._run(replace(workload, name=name, requests=min(requests, MAX_REQUESTS)), "replay", seconds)
 
     async def _warm_up(self) -> None:
         """A new server compiles kernels at its first long prompt and its first batch. These runs give a first guess."""
@@ -103,7 +120,7 @@ class Suite:
         batch = self._room_for(self._batch, 2 * (prompt + reply))
         rate = _OPEN_LOOP_LOAD / (prompt * self._prompt_token + reply * self._batch_step / batch)
         rate = float(f"{min(rate, _FASTEST_RATE):.3g}")
-        requests = max(4, math.floor(0.75 * seconds * rate))  # which leaves time for the last to end
+        requests = max(_FEWEST_REQUESTS, math.floor(0.75 * seconds * rate))  # which leaves time for the last to end
         load = Workload(
             name="open loop", rate=rate, requests=requests, input_len=prompt, output_len=reply, length_spread=0.5
         )

@@ -11,14 +11,13 @@ PRIORS = {
     "launch_overlap_share": (1, 0.4),
     "routing_us": (0, 40),
     "logit_passes": (5, 40),
-    "staging_us": (0, 60),
     "pipeline_bubble": (0, 0.5),
     "vllm.attention_prefill_factor": (1, 0.3),
     "vllm.fp8_prefill_factor": (1, 0.2),
     "vllm.marlin_prefill_factor": (1, 0.6),
     "trtllm.fp8_factor": (1, 0.15),
 }
-_METRIC_WEIGHTS = {"ttft_ms": 0.5, "tpot_ms": 1.0, "output_tok_s": 0.4}
+METRIC_WEIGHTS = {"ttft_ms": 0.5, "tpot_ms": 1.0, "output_tok_s": 0.4}
 _NOISE = 0.04  # errors beyond it count by their size, and not by its square
 _PRIOR_WEIGHT = 0.02  # of a constant that is one spread from its usual value, against a group that is 100% wrong
 _STEP = 0.4  # of a spread, over which slopes are taken: a simulation is rough at small scales
@@ -76,7 +75,7 @@ class Fitter:
         known = ~np.isnan(misses)
         known[:, 2] &= self._runs.column("kind") != "open"  # whose throughput is the rate that was sent
         by_metric = zip(METRICS, known.T, strict=True)
-        return np.stack([_METRIC_WEIGHTS[name] * self._runs.fit_weights(each) for name, each in by_metric], axis=1)
+        return np.stack([METRIC_WEIGHTS[name] * self._runs.fit_weights(each) for name, each in by_metric], axis=1)
 
     def error(self, misses):
         """One figure for all three metrics, weighed as in the fit. A run counts as at most 100% wrong."""

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import tomlkit
-from constants import Fitter
+from constants import METRIC_WEIGHTS, Fitter
 from ranges import fit_spreads
 from refit import OVERHEADS, TPOT, mean_error, rewrite, store, stored, without, worth_of_each
 from runs import Runs
@@ -18,7 +18,6 @@ PRIORS = {
     "lockstep_us": (0, 10, _RANKED),
     "llama.cpp.unpack_clocks": (25, 20, ("llama.cpp",)),
     "llama.cpp.multiply_clocks": (3, 2, ("llama.cpp",)),
-    "llama.cpp.small_kernel_factor": (2, 1.5, ("llama.cpp",)),
     "llama.cpp.attention_prefill_factor": (1.5, 1.5, ("llama.cpp",)),
 }
 _ROUNDS = 2
@@ -34,6 +33,11 @@ class GainFitter(Fitter):
             misses[others] -= misses[plain]
             misses[plain] = np.nan
         return misses
+
+    def weights(self, misses):
+        """A gain in tokens/s at a fixed number of users is a gain in TPOT, and weighs as that does."""
+        as_tpot = METRIC_WEIGHTS["tpot_ms"] / METRIC_WEIGHTS["output_tok_s"]
+        return super().weights(misses) * np.where(RUNS.column("kind") == "speed-up", as_tpot, 1)[:, None]
 
     def bears_on(self, name):
         return np.isin(RUNS.column("kind"), PRIORS[name][2])

@@ -1,9 +1,11 @@
 """What a server's own metrics measured, beside the forecast for it."""
 
+from collections.abc import Callable
+
 from ...roofline.api import MeasuredServer
 from ..terminal import figure, percent
 from .document import Section, text_table
-from .words import describe_range
+from .words import describe_range, whole
 
 
 def observed_section(measured: MeasuredServer) -> Section:
@@ -18,22 +20,25 @@ def observed_section(measured: MeasuredServer) -> Section:
         for name, field in latencies.items()
         if (value := getattr(seen, field)) is not None
     ]
-    others = (
-        ("Requests/s", seen.rate, forecast and forecast.requests_per_s, figure),
-        ("Requests running", seen.running, forecast and forecast.mean_batch, "{:,.0f}".format),
-        ("KV pool in use", seen.pool_use, forecast and forecast.pool_use, percent),
+    expected = (
         (
-            "Preemptions",
-            seen.preemptions,
-            forecast and forecast.preemptions_per_request * seen.requests,
-            "{:,.0f}".format,
-        ),
+            forecast.requests_per_s,
+            forecast.mean_batch,
+            forecast.pool_use,
+            forecast.preemptions_per_request * seen.requests,
+        )
+        if forecast
+        else (None,) * 4
     )
-    rows += [
-        [name, show(value), *(() if own is None else (show(own), ""))]
-        for name, value, own, show in others
-        if value is not None
-    ]
+    others: dict[str, tuple[float | None, Callable[[float], str]]] = {
+        "Requests/s": (seen.rate, figure),
+        "Requests running": (seen.running, whole),
+        "KV pool in use": (seen.pool_use, percent),
+        "Preemptions": (seen.preemptions, whole),
+    }
+    for (name, (value, show)), own in zip(others.items(), expected, strict=True):
+        if value is not None:
+            rows.append([name, show(value), *(() if own is None else (show(own), ""))])
     title, columns = "The scraped server", ["", "Measured", *(("Forecast", "Range") if forecast else ())]
     note = "The forecast is for one replica under the load that this server had, with its KV pool if it reports one."
     return Section(title, [text_table(title, columns, rows)] if rows else [], [note] if rows and forecast else [])

@@ -32,6 +32,15 @@ ChartName = Annotated[
 ]
 
 
+PageFile = Annotated[Path | None, File("--output", "-o", help="Also write a page (.html).")]
+
+
+def check_page(path: Path | None) -> None:
+    if path and path.suffix.casefold() not in PAGES:
+        raise InputError(f"Cannot tell what to write in {path}: end its name with {PAGES[0]}.")
+    check_output(path, None)
+
+
 def check_output(path: Path | None, chart: str | None, also: Sequence[str] = ()) -> None:
     """Raises InputError for a bad `-o` or `--chart`, before any time is spent on the answer."""
     suffix, known = path.suffix.casefold() if path else "", (PAGES[0], *PICTURES, *also)

@@ -1,13 +1,26 @@
-"""The reports of `compare`, `show` and `plan`, each with its charts."""
+"""The reports of `compare`, `show`, `plan` and `bench`, each with its charts."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ...roofline.api import Card, Comparison, Job, Outcome, Plan, SideBySide, Solution, compare_figures, gpus_of, score
+from ...roofline.api import (
+    Card,
+    Comparison,
+    Diagnosis,
+    Job,
+    Outcome,
+    Plan,
+    SideBySide,
+    Solution,
+    Validation,
+    compare_figures,
+    gpus_of,
+    score,
+)
 from ..terminal import figure
-from . import card_tables, cost_view, plan_tables, plan_view
+from . import card_tables, cost_view, diagnosis_view, plan_tables, plan_view
 from .assumed import FORECAST, assumed_sections
 from .card_charts import card_charts, roofline_chart, rooflines
 from .document import Chart, Report, Section, Tile
@@ -117,6 +130,26 @@ def plan_report(job: Job, solution: Solution) -> tuple[Report, list[Chart]]:
         open_chart="frontier" if plan.optimized else "latency",
     )
     return report, [*plan_charts([shown]), roofline_chart([operations_on_roofline(shown)]), *card_charts([card])]
+
+
+def server_report(
+    diagnosis: Diagnosis, sections: Sequence[Section], runs: Sequence[Validation], warnings: Sequence[str]
+) -> tuple[Report, list[Chart]]:
+    tiles = [
+        Tile(each.case.capitalize(), f"{figure(each.measured_ms)} ms", [f"should be {figure(each.expected_ms)} ms"])
+        for each in diagnosis.causes
+    ]
+    report = Report(
+        subject=diagnosis.setup,
+        answer=diagnosis_view.verdict(diagnosis),
+        reasons=[diagnosis_view.limit(diagnosis)],
+        tiles=tiles,
+        sections=sections,
+        warnings=warnings,
+        open_sections=len(sections),
+        open_chart="latency",
+    )
+    return report, [diagnosis_view.runs_chart(runs)]
 
 
 def _money_verdicts(plan: Plan) -> Iterator[str]:

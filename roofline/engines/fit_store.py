@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 from packaging.version import InvalidVersion, Version
 
 from ...catalog.engines import find_engine_spec
@@ -16,13 +15,16 @@ from ...catalog.files import home, read_json, write_atomic
 from ...catalog.gpus import slug
 from ...catalog.overheads import Overheads
 from ..parallel.parallelism import Parallelism
+from .setup import Setup
 
 FORMAT_VERSION = 3
 
-_IN_FORMAT_1 = (
-    "step_ms", "sequence_us", "peer_us", "launch_us", "request_ms", "kernel_factor", "fp8_factor", "prefill_factor",
-    "moe_prefill_factor", "routing_skew",
-)  # fmt: skip
+# Formats 1 and 2 counted these within their other constants, so they must not be added again.
+_NOT_IN_FORMAT_2 = {
+    "tokenise_us": 0, "detokenise_us": 0, "stream_us": 0, "loop_ms": 0, "loop_sequence_us": 0, "logit_passes": 0,
+    "fp8_prefill_factor": 1,
+}  # fmt: skip
+_NOT_IN_FORMAT_1 = _NOT_IN_FORMAT_2 | {"delay_ms": 0, "launch_overlap_share": 1, "attention_prefill_factor": 1}
 
 
 class Means(msgspec.Struct, frozen=True):
@@ -61,7 +63,9 @@ class StoredFit(msgspec.Struct, frozen=True, kw_only=True):
     subject: Subject | None  # None if it came from format 1 or 2, which did not record one
     run_count: int
     runs: tuple[FittedRun, ...] = ()
-    constants: dict[str, float]  # fields of Overheads; any other keeps its shipped figure
+    # Fields of Overheads; any other keeps its shipped figure. An older format's retired constants are kept, and unused.
+    constants: dict[str, float | tuple[float, ...]]
+    settings: dict[str, bool | int | float | str] = {}  # the fields of Setup that `roofcast bench` found on the server
     generalises: bool  # whether it forecast the runs that were left out of it better than the shipped constants did
     error_shipped: Means | None = None
     error_left_out: Means | None = None
@@ -86,7 +90,7 @@ class _OldFit(msgspec.Struct):
     engine_version: str
     created: date
     runs: int
-    overheads: Overheads
+    overheads: dict[str, float]
     generalises: bool = True
 
 
@@ -114,10 +118,12 @@ def _read(path: Path, _modified: int) -> Entry:
         version = document.get("format_version") if isinstance(document, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             return Entry(path, None, f"{path} was written by a newer roofcast. Upgrade to use it.")
-        if version in (1, 2):
-            return Entry(path, _migrated(msgspec.convert(document, _OldFit), engine=path.stem))
-        fit = msgspec.convert(document, StoredFit)
-        msgspec.convert(fit.constants, Overheads)  # which holds each to its limits
+        is_old = version in (1, 2)
+        fit = (
+            _migrated(msgspec.convert(document, _OldFit), path.stem) if is_old else msgspec.convert(document, StoredFit)
+        )
+        msgspec.convert(fit.constants, Overheads)  # these two hold each value to its limits
+        msgspec.convert(fit.settings, Setup)
         Version(fit.engine_version)
         return Entry(path, fit)
     except InputError as error:
@@ -127,17 +133,12 @@ def _read(path: Path, _modified: int) -> Entry:
 
 
 def _migrated(old: _OldFit, engine: str) -> StoredFit:
-    """An old fit in the current format. Format 1 counted three overheads within others, so they are not added again."""
-    overheads, names = old.overheads, Overheads.__struct_fields__
-    if old.format_version == 1:
-        covered = {"delay_ms": 0, "launch_overlap_share": 1, "attention_prefill_factor": overheads.prefill_factor}
-        overheads, names = replace(overheads, **covered), (*_IN_FORMAT_1, *covered)
     return StoredFit(
         engine=find_engine_spec(engine).name,
         engine_version=old.engine_version,
         created=datetime.combine(old.created, time(), UTC),
         subject=None,
         run_count=old.runs,
-        constants={name: getattr(overheads, name) for name in names},
+        constants={**(_NOT_IN_FORMAT_1 if old.format_version == 1 else _NOT_IN_FORMAT_2), **old.overheads},
         generalises=old.generalises,
     )

@@ -1,6 +1,7 @@
 """Which engine overheads apply to a deployment: those of a stored fit, or else the shipped ones."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -8,13 +9,17 @@ from packaging.version import Version
 
 from ...catalog.errors import InputError, did_you_mean
 from ...catalog.overheads import Overheads
-from .fit_store import Entry, StoredFit, Subject, stored_fits
-from .setup import Deployment
+from ..options import options_of
+from .fit_store import Entry, Means, StoredFit, Subject, stored_fits
+from .memory_budget import will_start
+from .setup import Deployment, Setup
 
 NO_FIT = "none"
-HOST_OVERHEADS = "step_ms", "sequence_us", "launch_us", "request_ms"  # which do not depend on the model's kernels
+# These do not depend on the model's kernels.
+HOST_OVERHEADS = "step_ms", "sequence_us", "loop_sequence_us", "launch_us", "request_ms", "delay_ms"
 
-_SHIPPED = "fitted to published benchmarks"
+_SHIPPED = "measured on vLLM's host code, and fitted to published benchmarks"
+_SETS_THE_POOL = "kv_dtype", "memory_fraction", "speculative", "language_model_only", "ecc", "state_ratio"
 
 
 class Constants(NamedTuple):
@@ -23,6 +28,7 @@ class Constants(NamedTuple):
     fit: str | None = None  # the name of the stored fit that they come from
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    error: Means | None = None  # of a fit of this very deployment, on the runs that were left out of it
 
 
 def subject_of(deployment: Deployment) -> Subject:
@@ -61,6 +67,27 @@ def engine_constants(deployment: Deployment) -> Constants:
     return _applied(deployment, name, usable[name], in_full=bool(exact))._replace(warnings=damaged)
 
 
+def as_benchmarked(deployment: Deployment) -> Deployment:
+    """The deployment with its fit's version, limits and real KV pool, wherever the user has not chosen otherwise."""
+    setup, engine = deployment.setup, deployment.engine
+    fits = (
+        fit
+        for entry in stored_fits()
+        if (fit := entry.fit) and fit.engine == engine.name and _matches(fit, deployment)
+        if (entry.name == setup.use_fit if setup.use_fit else fit.generalises)
+        if Version(fit.engine_version) == engine.version or (fit.settings and not setup.engine_version)
+    )
+    if not (fit := next(fits, None)) or not fit.settings or deployment.role:
+        return deployment
+    settings = {name: value for name, value in fit.settings.items() if not getattr(setup, name, True)}
+    if any(getattr(setup, name) and getattr(setup, name) != fit.settings.get(name) for name in _SETS_THE_POOL):
+        settings.pop("kv_pool_tokens", None)
+    with suppress(InputError):  # such as a step that is smaller than the user's --max-num-seqs
+        if will_start(as_run := deployment.with_settings(**settings)):
+            return as_run
+    return deployment.with_settings(engine_version=setup.engine_version or fit.engine_version)
+
+
 def uneven_fits(fits: Mapping[str, str | None]) -> list[str]:
     """A warning if only some of the cards were forecast with a fit. `fits` has each card's, or None."""
     fitted = [card for card, fit in fits.items() if fit]
@@ -96,7 +123,22 @@ def _applied(deployment: Deployment, name: str, fit: StoredFit, in_full: bool) -
     origin = f"fitted to {runs} ({name})"
     if not in_full:
         origin = f"the host's are {origin}, which ran another model or layout, and the rest are {_SHIPPED}"
-    return Constants(replace(deployment.engine.spec.overheads, **constants), origin, name)
+    overheads = replace(deployment.engine.spec.overheads, **constants)
+    if not (in_full and _matches(fit, deployment)):
+        return Constants(overheads, origin, name)
+    return Constants(overheads, origin, name, notes=_about_settings(fit, deployment.setup), error=fit.error_left_out)
+
+
+def _about_settings(fit: StoredFit, setup: Setup) -> tuple[str, ...]:
+    flags = [
+        options_of(Setup)[name].flags[0] + ("" if value is True else f" {value}")
+        for name, value in fit.settings.items()
+        if getattr(setup, name, None) == value
+    ]
+    note = (
+        f"This plan has the settings of the server that was benchmarked: {', '.join(flags)}. --use-fit none drops them."
+    )
+    return (note,) if flags else ()
 
 
 def _may_match_card(fit: StoredFit, deployment: Deployment) -> bool:

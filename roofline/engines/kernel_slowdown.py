@@ -31,29 +31,39 @@ class KernelFactors:
     def __init__(self, deployment: Deployment, calibration: Calibration, overheads: Overheads) -> None:
         self._gpu, self._overheads = deployment.gpu, overheads
         fuses = deployment.model.weights == "fp8" and (self._gpu.compute_capability or (0, 0))[0] in _FUSES_CASTS
-        self._base = overheads.kernel_factor * (overheads.fp8_factor if fuses else 1)
+        self._fused = overheads.fp8_factor if fuses else 1
 
     def __call__(self, work: Work) -> float:
+        return self._of_the_engine(work) * self._of_the_server(work.op)
+
+    def _of_the_engine(self, work: Work) -> float:
         op, overheads = work.op, self._overheads
         match op:
             case Collective():
-                return overheads.link_factor
+                return 1.0
             case PrefillAttention():
-                return self._base * overheads.attention_prefill_factor
+                return self._fused * overheads.attention_prefill_factor
+            case Moe() if self._gpu.dequantises(op.dtype):
+                return self._fused * self._where_compute_bound(op, overheads.marlin_prefill_factor)
+            case Gemm(dtype="fp8"):
+                return self._fused * self._where_compute_bound(op, overheads.fp8_prefill_factor)
+        return self._fused
+
+    def _of_the_server(self, op: Operation) -> float:
+        """The part that only a fit to the user's own server sets."""
+        overheads = self._overheads
+        match op:
+            case Collective():
+                return overheads.link_factor
             case DecodeAttention() | MlaDecode():
-                return self._base * overheads.attention_factor
-            case Moe():
-                marlin = overheads.marlin_prefill_factor if self._gpu.dequantises(op.dtype) else 1
-                return self._base * self._where_compute_bound(op, marlin)
-            case Gemm():
-                return self._base * self._where_compute_bound(
-                    op, overheads.fp8_prefill_factor if op.dtype == "fp8" else 1
-                )
-        return self._base
+                return overheads.kernel_factor * overheads.attention_factor
+            case Gemm() | Moe() | PrefillAttention():
+                return overheads.kernel_factor * self._where_compute_bound(op, overheads.prefill_factor)
+        return overheads.kernel_factor
 
     def _where_compute_bound(self, op: Operation, factor: float) -> float:
         """A prefill factor, in the measure that arithmetic and not the reading of weights sets the matmul's time."""
-        if (factor := factor * self._overheads.prefill_factor) == 1:
+        if factor == 1:
             return 1.0
         memory, compute = ideal_times(op, self._gpu)
         return 1 + (factor - 1) / (1 + (memory / compute) ** _CORNER)

@@ -177,15 +177,13 @@ class _Kernels(KernelFactors):
             self._clocks *= 2
         self._is_gpu = bool(gpu.compute_capability)
 
-    def __call__(self, work: Work) -> float:
+    def _of_the_engine(self, work: Work) -> float:
         op, overheads, calibration = work.op, self._overheads, self._calibration
         if isinstance(op, Collective) or calibration.spec:
             return 1.0
         if isinstance(op, DecodeAttention | MlaDecode | PrefillAttention):
             return overheads.attention_prefill_factor
-        if not isinstance(op, Gemm | Moe):
-            return overheads.small_kernel_factor
-        if not (self._is_gpu and self._bytes.get(op.dtype, 2) < 2):
+        if not (isinstance(op, Gemm | Moe) and self._is_gpu and self._bytes.get(op.dtype, 2) < 2):
             return 1.0
         weights = op.n * op.k if isinstance(op, Gemm) else op.experts_touched * op.params_per_expert
         tokens = op.m if isinstance(op, Gemm) else op.tokens

@@ -217,6 +217,12 @@ class Setup(Options, frozen=True, kw_only=True):
             raise InputError(f"A step emits at most {most} tokens: lower --acceptance-length, or raise --draft-tokens.")
 
     @property
+    def given(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        usual = Setup()
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if value != getattr(usual, name)}
+
+    @property
     def stated_length(self) -> int | None:
         return None if self.max_model_len == "auto" else self.max_model_len
 

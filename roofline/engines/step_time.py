@@ -168,8 +168,6 @@ def _correction(knots: Sequence[int], factors: Sequence[float]) -> Callable[[int
 def _fixed_step_seconds(deployment: Deployment, overheads: Overheads) -> float:
     model, parallelism = deployment.model, deployment.parallelism
     in_layers = unfused_router_layers(deployment) * overheads.routing_us
-    if deployment.gpu.talks_through_host(parallelism.width):
-        in_layers += len(model.layers) * overheads.staging_us
     moe_layers = sum(count for layer, count in model.kinds if layer.experts)
     in_layers += moe_layers * (parallelism.dp_attention - 1) * overheads.lockstep_us
     return overheads.step_ms / 1e3 + in_layers / 1e6

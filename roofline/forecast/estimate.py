@@ -38,6 +38,12 @@ class SteadyState(NamedTuple):
         intake = server.request_seconds + self.workload.mean_input * server.prompt_token_seconds
         return 1 / max(prompt + self._output_len * step / self.max_batch, intake)
 
+    @property
+    def reply_seconds(self) -> float:
+        """The time of a whole reply to a user who has the replica alone."""
+        server, prefill = self.config.api_server, self.config.step_time(0, 0, self._prompt_chunks)
+        return server.request_seconds + server.delay_seconds + prefill + self._output_len * self.token_seconds(1)
+
     def token_seconds(self, batch: int) -> float:
         """The time between a user's tokens: one step, plus the prompts of the others who join the batch meanwhile."""
         step, prompt = self._step_and_prompt_seconds(batch)

@@ -24,7 +24,7 @@ from .estimate import SteadyState
 from .ranges import Ranges, datasheet_ranges, simulated_ranges
 from .scheduler_config import scheduler_config
 from .simulator import FleetSimulator
-from .uncertainty import FAST, SLOW, Exposure, exposure
+from .uncertainty import FAST, SLOW, Exposure, exposure, exposure_of_fit
 
 _USUAL_STEP = Batch(16, 1024, (Chunk(1024),))
 _ROUNDS_OF_EVICTION = 3  # misses slow a replica, so that more requests run, and leave less room for the cache
@@ -163,6 +163,8 @@ class ReplicaModel:
         return rate and rate / replicas / self.simulator.max_throughput(workload, replicas)
 
     def exposure(self, workload: Workload, replicas: int) -> Exposure:
+        if self.constants.error and (measured := exposure_of_fit(self.constants.error)):
+            return measured
         if (key := (workload, replicas)) not in self._exposures:
             decode, prefill = map(self.forward_pass.breakdown, self._typical_steps(workload, replicas).passes)
             self._exposures[key] = exposure(self.deployment, decode, prefill)

@@ -9,6 +9,7 @@ from ...catalog.errors import InfeasibleError, InputError, UnsupportedError
 from ...catalog.models import Model
 from ..calibration import Calibration
 from ..cards.lookup import calibrate
+from ..engines.fits import as_benchmarked
 from ..engines.layouts import layouts_to_search, smallest_layout
 from ..engines.memory_budget import YARN_ADVICE, free_context, longest_context
 from ..engines.setup import Deployment
@@ -41,6 +42,7 @@ def _on_card(job: Job, model: Model, card: Calibration, prices: Prices) -> list[
         layouts = layouts_to_search(deployment, job.node_size(card), job.exact_gpus, spare)
     else:
         layouts = [smallest_layout(deployment, job.node_size(card))]
+    layouts = layouts if job.spec else [as_benchmarked(each) for each in layouts]
     layouts = [_with_context(job, each.engine.sized_for(each, job.mean_length)) for each in layouts]
     if job.split.is_asked:
         replicas = _behind_prefill_workers(job, deployment, layouts, card, prices)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ...catalog.errors import InputError, RoofcastError
 from ...catalog.models import load_model
@@ -12,13 +13,18 @@ from ..arguments import FilePath, checked
 from ..calibration import Calibration
 from ..cards.lookup import calibrate
 from ..engines.fit_store import Means
+from ..engines.fits import engine_constants
 from ..engines.layouts import smallest_layout
-from ..engines.setup import Deployment, Setup
+from ..engines.memory_budget import will_start
+from ..engines.setup import LENGTH_STEP, Deployment, Setup
 from ..forecast.replica import ReplicaModel
 from ..frames import Rows
 from ..options import check_names, options_of
+from ..schema.job import Job
+from ..schema.serve_command import about_ignored
 from ..workload.metrics import Latency, Throughput
-from .results import MeasuredRun, read_runs
+from .measured_run import MeasuredRun
+from .results import read_runs
 
 _WILDLY_OFF = 2.0
 
@@ -50,27 +56,34 @@ class Benchmark(msgspec.Struct, frozen=True):
     calibration: Calibration
     assumed: tuple[str, ...] = ()
 
+    def replica(self, overheads: Overheads | None = None) -> ReplicaModel:
+        if self.run.is_from_bench:
+            overheads = replace(overheads or engine_constants(self.deployment).overheads, tokenise_us=0)
+        return ReplicaModel(self.deployment, self.calibration, overheads)
+
     def predict(self, overheads: Overheads) -> Means:
-        served = ReplicaModel(self.deployment, self.calibration, overheads).simulator.run(self.run.workload, 1)
+        served = self.replica(overheads).simulator.run(self.run.workload, 1)
         latencies = served.statistic("ttft_ms", "mean"), served.statistic("tpot_ms", "mean")
         return Means(*latencies, served.requests_per_s * served.mean_reply)
 
     def validate(self) -> Validation:
         deployment, workload = self.deployment, self.run.workload
-        replica = ReplicaModel(deployment, self.calibration)
+        replica = self.replica()
         forecast = replica.forecast(workload, 1)
         measured = msgspec.structs.asdict(self.run.measured)
         metrics = {name: _compare(value, getattr(forecast, name)) for name, value in measured.items() if value}
         warnings = [*self.assumed, *self.run.assumed]
         warnings += [*replica.constants.warnings, *self.calibration.warnings, *replica.caveats]
         warnings += [f"{workload.name} ran with {feature}, which is not modelled." for feature in self.run.unmodelled]
-        if failed := self.run.failed:
+        if self.run.flaws:
+            warnings.append(f"The run {workload.name!r} is no measure of the server: {'; '.join(self.run.flaws)}.")
+        elif failed := self.run.failed:
             warnings.append(
                 f"{workload.name}: {failed:,} of {failed + (workload.requests or 0):,} requests failed. Its figures"
                 " cover only the rest, and the server was probably under another load than is forecast."
             )
-        if "tpot_ms" in metrics and not 1 / _WILDLY_OFF < 1 + metrics["tpot_ms"].error < _WILDLY_OFF:
-            warnings.append(f"{workload.name} is far from its forecast: check its GPU, --tp, --weights and --engine.")
+        if "tpot_ms" in metrics and metrics["tpot_ms"].predicted > _WILDLY_OFF * metrics["tpot_ms"].measured:
+            warnings.append("The server is far faster than its forecast: check --gpu, --tp, --weights and --engine.")
         return Validation(
             run=workload.name,
             setup=f"{deployment.model.name} on {replica}, {deployment.engine.title} {deployment.engine.version}",
@@ -88,9 +101,21 @@ class Benchmark(msgspec.Struct, frozen=True):
 @checked
 def validate(results: FilePath | Sequence[FilePath], **server: Any) -> Rows[Validation]:
     """A forecast beside each run in the benchmark files. `server` holds `model`, `gpu` and fields of Setup."""
-    check_names(server, ["model", "gpu", *options_of(Setup)])
+    check_names(server, ["model", "gpu", "serve_command", *options_of(Setup)])
+    server, _ = with_own_command(server)
     paths = [results] if isinstance(results, FilePath) else results
     return Rows(benchmark_of(run, server).validate() for path in paths for run in read_runs(path))
+
+
+def with_own_command(server: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The server's description with what its `serve_command` says, and a note on any flags that are ignored."""
+    if not server.get("serve_command"):
+        return server, []
+    job = Job.of(**{name: value for name, value in server.items() if name != "gpu"})
+    if (job.sizing.replicas or 1) > 1:
+        raise InputError("That command starts several replicas, and a run is forecast on one. Measure one of them.")
+    card = {"gpu": server["gpu"]} if "gpu" in server else {}
+    return {"model": job.model, "engine": job.setup.engine, **job.setup.given, **card}, about_ignored(job.ignored_flags)
 
 
 @checked
@@ -103,10 +128,8 @@ def benchmark_of(run: MeasuredRun, given: Mapping[str, Any]) -> Benchmark:
             " --weights, unless they were the defaults)."
         )
     try:
-        setup = msgspec.convert(facts, Setup, strict=False)
         calibration = calibrate(facts["gpu"])
-        deployment = setup.deploy(load_model(str(facts["model"]), setup.weights), calibration.gpu, run.workload.longest)
-        deployment = smallest_layout(deployment)
+        deployment = deployment_of(facts, calibration, run.workload.longest)
     except msgspec.ValidationError as error:
         raise InputError(f"{run.workload.name} states an impossible set-up: {error}.") from error
     except RoofcastError as error:
@@ -120,6 +143,16 @@ def benchmark_of(run: MeasuredRun, given: Mapping[str, Any]) -> Benchmark:
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in defaults.items() if name not in facts)
     assumed = (f"Assuming {flags}. If the server ran otherwise, give those options.",) if flags else ()
     return Benchmark(run, deployment, calibration, assumed)
+
+
+def deployment_of(facts: Mapping[str, Any], calibration: Calibration, longest_request: int) -> Deployment:
+    """The replica that `model` and the fields of Setup describe. A reported pool has no say in the layout."""
+    setup = msgspec.convert(facts, Setup, strict=False)
+    deployment = setup.deploy(load_model(str(facts["model"]), setup.weights), calibration.gpu, longest_request)
+    # The server did start, so its context fitted, even if the forecast of its pool is a little too small for that.
+    sized = deployment.with_context_for(LENGTH_STEP) if setup.tp or setup.kv_pool_tokens else deployment
+    deployment = deployment.with_parallelism(smallest_layout(sized.with_settings(kv_pool_tokens=None)).parallelism)
+    return deployment if will_start(deployment) else deployment.with_settings(kv_pool_tokens=deployment.max_model_len)
 
 
 def _compare(measured: float, forecast: Latency | Throughput) -> Agreement:

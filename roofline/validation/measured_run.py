@@ -29,8 +29,7 @@ class MeasuredRun(msgspec.Struct, frozen=True):
     unmodelled: tuple[str, ...] = ()  # what the server did that no forecast allows for
     failed: int = 0  # requests
     assumed: tuple[str, ...] = ()  # sentences on what the file left to be inferred
-    # Only `roofcast bench` records the rest.
-    has_token_ids: bool = False  # its prompts needed no tokenising
+    is_from_bench: bool = False  # then the server was warm, its prompts needed no tokenising, and the rest is known
     is_held_out: bool = False  # it tests a fit, and is no part of it
     flaws: tuple[str, ...] = ()  # each of which makes it no measure of the server
     preemptions: int = 0

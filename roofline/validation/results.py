@@ -46,7 +46,7 @@ def read_runs(path: FilePath) -> list[MeasuredRun]:
     if not 0 < len(runs) <= MAX_RUNS:
         raise InputError(f"{path} holds {len(runs)} runs, and must hold from 1 to {MAX_RUNS}.")
     names = [path.name] if len(runs) == 1 else [f"{path.name} #{number + 1}" for number in range(len(runs))]
-    return [run if run.has_token_ids else _named(run, name) for run, name in zip(runs, names, strict=True)]
+    return [run if run.is_from_bench else _named(run, name) for run, name in zip(runs, names, strict=True)]
 
 
 def _named(run: MeasuredRun, name: str) -> MeasuredRun:
@@ -130,7 +130,7 @@ def _with_bench_notes(run: MeasuredRun, notes: Any) -> MeasuredRun:
     except msgspec.ValidationError as error:
         raise InputError(f"its `{BENCH_KEY}` is damaged: {error}.") from error
     fields = {name: getattr(read, name) for name in ("is_held_out", "flaws", "preemptions", "untuned")}
-    return replace(_named(run, read.name), has_token_ids=True, **fields)
+    return replace(_named(run, read.name), is_from_bench=True, **fields)
 
 
 def _recorded_load(result: dict[str, Any]) -> dict[str, Any]:

@@ -10,9 +10,8 @@ from ...catalog.errors import InputError, did_you_mean
 from ...catalog.files import MIB
 from ...catalog.tables import CsvRow, column_key, open_table, path_beside
 from ..engines.fit_store import Means
-from ..engines.setup import Setup
 from ..explain.notes import with_lengths
-from ..options import Amount, Count, File, Flag, options_of, typed
+from ..options import Amount, Count, File, Flag, typed
 from ..schema.job import OPTIONS, Job
 from ..schema.serve_command import with_serve_command
 from .measured_run import MeasuredRun
@@ -54,14 +53,13 @@ def _run(path: Path, row: CsvRow, columns: list[str]) -> MeasuredRun:
     [workload] = job.scenarios
     if not (workload.concurrency or workload.design_rate) or with_lengths(workload, None) != workload:
         raise row.error("a run needs input_len, output_len, and a concurrency or a rate.")
-    stated = {
-        name: value for name in options_of(Setup) if (value := getattr(job.setup, name)) != getattr(Setup(), name)
-    }
     server = {
         name: value for name, value in {"model": model, "gpu": gpu, "engine": options.get("engine")}.items() if value
     }
     name = row.text("name") or f"{path.name}, line {row.line}"
-    return MeasuredRun(replace(workload, name=name), Means(*(each or None for each in measured)), stated | server)
+    return MeasuredRun(
+        replace(workload, name=name), Means(*(each or None for each in measured)), job.setup.given | server
+    )
 
 
 def _cell(path: Path, row: CsvRow, column: str) -> Any:

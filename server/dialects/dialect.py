@@ -48,6 +48,10 @@ class Dialect(ABC):
     async def facts(self) -> Facts:
         """What the server says of itself, without a request to its model."""
 
+    def pool_bounds(self, known: Facts) -> tuple[int, int] | None:
+        """The least and the most that the KV pool can hold, if that follows from other facts."""
+        return None
+
     def facts_in_reply(self, fingerprint: str) -> Facts:
         return {}
 

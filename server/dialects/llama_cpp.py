@@ -28,9 +28,14 @@ class LlamaCpp(Dialect):
             "checkpoint": find(props, "model_path") or self.listing["id"],
             "max_model_len": context,
             "max_num_seqs": slots,
-            "kv_pool_tokens": context if is_shared else slots * context,
-            "kv_unified": "maybe" if may_share and not is_shared else None,
+            "kv_pool_tokens": None if may_share and not is_shared else context * (1 if is_shared else slots),
         }
+
+    def pool_bounds(self, known: Facts) -> tuple[int, int] | None:
+        if not (context := known.get("max_model_len")):
+            return None
+        shared, own = context, context * known.get("max_num_seqs", 1)
+        return {"true": (shared, shared), "false": (own, own)}.get(known.get("kv_unified", ""), (shared, own))
 
     async def activity(self) -> Activity:
         """Its metrics are off by default, and then only /slots says whether it is busy."""
