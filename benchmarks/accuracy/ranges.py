@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from roofcast.roofline.forecast.uncertainty import FAST, SLOW
 
 _TAIL = 1 / 15
-_BOUNDS = 0.05, 1.0  # of a spread's logarithm. The least is for a cause whose runs are too few to show any
+_BOUNDS = 0.07, 1.0  # of a spread's logarithm. The least is for a cause whose runs are too few to show any
 _USUAL, _PULL = 0.25, 0.002  # each is pulled towards this, which settles what the runs leave open
 _SAME_LOAD = "source", "model", "tp", "pp", "engine", "weights", "input_len", "output_len", "concurrency", "rate"
 

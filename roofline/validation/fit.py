@@ -21,6 +21,7 @@ from .benchmark import Benchmark
 from .least_squares import FITTED, Array, LeastSquares
 
 _FOLDS = 5
+_AS_A_WHOLE = "kernel_factor", "delay_ms"
 _MOST_FAILED = 0.05  # of a run's requests
 _SAME_TPOT = 0.03  # two errors within this are no different
 _SERVER_SETTINGS = (
@@ -127,8 +128,17 @@ def _load_key(benchmark: Benchmark) -> tuple[object, ...]:
 
 
 def fit_overheads(benchmarks: Sequence[Benchmark]) -> Fit:
-    """Each run is forecast by a fit that was made without it: a run that is held out by the final one."""
-    problem, held_out = LeastSquares(benchmarks), np.array([each.run.is_held_out for each in benchmarks])
+    """The fit of every cause or, if the runs are too few to bear that out, of the server's speed as a whole."""
+    full = _cross_validated(benchmarks, FITTED)
+    if full.generalises:
+        return full
+    simple = _cross_validated(benchmarks, _AS_A_WHOLE)
+    return simple if simple.generalises else full
+
+
+def _cross_validated(benchmarks: Sequence[Benchmark], free: Sequence[str]) -> Fit:
+    """Each run is forecast by a fit that was made without it. For a run that is held out, that is the final fit."""
+    problem, held_out = LeastSquares(benchmarks, free), np.array([each.run.is_held_out for each in benchmarks])
     solution = problem.solve(~held_out)
     fitted = problem.times(solution.values, problem.everything)
     loads = list(dict.fromkeys(map(_load_key, benchmarks)))  # repeats share a fold, or they would test each other
@@ -139,12 +149,14 @@ def fit_overheads(benchmarks: Sequence[Benchmark]) -> Fit:
     return Fit(
         overheads=problem.overheads(solution.values),
         shipped=benchmarks[0].deployment.engine.spec.overheads,
-        error_shipped=_mean_error(problem.times(problem.start, problem.everything)),
-        error_fitted=_mean_error(fitted[~held_out]),
-        error_left_out=_mean_error(left_out),
+        error_shipped=_mean_error(problem.times(problem.start, problem.everything), problem.amplified),
+        error_fitted=_mean_error(fitted[~held_out], problem.amplified[~held_out]),
+        error_left_out=_mean_error(left_out, problem.amplified),
     )
 
 
-def _mean_error(times: Array) -> Means:
-    known = [abs(column[~np.isnan(column)] - 1) for column in (times ** [1, 1, -1]).T]
-    return Means(*(float(errors.mean()) if len(errors) else None for errors in known))
+def _mean_error(times: Array, amplified: Array) -> Means:
+    """A run near saturation must not decide alone, so it weighs less, and counts as at most 100% wrong."""
+    errors, weights = np.nan_to_num(abs(times ** [1, 1, -1] - 1)).clip(max=1), ~np.isnan(times) / amplified
+    columns = zip(errors.T, weights.T, strict=True)
+    return Means(*(float(np.average(each, weights=weight)) if weight.any() else None for each, weight in columns))

@@ -43,8 +43,9 @@ _CORRECTIONS = {
     "by_prompt": (PROMPT_KNOTS, _Free(0.10, 0.3, 3, True)),
 }
 FITTED = *_CAUSES, *_CORRECTIONS
-NOISE = np.array([0.08, 0.015, 0.06])  # between repeats of one benchmark, in each of Means' fields
+_NOISE = np.array([0.06, 0.02, 0.06])  # between repeats of one benchmark, in each of Means' fields
 
+_NAMES = [*_CAUSES, *(name for name, (knots, _) in _CORRECTIONS.items() for _ in knots)]
 _FREE = [*_CAUSES.values(), *(free for knots, free in _CORRECTIONS.values() for _ in knots)]
 _USUAL_MOVE, _LEAST, _MOST, _IS_FACTOR = (np.array(column) for column in zip(*_FREE, strict=True))
 _ROUNDS, _TRIES = 3, 3  # of taking slopes, and of following each set of them
@@ -66,7 +67,8 @@ class LeastSquares:
     The pull is as robust as the rest, so a large shortfall is laid on the one cause that explains it best.
     """
 
-    def __init__(self, benchmarks: Sequence[Benchmark]) -> None:
+    def __init__(self, benchmarks: Sequence[Benchmark], free: Sequence[str] = FITTED) -> None:
+        self._free = free
         self._benchmarks, self._shipped = benchmarks, benchmarks[0].deployment.engine.spec.overheads
         corrections = [1.0 for knots, _ in _CORRECTIONS.values() for _ in knots]
         self.start = np.array([*(getattr(self._shipped, name) for name in _CAUSES), *corrections], dtype=float)
@@ -74,6 +76,7 @@ class LeastSquares:
         # An open loop's throughput is only the rate that was sent.
         self._measured[[bool(each.run.workload.rate and each.run.measured.tpot_ms) for each in benchmarks], 2] = np.nan
         self.everything = np.ones(len(benchmarks), dtype=bool)
+        self.amplified = np.ones_like(self._measured)
 
     def overheads(self, values: Array) -> Overheads:
         rounded = iter(values.round(3).tolist())
@@ -89,6 +92,12 @@ class LeastSquares:
 
     def solve(self, runs: Runs) -> Solution:
         """A limit of the host has no slope until it binds, so if the first answer is poor, each is tried binding."""
+        # Near saturation a latency moves many times as far as its causes, and is so much the less sure.
+        times, slower = (
+            self.times(self.start, runs),
+            self.times(self.start * np.where(np.arange(len(self.start)), 1, 1.2), runs),
+        )
+        self.amplified = np.fmax(np.log(slower / times) / np.log(1.2), 1)
         best = self._descend(self.start, runs)
         for start in self._binding_starts(runs):
             if np.nanmean(abs(np.log(best.times[:, 1]))) > _WELL_EXPLAINED or self._is_far(best.values, self.start):
@@ -125,7 +134,7 @@ class LeastSquares:
             for run in chosen
             if run.workload.concurrency and run.measured.tpot_ms
         )
-        if len(steps) < 3:
+        if len(steps) < 3 or "floor_ms" not in self._free:
             return []
         binding = {"floor_ms": min(ms for _, ms in steps), "loop_sequence_us": 1e3 * steps[-1][1] / steps[-1][0]}
         places = np.arange(len(self.start))
@@ -150,7 +159,7 @@ class LeastSquares:
             "compile_s": is_cold,
             "floor_ms": self.overheads(values).floor_ms > 0,
         }
-        return np.array([matters.get(name, True) for name in _CAUSES] + [True] * (len(values) - len(_CAUSES)))
+        return np.array([name in self._free and matters.get(name, True) for name in _NAMES])
 
     def _along_slopes(self, at: Solution, runs: Runs) -> Array:
         """The best constants if every time were linear in them, as it nearly is short of saturation."""
@@ -166,7 +175,7 @@ class LeastSquares:
         return np.asarray(self._values(moves).clip(_LEAST, _MOST))
 
     def _residuals(self, solution: Solution, runs: Runs) -> Array:
-        errors = np.nan_to_num(np.log(solution.times[runs].clip(1e-3)) / NOISE)
+        errors = np.nan_to_num(np.log(solution.times[runs].clip(1e-3)) / (_NOISE * self.amplified[runs]))
         return np.concatenate([errors.ravel(), self._moves(solution.values)])
 
     def _cost(self, solution: Solution, runs: Runs) -> float:
