@@ -57,10 +57,11 @@ rehearse-triton-%: install
 	test -d .venv/triton/$* || $(BIN)/pip install --quiet --no-deps --target .venv/triton/$* triton==$*
 	PYTHONPATH=$(CURDIR)/.venv/triton/$* $(BIN)/pytest -n 2 tests/rehearsal -m "$(if $(FULL),,not full)"
 
-# Refits the engine constants and their ranges, and rewrites the figures in the docs. It takes a few minutes.
+# Refits the engine constants and their ranges, and rewrites the figures in the docs. It takes about five minutes.
 accuracy: install
 	$(BIN)/python benchmarks/accuracy/refit.py
 	$(BIN)/python benchmarks/accuracy/techniques.py
+	$(BIN)/python benchmarks/accuracy/golden.py
 
 # On a card. It installs nothing if PROOF_PYTHON names a Python that has roofcast. STEPS picks some; OUT takes the results.
 gpu-proof: $(if $(PROOF_PYTHON),,engines)

@@ -34,12 +34,16 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class Completions:
-    """Sends requests to one model. Each instance has prompts of its own, which no prefix cache can have seen."""
+    """Sends requests to one model."""
 
     def __init__(self, client: Client, served_name: str, vocab: int) -> None:
         self._client, self._served_name, self._salt = client, served_name, os.urandom(8)
         self._last_id = min(_LAST_ID, vocab * 97 // 100)
         self.fingerprint = ""
+
+    def renew_prompts(self) -> None:
+        """From now on, the prompts are ones that no prefix cache can have seen."""
+        self._salt = os.urandom(8)
 
     def prompt(self, request: Request, index: int) -> list[int]:
         """Random token ids, which are the same in two requests just where their content is."""

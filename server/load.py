@@ -37,6 +37,8 @@ class Outcome(NamedTuple):
     @property
     def sequence_limit(self) -> int | None:
         """The requests that ran at once, if the others clearly waited for those to end."""
+        if self.workload.requests != self.workload.concurrency:  # then they were not all sent at once
+            return None
         starts = sorted(request.first_token for request in self.served.requests)
         first_end = min(request.finished for request in self.served.requests)
         running = sum(start < first_end for start in starts)
@@ -48,6 +50,7 @@ async def run_load(
     dialect: Dialect, sender: Completions, workload: Workload, traffic: Traffic, seconds: float
 ) -> Outcome:
     """Sends the traffic, and drops any request that is still under way after `seconds`."""
+    sender.renew_prompts()
     errors: list[ServerError] = []
     places = {request: place for place, request in enumerate(traffic.requests)}
 

@@ -132,7 +132,7 @@ class Evidence(NamedTuple):
         settings = {"max_num_seqs": None, "max_num_batched_tokens": None}
         usual = replace(deployment, clients=None).with_settings(**settings)
         if limit and will_start(usual) and (could := memory_budget(usual).max_num_seqs) > limit:
-            flag, evidence = f"{self.flag('max_num_seqs')} {could}", f"It runs at most {limit:,} requests at once."
+            flag, evidence = f"{self.flag('max_num_seqs')} {could}", f"Its batch holds at most {limit:,}."
             change = f"Give {flag}. Each user's tokens come more slowly in a larger batch."
             yield Suspect("low sequence limit", evidence, change, flag, settings)
 

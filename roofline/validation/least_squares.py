@@ -49,6 +49,7 @@ _NAMES = [*_CAUSES, *(name for name, (knots, _) in _CORRECTIONS.items() for _ in
 _FREE = [*_CAUSES.values(), *(free for knots, free in _CORRECTIONS.values() for _ in knots)]
 _USUAL_MOVE, _LEAST, _MOST, _IS_FACTOR = (np.array(column) for column in zip(*_FREE, strict=True))
 _ROUNDS, _TRIES = 3, 3  # of taking slopes, and of following each set of them
+_NEGLIGIBLE = 0.02  # usual moves
 _NEAR = 3.0  # usual moves, within which slopes still hold
 _WELL_EXPLAINED = 0.02  # the mean error in TPOT, below which no other start is tried
 
@@ -172,6 +173,7 @@ class LeastSquares:
         least, most = self._moves(_LEAST) - 1e-6, self._moves(_MOST)
         first = self._moves(at.values).clip(least + 1e-3, most - 1e-3)
         moves = least_squares(residuals, first, bounds=(least, most), loss="soft_l1").x
+        moves[abs(moves) < _NEGLIGIBLE] = 0
         return np.asarray(self._values(moves).clip(_LEAST, _MOST))
 
     def _residuals(self, solution: Solution, runs: Runs) -> Array:

@@ -33,6 +33,7 @@ class Running(NamedTuple):
     url: str
     process: psutil.Process
     folder: Path
+    env: dict | None
 
     @property
     def model(self):
@@ -59,7 +60,10 @@ def serving(command, folder, seconds, **options):
     with (folder / "server.log").open("w") as log:
         words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
         process = psutil.Popen(words, stdout=log, stderr=subprocess.STDOUT, cwd=folder, **options)
-    server, deadline = Running(f"http://127.0.0.1:{port}", process, folder), time.monotonic() + seconds
+    server, deadline = (
+        Running(f"http://127.0.0.1:{port}", process, folder, options.get("env")),
+        time.monotonic() + seconds,
+    )
     try:
         while not _is_healthy(server.url):
             assert process.poll() is None, server.log.read_text()[-3000:]
