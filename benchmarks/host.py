@@ -23,7 +23,7 @@ from roofcast.server.load import run_load
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/live"))
 from real_vllm import vllm_serving
 
-STEP_MS, TOKEN_MS, CONTEXT, REPLY, BATCH = 20, 0.08, 8192, 300, 96
+STEP_MS, TOKEN_MS, CONTEXT, WORDS, REPLY, BATCH = 20, 0.08, 8192, 4000, 300, 96
 LOADS = (
     api.Workload(concurrency=16, requests=96, input_len=800, output_len=80, length_spread=0.5),
     api.Workload(concurrency=64, requests=192, input_len=200, output_len=150, length_spread=0.5),
@@ -51,22 +51,24 @@ async def cpu_ms(server, clients, rounds=1, **body):
 
 
 async def host_costs(server):
+    """All but the delay are taken with the host busy, as it is when it sets a limit."""
     server.set_law(base_ms=STEP_MS)
     await cpu_ms(server, 4, 5, prompt="warm up", max_tokens=4)
-    request, _, ttft = await cpu_ms(server, 1, 200, max_tokens=1, stream=True)
-    words = 4000
-    text, *_ = await cpu_ms(server, 1, 50, prompt=" the" * words, max_tokens=1, stream=True)
-    _, alone, _ = await cpu_ms(server, 1, max_tokens=REPLY)
-    whole, batched, _ = await cpu_ms(server, BATCH, max_tokens=REPLY)
+    *_, ttft = await cpu_ms(server, 1, 100, prompt="a few words", max_tokens=1, stream=True)
+    request = (await cpu_ms(server, 8, 100, prompt="a few words", max_tokens=1, stream=True))[0] / 8
+    text, *_ = await cpu_ms(server, 8, 20, prompt=" the" * WORDS, max_tokens=1, stream=True)
     streamed, *_ = await cpu_ms(server, BATCH, max_tokens=REPLY, stream=True)
+    server.set_law(base_ms=0.1)  # the API server now falls behind, and sends many tokens in a message
+    _, alone, _ = await cpu_ms(server, 1, 4, max_tokens=REPLY)
+    merged, batched, _ = await cpu_ms(server, BATCH, 4, max_tokens=REPLY, stream=True)
     return {
         "request_ms": request,
-        "tokenise_us": 1e3 * (text - request) / words,
+        "tokenise_us": 1e3 * (text / 8 - request) / WORDS,
         "delay_ms": ttft - STEP_MS - request,
         "loop_ms": alone / REPLY,
         "loop_sequence_us": 1e3 * (batched - alone) / REPLY / (BATCH - 1),
-        "detokenise_us": 1e3 * (whole / BATCH - request) / REPLY,
-        "stream_us": 1e3 * (streamed - whole) / BATCH / REPLY,
+        "detokenise_us": 1e3 * (merged / BATCH - request) / REPLY,
+        "stream_us": 1e3 * (streamed - merged) / BATCH / REPLY,
     }
 
 

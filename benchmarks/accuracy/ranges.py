@@ -1,4 +1,4 @@
-"""Fits the spread of each cause of error, so that one run in fifteen falls beyond each end of its range."""
+"""Fits the spread of each cause of error, so that one run in fourteen falls beyond each end of its range."""
 
 import itertools
 from collections import defaultdict
@@ -8,9 +8,9 @@ from scipy.optimize import minimize
 
 from roofcast.roofline.forecast.uncertainty import FAST, SLOW
 
-_TAIL = 1 / 15
+_TAIL = 1 / 14
 _BOUNDS = 0.07, 1.0  # of a spread's logarithm. The least is for a cause whose runs are too few to show any
-_USUAL, _PULL = 0.25, 0.002  # each is pulled towards this, which settles what the runs leave open
+_USUAL, _PULL = 0.25, 0.01  # each is pulled towards this, which settles what the runs leave open
 _SAME_LOAD = "source", "model", "tp", "pp", "engine", "weights", "input_len", "output_len", "concurrency", "rate"
 
 

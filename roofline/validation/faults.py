@@ -18,10 +18,9 @@ FaultName = Literal[
     "slow steps", "no async scheduling", "no prefix cache",
 ]  # fmt: skip
 
-_KERNELS = "kernel_factor", "prefill_factor", "attention_factor", "by_batch", "by_prompt"
+_KERNELS = "kernel_factor", "prefill_factor", "attention_factor", "attention_prefill_factor", "by_batch", "by_prompt"
 _HOST = "step_ms", "sequence_us", "loop_sequence_us", "launch_us", "request_ms", "delay_ms", "logit_passes"
 _SMALL_POOL, _FULL_POOL = 0.8, 0.9  # of the forecast pool, and of the server's own
-_NORMAL = 1.2  # a factor on a kernel's time, up to which it is as it should be
 # Each engine's flag for a field of Setup. A name with no entry has the flag that `plan` takes.
 _FLAGS = {
     "sglang": {
@@ -166,7 +165,7 @@ class Evidence(NamedTuple):
         """A slow card slows attention too. An untuned kernel leaves it as it should be."""
         model, overheads = self.deployment.model, self.overheads
         tunable = "MoE" if model.is_moe else "FP8" if model.weights == "fp8-block" else None
-        spares_attention = overheads.kernel_factor * overheads.attention_factor < _NORMAL
+        spares_attention = overheads.attention_factor < overheads.kernel_factor**-0.5  # nearer to normal than to them
         if kernel := next(iter(self.untuned), tunable if spares_attention else None):
             return self._untuned(kernel)
         reading, computing = overheads.kernel_factor, overheads.kernel_factor * overheads.prefill_factor

@@ -27,8 +27,9 @@ _CAUSES = {
     "kernel_factor": _Free(0.10, 0.2, 5000, True),
     "prefill_factor": _Free(0.15, 0.2, 50, True),
     "attention_factor": _Free(0.20, 0.2, 50, True),
+    "attention_prefill_factor": _Free(0.30, 0.05, 50, True),
     "link_factor": _Free(0.40, 0.1, 100, True),
-    "logit_passes": _Free(60, 0, 1000),
+    "logit_passes": _Free(60, 0, 300),
     "step_ms": _Free(0.7, 0, 10_000),
     "floor_ms": _Free(5, 0, 10_000),
     "sequence_us": _Free(20, 0, 100_000),
@@ -43,12 +44,14 @@ _CORRECTIONS = {
     "by_prompt": (PROMPT_KNOTS, _Free(0.10, 0.3, 3, True)),
 }
 FITTED = *_CAUSES, *_CORRECTIONS
-_NOISE = np.array([0.06, 0.02, 0.06])  # between repeats of one benchmark, in each of Means' fields
+# The noise in each of Means' fields. The lengths and arrivals of a run of `bench` are known exactly, so it has less.
+_NOISE, _BENCH_NOISE = (0.06, 0.02, 0.06), (0.03, 0.01, 0.06)
 
 _NAMES = [*_CAUSES, *(name for name, (knots, _) in _CORRECTIONS.items() for _ in knots)]
 _FREE = [*_CAUSES.values(), *(free for knots, free in _CORRECTIONS.values() for _ in knots)]
 _USUAL_MOVE, _LEAST, _MOST, _IS_FACTOR = (np.array(column) for column in zip(*_FREE, strict=True))
 _ROUNDS, _TRIES = 3, 3  # of taking slopes, and of following each set of them
+_TAIL = 3.0  # usual moves of an amount, beyond which it counts by its logarithm, as a factor does
 _NEGLIGIBLE = 0.02  # usual moves
 _NEAR = 3.0  # usual moves, within which slopes still hold
 _WELL_EXPLAINED = 0.02  # the mean error in TPOT, below which no other start is tried
@@ -77,6 +80,7 @@ class LeastSquares:
         # An open loop's throughput is only the rate that was sent.
         self._measured[[bool(each.run.workload.rate and each.run.measured.tpot_ms) for each in benchmarks], 2] = np.nan
         self.everything = np.ones(len(benchmarks), dtype=bool)
+        self._noise = np.array([_BENCH_NOISE if each.run.is_from_bench else _NOISE for each in benchmarks])
         self.amplified = np.ones_like(self._measured)
 
     def overheads(self, values: Array) -> Overheads:
@@ -121,11 +125,17 @@ class LeastSquares:
         for _ in range(_ROUNDS):
             report_progress(f"Fitting {runs.sum()} runs of {self._benchmarks[0].deployment.model.name}")
             found[-1] = last = found[-1]._replace(slopes=self._slopes(found[-1], runs))
-            found.append(new := self.refined(last, runs))
+            found.append(new := self._no_further_than_helps(last, self.refined(last, runs), runs))
             is_hopeless = beating and self._cost(new, runs) > 2 * self._cost(beating, runs)
             if is_hopeless or not self._is_far(new.values, last.values):
                 break
         return min(found, key=lambda each: self._cost(each, runs))
+
+    def _no_further_than_helps(self, old: Solution, new: Solution, runs: Runs) -> Solution:
+        """The best point on the way to the new constants, since slopes mislead where a limit starts or stops binding."""
+        between = (old.values + share * (new.values - old.values) for share in (0.5, 0.25))
+        tried = [new, *(new._replace(values=values, times=self.times(values, runs)) for values in between)]
+        return min(tried, key=lambda each: self._cost(each, runs))
 
     def _binding_starts(self, runs: Runs) -> list[Array]:
         """Starts at which a floor under every step, or the engine loop's time for each sequence, sets some TPOT."""
@@ -139,13 +149,11 @@ class LeastSquares:
             return []
         binding = {"floor_ms": min(ms for _, ms in steps), "loop_sequence_us": 1e3 * steps[-1][1] / steps[-1][0]}
         places = np.arange(len(self.start))
-        return [
-            np.where(places == list(_CAUSES).index(name), 0.95 * value, self.start) for name, value in binding.items()
-        ]
+        return [np.where(places == list(_CAUSES).index(name), value, self.start) for name, value in binding.items()]
 
     def _slopes(self, at: Solution, runs: Runs) -> Array:
         """A simulation is rough at small scales, so slopes are taken over wide steps."""
-        steps = np.where(_IS_FACTOR, 0.2 * at.values, np.maximum(_USUAL_MOVE, 0.2 * at.values))
+        steps = np.where(_IS_FACTOR, 0.2 * at.values, np.maximum(_USUAL_MOVE, 0.1 * at.values))
         slopes = np.zeros((*at.times.shape, len(steps)))
         for place in np.flatnonzero(self._may_matter(at.values)):
             moved = self.times(at.values + steps * (np.arange(len(steps)) == place), runs)
@@ -177,7 +185,7 @@ class LeastSquares:
         return np.asarray(self._values(moves).clip(_LEAST, _MOST))
 
     def _residuals(self, solution: Solution, runs: Runs) -> Array:
-        errors = np.nan_to_num(np.log(solution.times[runs].clip(1e-3)) / (_NOISE * self.amplified[runs]))
+        errors = np.nan_to_num(np.log(solution.times[runs].clip(1e-3)) / (self._noise * self.amplified)[runs])
         return np.concatenate([errors.ravel(), self._moves(solution.values)])
 
     def _cost(self, solution: Solution, runs: Runs) -> float:
@@ -187,9 +195,11 @@ class LeastSquares:
         return bool(abs(self._moves(one) - self._moves(other)).max() > _NEAR)
 
     def _moves(self, values: Array) -> Array:
-        """How far each constant is from the shipped one, in its usual moves. Every factor is shipped as 1."""
-        return np.asarray(np.where(_IS_FACTOR, np.log(values.clip(1e-9)), values - self.start) / _USUAL_MOVE)
+        """How far each constant is from the shipped one, in its usual moves."""
+        ratios = np.divide(values, self.start, out=np.ones_like(values), where=_IS_FACTOR)
+        amounts = _TAIL * np.arcsinh((values - self.start) / _USUAL_MOVE / _TAIL)
+        return np.asarray(np.where(_IS_FACTOR, np.log(ratios) / _USUAL_MOVE, amounts))
 
     def _values(self, moves: Array) -> Array:
-        moved = moves * _USUAL_MOVE
-        return np.asarray(np.where(_IS_FACTOR, np.exp(_IS_FACTOR * moved), self.start + moved))
+        factors = np.exp(_IS_FACTOR * moves * _USUAL_MOVE)
+        return np.asarray(self.start * factors + ~_IS_FACTOR * _USUAL_MOVE * _TAIL * np.sinh(moves / _TAIL))

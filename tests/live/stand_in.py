@@ -1,4 +1,4 @@
-"""A stand-in for an engine's server on 127.0.0.1. It speaks each dialect, can misbehave, and notes all that it is sent."""
+"""A stand-in for an engine's server on 127.0.0.1. It speaks each dialect, can misbehave, and notes what it is sent."""
 
 import asyncio
 import json

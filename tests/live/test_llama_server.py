@@ -1,4 +1,4 @@
-"""`bench` against a real llama-server, which LLAMA_SERVER names or the PATH has, with a tiny model of random weights."""
+"""`bench` against a real llama-server, from LLAMA_SERVER or the PATH, with a tiny model of random weights."""
 
 import json
 import os

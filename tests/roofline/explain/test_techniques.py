@@ -189,7 +189,7 @@ def test_commands_carry_the_techniques():
         (f"{DENSE} --draft-tokens 2", 2, "add --speculative"),
         (f"{DENSE} --dp-attention 2", 2, "Give --replicas"),
         (f"{DENSE} --prefill-gpu l40s --price 2", 2, "--prefill-price"),
-        (f"{DENSE} --disaggregate --rate 1 --ttft-slo 100", 1, "fitted overhead"),
+        (f"{DENSE} --disaggregate --rate 1 --ttft-slo 10", 1, "target"),
         (f"{DENSE} --engine llama.cpp --disaggregate", 1, "no separate prefill workers"),
         (f"{MOE} --engine trtllm --tp 2 --dp-attention 2", 1, "--tp above 1 with --dp-attention"),
         (f"{MOE} --engine sglang --dp-attention 2 --speculative ngram", 1, "ngram with --dp-attention"),

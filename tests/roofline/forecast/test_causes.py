@@ -15,10 +15,11 @@ def test_a_short_prompt_adds_little_to_a_step_that_reads_every_expert():
 
 
 def test_a_host_that_is_the_limit_is_named_and_makes_cards_tie():
-    load = {"concurrency": 512, "requests": 512, "input_len": 32, "output_len": 200, "max_num_seqs": 512, "tp": 1}
+    load = {"concurrency": 512, "requests": 512, "input_len": 32, "output_len": 2000, "max_num_seqs": 512, "tp": 1}
     cards = api.compare(["h200-sxm", "b200"], "Qwen3-0.6B", **load)
     plans = [outcome.plan for outcome in cards.outcomes]
-    each_token_ms = (34 + 28) / 1e3  # to detokenise and to stream
+    overheads = cards.outcomes[0].solution.chosen.replica.overheads
+    each_token_ms = (overheads.detokenise_us + overheads.stream_us) / 1e3
     assert [plan.tpot_ms.mean for plan in plans] == pytest.approx([512 * each_token_ms] * 2, rel=0.2)
     assert ({plan.limit for plan in plans}, len(cards.tied)) == ({"API server"}, 2)
     assert solve("Qwen3-0.6B", "b200", **load, api_server_count=4).plan.tpot_ms.mean < 0.7 * plans[1].tpot_ms.mean

@@ -63,7 +63,7 @@ def test_no_forecast_beats_the_datasheet(gpu, engine, users, prompt, reply):
 
 @pytest.mark.parametrize(
     "doubt",
-    [{"gpu": "h100-nvl"}, {"model": "Qwen3-30B-A3B"}, {"tp": 2, "link": "pcie5"}, {"rate": 24, "replicas": 1}],
+    [{"gpu": "h100-nvl"}, {"model": "Qwen3-30B-A3B"}, {"tp": 4, "link": "pcie5"}, {"rate": 24, "replicas": 1}],
 )
 def test_each_doubt_widens_the_range(doubt):
     usual, doubtful = (plan(**{"gpu": "h100-sxm"} | each).tpot_ms for each in ({}, doubt))

@@ -19,7 +19,11 @@ CHOSEN = {"tp": 2, "rate": 3.5, "ttft_ms": 900, "spare": 1, "gpu_hour": 2.0}
 
 def test_every_field_of_a_job_is_an_option_of_the_commands():
     parts = api.Setup, api.Workload, api.Targets, api.Sizing, api.Prices, api.Split, api.BatchJob
-    assert {field for part in parts for field in part.__struct_fields__} - OPTIONS.keys() == {"name", "origin"}
+    assert {field for part in parts for field in part.__struct_fields__} - OPTIONS.keys() == {
+        "name",
+        "origin",
+        "observed",
+    }
     assert OPTIONS.keys() <= plan.options.keys()
     assert OPTIONS.keys() - compare.options.keys() == {"spec", "sweep", "replicas", "ranges"}
 
@@ -66,7 +70,15 @@ def test_a_new_engine_needs_only_its_module_and_its_entry(monkeypatch):
 def test_the_assumptions_cover_every_option_that_bears_on_an_answer():
     stated = {each.option: each for each in api.assumptions(api.Job.of("Qwen3-8B", **CHOSEN))}
     only_inputs = {"--workload", "--metrics", "--metrics-interval", "--trace-columns", "--time-unit", "--trace-model"}
-    left_out = {*only_inputs, "--data-parallel-size", "--attn-dp-size", "--ep-size", "--sweep", "--ranges"}
+    left_out = {
+        *only_inputs,
+        "--serve-command",
+        "--data-parallel-size",
+        "--attn-dp-size",
+        "--ep-size",
+        "--sweep",
+        "--ranges",
+    }
     assert {option.flags[0] for option in OPTIONS.values()} - stated.keys() == left_out
     given = {flag: each.value for flag, each in stated.items() if not each.is_default}
     assert given == {"--tp": "2", "--rate": "3.5", "--ttft-slo": "900 ms", "--spare": "1", "--price": "2.00"}

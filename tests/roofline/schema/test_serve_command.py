@@ -9,7 +9,7 @@ MODEL = "Qwen/Qwen3-8B"
     ("command", "setup", "ignored"),
     [
         (
-            f"CUDA_VISIBLE_DEVICES=0,1 /opt/bin/vllm serve {MODEL} -tp 2 \\\n --max_model_len=32K --port 1 --enforce-eager | tee log",
+            f"A=1 /bin/vllm serve {MODEL} -tp 2 \\\n --max_model_len=32K --port 1 --enforce-eager | tee log",
             {"tp": 2, "max_model_len": 32_768, "enforce_eager": True},
             ("--port",),
         ),

@@ -32,16 +32,15 @@ def test_hosting_never_breaks_even_if_the_peak_needs_gpus_faster_than_the_api_bi
 
 
 def test_the_range_of_a_fleet_is_that_of_faster_and_slower_steps():
-    result = plan(rate=100, ranges=True)
-    fleet, reply = result.fleet, result.latency_ms
-    needed = 100 / 0.7 / fleet.replica_capacity
-    assert (fleet.gpus_low, fleet.gpus_high) == tuple(
-        math.ceil(needed * end / reply.mean) for end in (reply.low, reply.high)
-    )
+    solution = api.solve(api.Job.of("Qwen3-8B", **ONE_GPU, rate=100, ranges=True), "l40s")
+    fleet, replica, load = solution.plan.fleet, solution.chosen.replica, solution.chosen.scenario
+    capacities = (replica.at_end(end, load, fleet.replicas).simulator.max_throughput(load, 1) for end in (0, 1))
+    assert [fleet.gpus_low, fleet.gpus_high] == [math.ceil(100 / 0.7 / capacity) for capacity in capacities]
+    assert fleet.gpus_low < fleet.gpus < fleet.gpus_high
 
 
 def test_a_target_within_the_error_of_an_idle_card_has_no_upper_count():
-    fleet = plan(rate=0.05, tpot_ms=1.1 * plan().tpot_ms.mean, ranges=True).fleet
+    fleet = plan(rate=0.05, tpot_ms=1.05 * plan().tpot_ms.mean, ranges=True).fleet
     assert (fleet.gpus_low, fleet.gpus_high) == (1, None)
 
 
