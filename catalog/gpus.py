@@ -47,6 +47,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     ecc: bool | None = None  # None where it costs nothing, or cannot be had
     memory_fraction: float | None = None  # the most that an engine can take, where the host shares the memory
     per_host: int | None = None  # the most that one machine can hold
+    sold_in: int = 1  # the GPUs on the smallest board that it is sold on
     note: str | None = None  # what to doubt in these figures
 
     @property
@@ -239,6 +240,7 @@ class _Datasheet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     peer_to_peer: bool = True
     pcie: tuple[Annotated[int, _within(1, 8)], Annotated[int, _within(1, 32)]] = (4, 16)
     per_host: Annotated[int, _within(1, 256)] | None = None
+    sold_in: Annotated[int, _within(1, 256)] = 1
     mig: dict[str, tuple[int, int]] = {}
     note: str | None = None
 
@@ -268,5 +270,6 @@ class _Datasheet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             ecc=self.ecc,
             memory_fraction=self.memory_fraction,
             per_host=self.per_host,
+            sold_in=self.sold_in,
             note=self.note,
         )

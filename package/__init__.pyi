@@ -32,6 +32,7 @@ from .roofline.api import (
     matmul_efficiency as matmul_efficiency,
     own_profile as own_profile,
     plan as plan,
+    read_lab as read_lab,
     read_routes as read_routes,
     read_runs as read_runs,
     read_scenarios as read_scenarios,

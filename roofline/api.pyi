@@ -4,6 +4,7 @@
 from .calibration import Calibration as Calibration
 from .cards.by_name import check as check, matmul_efficiency as matmul_efficiency, summarize_card as summarize_card
 from .cards.lookup import calibrate as calibrate, own_profile as own_profile, reference_profile as reference_profile
+from .cards.lab import read_lab as read_lab
 from .cards.outliers import check_many as check_many
 from .compare.gpus import compare as compare, compare_cards as compare_cards
 from .compare.model_fit import fits as fits
@@ -36,7 +37,7 @@ from .workload.workload import Workload as Workload
 # What the commands use besides, to parse options and to present answers. These may change in any release.
 from .calibration import can_plan as can_plan, least_sure as least_sure
 from .calibration.evidence import source_of_rows as source_of_rows
-from .cards.by_name import card_named as card_named
+from .cards.by_name import card_named as card_named, status_of as status_of
 from .cards.card import Card as Card
 from .cards.compare import (
     Comparison as Comparison, Entry as Entry, FigureRow as FigureRow, Value as Value,
@@ -44,6 +45,7 @@ from .cards.compare import (
 )
 from .cards.curves import curve as curve
 from .cards.health import Finding as Finding, Health as Health, check_health as check_health
+from .cards.lab import HEADLINES as HEADLINES, Lab as Lab, Spread as Spread, is_folder as is_folder
 from .cards.lookup import find_profile as find_profile, name_of as name_of
 from .cards.outliers import Verdict as Verdict
 from .cards.peers import links as links
@@ -55,7 +57,8 @@ from .cards.summary import (
 from .compare.gpus import Outcome as Outcome, SideBySide as SideBySide
 from .compare.model_fit import ModelFit as ModelFit
 from .compare.scores import (
-    Measure as Measure, Score as Score, gpus_of as gpus_of, measure_of as measure_of, score as score,
+    Measure as Measure, Score as Score, gpus_of as gpus_of, measure_of as measure_of, rate_of as rate_of,
+    score as score,
 )
 from .engines import find_engine as find_engine
 from .engines.fit_store import Means as Means, stored_fits as stored_fits

@@ -54,8 +54,8 @@ class Completions:
         ids: list[int] = (first + mixed % (self._last_id - first)).tolist()
         return ids
 
-    async def send(self, request: Request, index: int) -> None:
-        """Notes the request's times on it, with the tokens that the server counted. Raises ServerError if it fails."""
+    async def send(self, request: Request, index: int) -> list[float]:
+        """Notes its times and tokens on the request, and returns its chunks' times. Raises ServerError if it fails."""
         body = {
             "model": self._served_name,
             "prompt": self.prompt(request, index),
@@ -79,6 +79,7 @@ class Completions:
         if not (times and usage and usage.completion_tokens):
             raise ServerError("A stream ended without a count of its tokens, so it was cut off or is not an engine's.")
         request.first_token, request.finished, request.generated = times[0], times[-1], usage.completion_tokens
+        return times
 
     def _chunk(self, event: bytes) -> _Chunk:
         try:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 from ..roofline.api import Metrics, Request, Traffic, Workload
@@ -57,7 +58,8 @@ async def run_load(
     async def send(request: Request, pause: float) -> None:
         await asyncio.sleep(pause)
         try:
-            await sender.send(request, places[request])
+            for before, time_of_chunk in pairwise(await sender.send(request, places[request])):
+                traffic.gaps.extend((time_of_chunk, time_of_chunk - before, 1))
         except ServerError as error:
             errors.append(error)
 
@@ -88,7 +90,7 @@ async def run_load(
         request.output_len = request.generated
     drafts = after.since(before, "drafts")
     accepted = 1 + (after.since(before, "accepted_tokens") or 0) / drafts if drafts else None
-    served, failed = Metrics(Traffic(done, slice(0, len(done)))), len(traffic.requests) - len(done)
+    served, failed = Metrics(Traffic(done, slice(0, len(done)), gaps=traffic.gaps)), len(traffic.requests) - len(done)
     return Outcome(workload, served, elapsed, failed, after.since(before, "preemptions"), accepted, flaws)
 
 

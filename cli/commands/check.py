@@ -1,6 +1,7 @@
 """`roofcast check`: is this card as fast as it should be?"""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -9,38 +10,50 @@ from ...catalog.errors import InfeasibleError, InputError
 from ...roofline.api import (
     Amount,
     Calibration,
+    File,
     Finding,
     Health,
+    Lab,
     Profile,
     Seconds,
     Text,
-    Verdict,
     check_health,
     check_many,
     datasheet_of,
-    own_profile,
+    is_folder,
+    read_lab,
     reference_profile,
 )
 from ..device.extras import require_probe_extra
 from ..options.command import Positional, command
 from ..options.common import DeviceName, Json
-from ..terminal import Cell, plain, print_json, print_table, say
+from ..report import lab_view
+from ..report.output import check_page, save, write_report
+from ..report.text import print_section
+from ..report.words import library
+from ..terminal import Cell, plain, print_json, print_table, say, warn
 from ..waiting import working
-from .show import library, rate
+from .show import rate
 
 
 @command()
 def check(
     profiles: Annotated[
         Sequence[str],
-        Positional(metavar="PROFILE...", help="Profile files or names. A GPU's id means your newest profile of it."),
+        Positional(
+            metavar="PROFILE...", help="Profile files, folders or names. A GPU's id means your newest profile of it."
+        ),
     ] = (),
     against: Annotated[
-        str | None, Text("--against", metavar="PROFILE", help="Compare with this profile instead of the shipped one.")
+        str | None,
+        Text("--against", metavar="PROFILE|FOLDER", help="A profile to compare with, or a folder of earlier ones."),
     ] = None,
     tolerance: Annotated[
         float | None,
         Amount("--tolerance", help="The shortfall to allow on every figure: 0.03 is 3%.", least=1e-6, most=0.9),
+    ] = None,
+    output: Annotated[
+        Path | None, File("--output", "-o", help="Also write a row for each card, to a .html or a .csv file.")
     ] = None,
     as_json: Json = False,
     soak: Annotated[
@@ -53,7 +66,8 @@ def check(
     It compares each profile with a reference for that card, and with the other profiles. If a card falls short, it
     names the likely cause and exits with 1.
     """
-    if soak and (profiles or against):
+    check_page(output, also=[".csv"])
+    if soak and (profiles or against or output):
         raise InputError("--soak tests the local card, not a profile. Run the two checks one after the other.")
     if device and not soak:
         raise InputError("--device picks the card for --soak. Add --soak 10m, or leave it out.")
@@ -63,8 +77,11 @@ def check(
         raise InputError("Name one or more profiles to check, or test the local card with --soak 10m.")
     else:
         with working("Reading the profiles"):
-            own = {name: own_profile(name) for name in profiles}
-        healthy = (_check_one if len(own) == 1 else _check_many)(own, against, tolerance, as_json)
+            lab = read_lab(profiles)
+        if len(lab.profiles) > 1 or output or any(map(is_folder, [*profiles, against or ""])):
+            healthy = _check_lab(lab, against, tolerance, as_json, output)
+        else:
+            healthy = _check_one(lab.profiles, against, tolerance, as_json)
     return 0 if healthy else InfeasibleError.exit_code
 
 
@@ -89,17 +106,38 @@ def _check_one(profiles: dict[str, Profile], against: str | None, tolerance: flo
     return result.healthy
 
 
-def _check_many(profiles: dict[str, Profile], against: str | None, tolerance: float | None, as_json: bool) -> bool:
-    with working(f"Checking {len(profiles):,} cards"):
-        verdicts = check_many(profiles, reference_profile(against) if against else None, tolerance)
-    healthy = all(verdict.healthy for verdict in verdicts)
+def _check_lab(lab: Lab, against: str | None, tolerance: float | None, as_json: bool, output: Path | None) -> bool:
+    with working(f"Checking {len(lab.profiles):,} cards"):
+        earlier = read_lab(against) if against and is_folder(against) else Lab({}, [], [])
+        verdicts = check_many(
+            lab.profiles, earlier.profiles or (reference_profile(against) if against else None), tolerance
+        )
+    warnings = [f"Left out: {problem}" for problem in (*lab.unreadable, *earlier.unreadable)]
+    warnings += [
+        f"The probe of {name} did not finish."
+        for name, each in lab.profiles.items()
+        if each.run and not each.run.finished
+    ]
+    if lab.superseded:
+        warnings.append(f"Only each card's newest profile is checked, which leaves out {len(lab.superseded):,}.")
+    if output and output.suffix.casefold() == ".csv":
+        save(output, lab_view.lab_csv(verdicts))
+    elif output:
+        write_report(output, "outliers", *lab_view.lab_report(verdicts, list(earlier.profiles), warnings))
+    healthy = all(verdict.healthy for verdict in verdicts) and not lab.unreadable
     if as_json:
         outliers = [verdict.name for verdict in verdicts if verdict.outlier]
-        print_json({"healthy": healthy, "outliers": outliers, "cards": verdicts})
+        print_json({"healthy": healthy, "outliers": outliers, "cards": verdicts, "warnings": warnings})
     else:
-        _show_many(verdicts, profiles)
+        say(f"{lab_view.answer(verdicts)}.", "bold green" if healthy else "bold red")
+        for line in (*lab_view.findings(verdicts), ""):
+            say(line)
+        print_section(lab_view.history(verdicts, list(earlier.profiles)))
+        print_section(lab_view.glance(verdicts))
+    warn(*warnings)
     if not (healthy or any(verdict.failed for verdict in verdicts)):
-        raise InputError(f"{sum(not verdict.healthy for verdict in verdicts)} of the profiles could not be judged.")
+        unjudged = sum(not verdict.healthy for verdict in verdicts) + len(lab.unreadable)
+        raise InputError(f"{unjudged} of the profiles could not be judged.")
     return healthy
 
 
@@ -126,7 +164,7 @@ def _show(health: Health, subject: str, basis: str) -> None:
         say(f"Broken: {kernel}")
     say(f"{basis}\n")
     if shown:
-        columns = ["", "Kernel", "Measured", "Expected", "From", "Change", "Allowed", ""]
+        columns = ["On the shapes that both timed", "Kernel", "Measured", "Expected", "From", "Change", "Allowed", ""]
         print_table("", columns, map(_row, shown), left=2)
     if any(finding.match == "other kernel" for finding in shown):
         say("* The reference was timed with another kernel, so a larger shortfall is allowed.", "dim")
@@ -134,59 +172,6 @@ def _show(health: Health, subject: str, basis: str) -> None:
         say(f"Not compared, since the reference lacks them: {'; '.join(health.not_compared)}.", "dim")
     for remark in health.remarks:
         say(f"Note: {remark}")
-
-
-def _show_many(verdicts: list[Verdict], profiles: dict[str, Profile]) -> None:
-    failed = [verdict for verdict in verdicts if verdict.failed]
-    judged = sum(not verdict.not_judged for verdict in verdicts)
-    if failed:
-        say(f"FAIL: {len(failed)} of {len(verdicts)} cards.", "bold red")
-    elif judged == len(verdicts):
-        say(f"PASS: all {judged} cards keep up.", "bold green")
-    for verdict in verdicts:
-        if verdict.not_judged:
-            say(f"Not judged: {verdict.name}. {verdict.not_judged}")
-    for verdict in failed:
-        health = verdict.against_peers if verdict.outlier else verdict.against_reference
-        assert health is not None
-        short = dict.fromkeys(finding.label for finding in health.findings if finding.short)
-        label, standard = ("Outlier", "its peers") if verdict.outlier else ("Failed", "its reference")
-        sentences = [f"Short of {standard} on: {'; '.join(short)}."] if short else []
-        sentences += [f"Likely cause: {cause.name}. {cause.evidence}" for cause in health.causes[:1]]
-        sentences += [f"Broken: {kernel}." for kernel in health.broken]
-        say(f"{label}: {verdict.name}. {' '.join(sentences)}")
-    say()
-    rows: list[list[Cell]] = [
-        [
-            verdict.name,
-            _subject(profiles[verdict.name]),
-            _worst(verdict.against_peers),
-            _worst(verdict.against_reference),
-            _status(verdict),
-        ]
-        for verdict in verdicts
-    ]
-    print_table("Each card's worst figure", ["Profile", "Card", "Against peers", "Against reference", ""], rows, left=2)
-    for name, profile in profiles.items():
-        if profile.run and not profile.run.finished:
-            say(f"Note: the probe of {name} did not finish.")
-    say(
-        "Peers means the median of the cards of the same model. `roofcast check PROFILE` shows one card's figures.",
-        "dim",
-    )
-
-
-def _status(verdict: Verdict) -> Cell:
-    if verdict.failed:
-        return plain("OUTLIER" if verdict.outlier else "FAIL", "bold red")
-    return "ok" if verdict.healthy else ""
-
-
-def _worst(health: Health | None) -> str:
-    if not (health and health.findings):
-        return ""
-    worst = min(health.findings, key=lambda finding: finding.change + finding.allowed)
-    return f"{worst.label} {worst.change:+.1%} ({worst.source})"
 
 
 def _display_priority(finding: Finding) -> tuple[bool, float, bool, float]:

@@ -23,7 +23,10 @@ _ONLY_FOR_PLAN = ("spec", "sweep", "replicas", "ranges")
 def compare(
     gpus: Annotated[
         Sequence[str],
-        Positional(metavar="GPU...", help=f"{GPU_HELP} With --model, 2xl40s fixes the fleet at two GPUs."),
+        Positional(
+            metavar="GPU...",
+            help=f"{GPU_HELP} With --model, 2xl40s fixes the fleet at two GPUs. A folder means its profiles.",
+        ),
     ],
     baseline: Annotated[
         str | None,
@@ -58,7 +61,7 @@ def compare(
     formats: dict[str, Callable[[], str]] = {
         ".md": lambda: text.markdown(document),
         ".csv": lambda: records.as_csv(result),
-        ".json": lambda: records.as_json(document.answer, result),
+        ".json": lambda: records.as_json(document.sentence, result),
     }
     if report and charted:
         write_report(report, chart, document, reports.comparison_charts(result))

@@ -14,6 +14,7 @@ from ...roofline.api import (
     shipped_ids,
     shipped_profile,
     source_of_rows,
+    status_of,
     store_folder,
     stored_fits,
     stored_profiles,
@@ -31,7 +32,7 @@ _KINDS = Choice(among=("gpus", "models", "profiles", "fits"), help="")
 def listing(
     what: Annotated[
         str,
-        Positional(metavar="WHAT", parse=_KINDS.parse, help="gpus, models, profiles, or fits (from `validate --fit`)."),
+        Positional(metavar="WHAT", parse=_KINDS.parse, help="gpus, models, profiles, or fits."),
     ],
     as_json: Json = False,
 ) -> None:
@@ -92,7 +93,7 @@ def _show_models(models: list[Entry]) -> None:
 def _profiles() -> list[Entry]:
     stored = [
         {"name": found.name, "path": found.path, "shipped": False}
-        | (_facts(found.profile) if found.profile else {"error": found.problem})
+        | (_facts(found.profile) | {"health": status_of(found.profile)} if found.profile else {"error": found.problem})
         for found in stored_profiles()
     ]
     shipped = {gpu_id: profile for gpu_id in shipped_ids() if (profile := shipped_profile(gpu_id))}
@@ -103,6 +104,8 @@ def _facts(profile: Profile) -> Entry:
     return {
         "device": profile.device.name,
         "gpu": profile.device.gpu_id,
+        "host": profile.device.host,
+        "driver": profile.device.versions.get("driver"),
         "source": source_of_rows(profile.measurements),
         "created": profile.created,
         "timings": len(profile.measurements),
@@ -117,11 +120,18 @@ def _show_profiles(profiles: list[Entry]) -> None:
         return ", ".join([entry["source"], *(mark for mark, applies in marks.items() if applies)])
 
     rows = [
-        [entry["name"], entry["device"], kind(entry), f"{entry['created']:%Y-%m-%d}", f"{entry['timings']:,}"]
+        [
+            entry["name"],
+            entry["device"],
+            *(entry.get(fact) or "" for fact in ("host", "driver", "health")),
+            kind(entry),
+            f"{entry['created']:%Y-%m-%d}",
+            f"{entry['timings']:,}",
+        ]
         for entry in profiles
         if "error" not in entry
     ]
-    print_table("", ["Profile", "Device", "Kind", "Made", "Timings"], rows, left=4)
+    print_table("", ["Profile", "Device", "Host", "Driver", "Health", "Kind", "Made", "Timings"], rows, left=7)
     say(f"Your profiles are kept in {store_folder()}")
     for entry in profiles:
         if "error" in entry:
@@ -148,7 +158,7 @@ def _show_fits(fits: list[Entry]) -> None:
 
     if rows := [cells(fit) for fit in fits if "error" not in fit]:
         print_table("", ["Fit", "Engine", "Deployment", "Used", "Made", "Runs", "Left-out TPOT error"], rows, left=5)
-    say("Choose one with --use-fit NAME." if rows else "You have no fits. `roofcast validate FILE... --fit` makes one.")
+    say("Choose one with --use-fit NAME." if rows else "You have no fits. `roofcast bench URL --fit` makes one.")
     warn(*(f"Damaged: {fit['error']}" for fit in fits if "error" in fit))
 
 

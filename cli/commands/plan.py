@@ -38,8 +38,8 @@ def plan(
 ) -> Answer:
     """Forecast memory, latency and throughput, and size a fleet.
 
-    With --rate or a latency target, it finds how many GPUs are needed, and with a price, what they cost. It also prints
-    the command that launches the server.
+    With --rate or a latency target, it finds how many GPUs are needed, and with a price, what they cost. With
+    --replicas and a target but no load, it finds the highest rate. It also prints the command that launches the server.
     """
     check_output(report, chart)
     job = Job.of(model, **options | ({"sweep": True} if report else {}))
@@ -51,6 +51,7 @@ def plan(
     result = solution.plan
     headline = {
         "GPUs": f"{result.fleet.gpus:,}",
+        **({"Highest rate": figure(result.fleet.max_rate)} if result.fleet.max_rate else {}),
         "KV pool": gib(result.memory.kv_pool_bytes),
         "TTFT ms": figure(result.ttft_ms.mean),
         "TPOT ms": figure(result.tpot_ms.mean),

@@ -1,6 +1,5 @@
 """`roofcast show`: what a card achieves, beside its datasheet."""
 
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -36,6 +35,7 @@ from ..options.command import Positional, command
 from ..options.common import GPU_HELP, Json
 from ..report.document import INFERRED, estimate_mark
 from ..report.output import ChartName, ReportFile, check_output, write_report
+from ..report.words import library
 from ..terminal import duration, figure, gib, percent, print_json, print_table, say, warn
 
 
@@ -85,11 +85,6 @@ def rate(value: float | None, unit: Unit) -> str:
         return duration(value)
     prefix, scale = ("T", 1e12) if unit == "FLOP/s" and value >= 1e12 else ("G", 1e9)
     return f"{figure(value / scale)} {prefix}{unit}"
-
-
-def library(provider: str) -> str:
-    """The library in a kernel provider's name: `torch` for `torch._scaled_mm rowwise`."""
-    return re.split("[ .]", provider)[0]
 
 
 def skip_remarks(skips: Sequence[Skip], verb: str = "Skipped") -> Iterator[str]:

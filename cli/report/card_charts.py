@@ -8,6 +8,7 @@ from ...catalog.files import MIB
 from ...roofline.api import Card, DecodeAttention, Figure, Gemm, Operation, Read, curve, least_sure
 from ..terminal import figure
 from .document import INFERRED, Bar, BarPlot, Chart, Line, LinePlot, Plot, Point, Stroke, estimate_mark
+from .words import library
 
 _DTYPES: tuple[Dtype, ...] = ("bf16", "fp8", "int4", "nvfp4")
 _INTENSITIES = (0.8, 10_000)  # FLOPs a byte: from one user's decode to a long prefill
@@ -45,7 +46,8 @@ def roofs(card: Card, colour: int, dtype: str) -> Iterator[Line]:
     if memory and compute:
         source = least_sure(memory.source, compute.source)
         points = _roof(memory.measured, compute.measured)
-        yield Line(f"{card.name} ({source})", points, colour, stroke_of(source), marker=colour)
+        reader = "" if memory.label == "Memory bandwidth" else ", on weights"
+        yield Line(f"{card.name} ({source}{reader})", points, colour, stroke_of(source), marker=colour)
         if memory.datasheet and compute.datasheet:
             yield Line(f"{card.name}, datasheet", _roof(memory.datasheet, compute.datasheet), colour, "dashed")
 
@@ -114,7 +116,7 @@ def _sweep(
             rates = {x_of(op): (op.flops / 1e12 if flops else op.traffic / 1e9) / s for op, s in found.seconds.items()}
             shape = "".join(f", {name.replace('_', ' ')} {size:,}" for name, size in found.other_shape.items())
             as_titled |= not shape
-            label = f"{card.name} ({found.source}{shape})"
+            label = f"{card.name} ({': '.join(filter(None, (found.source, library(found.provider))))}{shape})"
             lines.append(
                 Line(label, sorted(rates.items()), place, stroke_of(found.source), place, found.source == "borrowed")
             )

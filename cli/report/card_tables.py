@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from ...roofline.api import Comparison, Entry, FigureRow, Value, least_sure
+from ...roofline.api import Comparison, Entry, FigureRow, Spread, Value, least_sure
 from ..terminal import figure, gib, percent
-from .document import Cell, Section, Table, Tile, estimate_mark, labelled
-from .words import listed
+from .document import Cell, Section, Table, Tile, estimate_mark, labelled, text_table
+from .words import library, listed
 
 Measure = Literal["measured", "per_watt", "per_dollar"]
 
@@ -18,7 +18,10 @@ _LEVEL = 1.03  # two healthy cards of a kind differ by this much
 
 
 def main_figures(comparison: Comparison) -> Section:
-    note = "These are the rates that plans use, taken at a kernel and shape that all the cards have timings for."
+    note = (
+        "A rate marked as planned is adjusted to one standard shape, and may come from another kernel than the best"
+        " timing that `show` lists. Weight bandwidth is the rate at which a BF16 matmul of 16 rows reads its weights."
+    )
     title = "Rates, and their efficiency against the datasheet"
     rows = _main_rows(comparison)
     if any(row.unit == "FLOP/B" for row in rows):
@@ -39,7 +42,9 @@ def relative_figures(comparison: Comparison) -> Section:
 
 def other_figures(comparison: Comparison) -> Section:
     rows = [row for row in comparison.rows if row not in _main_rows(comparison)]
-    return Section("Further measurements", [_table("", comparison, rows, "measured")] if rows else [])
+    return Section(
+        "Further measurements", [_table("", comparison, rows, "measured"), *_kernels(comparison, rows)] if rows else []
+    )
 
 
 def _main_rows(comparison: Comparison) -> list[FigureRow]:
@@ -60,7 +65,37 @@ def basis(comparison: Comparison) -> Section:
     notes = [f"{card.name}: {card.description}." for card in cards]
     if unrecorded := [card.name for card in cards if not card.conditions]:
         notes.append(f"No conditions were recorded for {listed(unrecorded)}, so any power limit is the datasheet's.")
-    return Section("What the figures rest on", [Table("Conditions", _columns(comparison), rows)], notes)
+    tables = [*_kernels(comparison, _main_rows(comparison)), Table("Conditions", _columns(comparison), rows)]
+    return Section("What the figures rest on", tables, notes)
+
+
+def _kernels(comparison: Comparison, rows: Sequence[FigureRow]) -> list[Table]:
+    def cell(_: str, value: Value) -> Cell:
+        return Cell(value.provider if value.source == "borrowed" else library(value.provider), source=value.source)
+
+    cells = [labelled(row.label, _cells(comparison, row, cell)) for row in rows if row.unit != "FLOP/B"]
+    return [Table("The kernel behind each rate", _columns(comparison), cells)] if cells else []
+
+
+def spread_section(spreads: Sequence[Spread]) -> Section:
+    def row(each: Spread) -> list[str]:
+        unit, scale = _SCALES[each.unit]
+        rates = (figure(rate / scale) for rate in (each.least, each.median, each.most))
+        return [
+            each.kind,
+            f"{each.label}, {unit}",
+            each.source,
+            f"{each.cards:,}",
+            *rates,
+            percent(1 - each.least / each.most),
+        ]
+
+    columns = ["Kind", "Rate", "Source", "Cards", "Least", "Median", "Most", "Spread"]
+    note = (
+        "Everywhere else, each kind is represented by its card of median speed. `roofcast check` names the slow ones."
+    )
+    tables = [text_table("The spread within each kind", columns, list(map(row, spreads)), left=3)]
+    return Section("The cards of each kind", tables, [note]) if spreads else Section("")
 
 
 def card_tiles(comparison: Comparison) -> list[Tile]:
@@ -71,8 +106,14 @@ def card_tiles(comparison: Comparison) -> list[Tile]:
         return _rate(row, row.values[card.name]) if row else "–"
 
     def tile(card: Entry) -> Tile:
-        memory = f"from {gib(card.memory_bytes)} of memory" if card.memory_bytes else "from memory"
-        return Tile(card.name, rate("bandwidth", card), [memory, f"{rate('matmul.bf16', card)} in bf16"], card.source)
+        reader = next((row.label.lower() for row in comparison.rows if row.key == "bandwidth"), "bandwidth")
+        memory = f"{reader}, from {gib(card.memory_bytes)}" if card.memory_bytes else reader
+        return Tile(
+            card.name,
+            rate("bandwidth", card),
+            [memory, f"{rate('matmul.bf16', card)} in bf16, as planned"],
+            card.source,
+        )
 
     return list(map(tile, comparison.cards))
 
@@ -129,7 +170,7 @@ def _leaders(row: FigureRow, measure: Measure) -> list[str]:
 def _margin(row: FigureRow) -> str:
     (name, best), (rival, second), *_ = sorted(row.values.items(), key=lambda item: -item[1].measured)
     borrowed = " That rests on a borrowed figure." if "borrowed" in (best.source, second.source) else ""
-    pace = "Memory bandwidth sets decode speed" if row.key == "bandwidth" else "Matmul rate sets prefill speed"
+    pace = f"{row.label} sets decode speed" if row.key == "bandwidth" else "Matmul rate sets prefill speed"
     if len(level := _leaders(row, "measured")) > 1:
         return f"{pace}: {listed(level)} are level.{borrowed}"
     return f"{pace}: {name} has {best.measured / second.measured:,.2f}× that of {rival}.{borrowed}"

@@ -18,7 +18,7 @@ def cost_section(plan: Plan, cost: Cost) -> Section:
         bounds = describe_bounds(score(plan, "cost of the job"), money)
         said = f"{money(run.cost)} for the job ({bounds}), {DOING[cost.hosting]} at {money(cost.per_hour)} an hour."
         return Section(
-            "Cost, at your prices", notes=[said, *filter(None, [cheapest_way(plan, cost)]), *_ownership(cost)]
+            "Cost, at your prices", notes=[said, *filter(None, [cheapest_way(plan, cost)]), *_ownership(plan, cost)]
         )
     rows = [
         [
@@ -32,7 +32,7 @@ def cost_section(plan: Plan, cost: Cost) -> Section:
         *filter(None, [cheapest_way(plan, cost)]),
         f"The cost per token assumes an average of {figure(cost.usual_rate)} requests/s"
         f" ({figure(cost.usual_output_tok_s)} output tokens/s), 24 hours a day.",
-        *_ownership(cost),
+        *_ownership(plan, cost),
         *paybacks(cost),
         *break_even(cost),
     ]
@@ -54,6 +54,12 @@ def cheapest_way(plan: Plan, cost: Cost) -> str:
         f"Cheapest is {DOING[first.way]}, at {money(first.per_month)} a month against {money(second.per_month)} for"
         f" {DOING[second.way]}.{_TOO_CLOSE if is_close else ''}"
     )
+
+
+def is_api_cheaper(plan: Plan) -> bool:
+    if run := plan.batch:
+        return bool(run.cost and run.api_cost and run.api_cost < run.cost)
+    return plan.cost is not None and plan.cost.cheapest == "api"
 
 
 def paybacks(cost: Cost) -> Iterator[str]:
@@ -79,7 +85,18 @@ def _hourly(cost: Cost, way: Way) -> float:
     return next(each.per_hour for each in cost.ways if each.way == way)
 
 
-def _ownership(cost: Cost) -> Iterator[str]:
+def _ownership(plan: Plan, cost: Cost) -> Iterator[str]:
+    if (spare := (cost.gpus_bought or 0) - plan.fleet.gpus) > 0:
+        more, serving = spare // plan.layout.gpus, plan.fleet.replicas - plan.fleet.spare
+        room = (
+            f", enough for {counted(more, 'more replica')} and {percent(more / serving)} more traffic"
+            if more and not plan.prefill
+            else ""
+        )
+        yield (
+            f"These cards are sold {cost.sold_in:,} at a time (--sold-in), so owning means buying {cost.gpus_bought:,}."
+            f" That leaves {counted(spare, 'GPU')} of headroom{room}."
+        )
     if cost.purchase:
         yield (
             f"Owning is {money(cost.purchase)} up front, and each GPU draws {cost.watts:,.0f} W ({cost.power_source})."

@@ -58,14 +58,14 @@ class Line(Struct, frozen=True):
 
 
 class LinePlot(Struct, frozen=True):
-    """A plot of lines over a logarithmic x axis."""
-
     title: str
     x_label: str
     y_label: str
     lines: Sequence[Line]
     log_y: bool = False
     binary_x: bool = False  # ticks at powers of two
+    log_x: bool = True
+    about_zero: bool = False  # its values lie on both sides of zero
 
 
 class Bar(Struct, frozen=True):
@@ -102,6 +102,7 @@ class Section(Struct, frozen=True):
     tables: Sequence[Table] = ()
     notes: Sequence[str] = ()
     command: str = ""
+    is_printed: bool = True
 
 
 class Report(Struct, frozen=True):
@@ -115,9 +116,16 @@ class Report(Struct, frozen=True):
     appendix: Sequence[Section] = ()  # too much for the terminal
     notice: str = ""  # says that the figures are forecasts
     assumed: Section | None = None
+    provided: str = ""  # the assumptions that decide the answer, as the end of its sentence
+    launch: Section | None = None  # for a page alone, near its top
     # A page opens with this many sections and this chart expanded, and the rest collapsed.
     open_sections: int = 1
     open_chart: str = "roofline"
+    open_after_chart: int = 0
+
+    @property
+    def sentence(self) -> str:
+        return ", ".join(filter(None, (self.answer, self.provided)))
 
 
 def estimate_mark(rate: "Figure | Value") -> str:

@@ -16,7 +16,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 from matplotlib.transforms import ScaledTranslation
 
 from ..terminal import plain
@@ -28,6 +28,7 @@ PART_COLOURS = ("#332288", "#88CCEE", "#CC6677", "#DDCC77", "#117733", "#AA4499"
 _MARKERS = "os^DvPX<>"
 _INK, _FAINT, _GREY = "#1f2933", "#e6e9ed", "#d5d9de"
 _WIDTH, _HEIGHT = 5.0, 3.3  # inches, without the legend
+_LEAST_SPAN = 5  # on either side of zero, so that noise does not fill a plot
 _LEGEND_LINE = 0.19
 _ROOM = 290  # points across a plot, clear of its axis and margins
 _LEGEND_KEY = 36  # points that an entry takes besides its label
@@ -107,11 +108,18 @@ def _height(plot: Plot) -> float:
 
 def _draw_lines(axes: Axes, plot: LinePlot) -> list[tuple[Artist, str]]:
     handles = [_draw_line(axes, line) for line in plot.lines]
-    axes.set_xscale("log", base=2 if plot.binary_x else 10)
-    scaled: list[tuple[Axis, tuple[float, float], bool]] = [(axes.xaxis, axes.get_xlim(), plot.binary_x)]
+    scaled: list[tuple[Axis, tuple[float, float], bool]] = []
+    if plot.log_x:
+        axes.set_xscale("log", base=2 if plot.binary_x else 10)
+        scaled.append((axes.xaxis, axes.get_xlim(), plot.binary_x))
+    else:
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10], integer=plot.about_zero))
     if plot.log_y:
         axes.set_yscale("log")
         scaled.append((axes.yaxis, axes.get_ylim(), False))
+    elif plot.about_zero:
+        axes.set_ylim(min(axes.get_ylim()[0], -_LEAST_SPAN), max(axes.get_ylim()[1], _LEAST_SPAN))
     else:
         axes.set_ylim(bottom=0, top=1.03 * axes.get_ylim()[1])
     for axis, (low, high), binary in scaled:
@@ -138,7 +146,14 @@ def _draw_line(axes: Axes, line: Line) -> Artist:
         markerfacecolor="white" if line.hollow else colour,
     )
     if line.last_label:
-        axes.annotate(line.last_label, line.points[-1], (5, 0), textcoords="offset points", va="center", fontsize=8)
+        axes.annotate(
+            _fitted(line.last_label, _ROOM / 2),
+            line.points[-1],
+            (6, 0),
+            textcoords="offset points",
+            va="center",
+            fontsize=8,
+        )
     return handle
 
 

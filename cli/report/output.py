@@ -18,7 +18,11 @@ PICTURES = (".png", ".svg")
 CHARTS = ("roofline", "bandwidth", "matmul", "attention", "burst", "latency", "step", "memory", "load", "frontier")
 
 _NEEDS_A_MODEL = "it needs a model that the card can serve"
-_NEEDS = {"load": "it needs several cards compared with --model and --rate", "frontier": "it needs --optimize"}
+_NEEDS = {
+    "load": "it needs several cards compared with --model and --rate",
+    "latency": "it needs a model that the card can serve, and no batch job",
+    "frontier": "it needs --optimize",
+}
 
 ReportFile = Annotated[Path | None, File("--output", "-o", help="Also write a report (.html) or a chart (.png, .svg).")]
 ChartName = Annotated[
@@ -35,10 +39,10 @@ ChartName = Annotated[
 PageFile = Annotated[Path | None, File("--output", "-o", help="Also write a page (.html).")]
 
 
-def check_page(path: Path | None) -> None:
-    if path and path.suffix.casefold() not in PAGES:
-        raise InputError(f"Cannot tell what to write in {path}: end its name with {PAGES[0]}.")
-    check_output(path, None)
+def check_page(path: Path | None, also: Sequence[str] = ()) -> None:
+    if path and path.suffix.casefold() not in (*PAGES, *also):
+        raise InputError(f"Cannot tell what to write in {path}: end its name with {' or '.join([PAGES[0], *also])}.")
+    check_output(path, None, also)
 
 
 def check_output(path: Path | None, chart: str | None, also: Sequence[str] = ()) -> None:

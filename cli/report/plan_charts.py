@@ -1,5 +1,6 @@
 """Charts of a model as it is served."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -28,7 +29,7 @@ from ...roofline.api import (
 from ..terminal import duration, figure
 from .card_charts import roofline_plot, roofs, stroke_of
 from .document import Bar, BarPlot, Chart, Line, LinePlot, Plot, Point
-from .words import counted, describe_layout
+from .words import counted, describe_layout, listed
 
 _KINDS = ("linear layers", "attention", "experts", "small kernels", "between GPUs")
 _NARROW: tuple[Dtype, ...] = ("fp8", "int8", "nvfp4")
@@ -51,22 +52,27 @@ class Shown(msgspec.Struct, frozen=True):
 
 def plan_charts(plans: Sequence[Shown]) -> list[Chart]:
     frontier = [_frontier(plans)] if plans[0].plan.optimized else []
-    return [_latency(plans), *frontier, _steps(plans), _memory(plans)]
+    latency = [] if plans[0].plan.batch else [_latency(plans)]
+    return [*latency, *frontier, _steps(plans), _memory(plans)]
 
 
 def load_chart(result: SideBySide, job: Job) -> Chart:
-    curves, colours = result.curves, {card.name: place for place, card in enumerate(result.cards)}
+    least = {points[0][0]: min(amount for _, amount in points) for points in zip(*result.curves.values(), strict=True)}
+    curves = {name: own for name, curve in result.curves.items() if (own := [at for at in curve if at[1] < math.inf])}
+    colours = {each.offer.name: place for place, each in enumerate(result.outcomes) if each.offer.name in curves}
     lines = [Line(name, curve, colours[name], stepped=True) for name, curve in curves.items()]
-    least = {points[0][0]: min(amount for _, amount in points) for points in zip(*curves.values(), strict=True)}
     for name, colour in colours.items():
-        if leads := [(span.start, least[span.start]) for span in result.winners if name == span.winners[0]]:
+        if leads := [(span.start, least[span.start]) for span in result.winners if name in span.winners[:1]]:
             lines.append(Line(f"{name} takes the lead", leads, colour, "none", colour))
     usual, amounts = job.scenarios[0].usual_rate or 0, [amount for curve in curves.values() for _, amount in curve]
-    lines.append(Line("your load", [(usual, min(amounts)), (usual, max(amounts))], stroke="dashed"))
+    lines.append(
+        Line("your load", [(usual, min(amounts, default=1)), (usual, max(amounts, default=1))], stroke="dashed")
+    )
     title = "GPUs" if measure_of(job) == "GPUs" else "Cost of an hour"
     caption = (
         "A fleet grows a replica at a time, so the winner can change at each step when two cards are close. This"
         " assumes that a replica's capacity stays as it is at your load, and that the peak scales with the average."
+        " The line of a fleet of fixed size ends where it no longer carries the load, with no headroom."
     )
     return Chart(
         "load", "The winner at other loads", caption, [LinePlot(title, "Average requests/s", title, lines, True)]
@@ -160,30 +166,33 @@ def _frontier(plans: Sequence[Shown]) -> Chart:
 
 
 def _latency(plans: Sequence[Shown]) -> Chart:
-    is_open = any(shown.plan.rate_sweep for shown in plans)
+    is_open = all(shown.plan.rate_sweep for shown in plans)
     swept = (
         "The planned fleet, as the rate rises" if is_open else "One replica, as its users double from point to point"
     )
     has_second_token = all(at.tpot_ms.p50 for shown in plans for at in shown.plan.sweep)
     plots = [_latency_plot(plans, "tpot_ms", "Time per output token")] if has_second_token else []
     plots.append(_latency_plot(plans, "ttft_ms", "Time to first token"))
-    return Chart("latency", "Latency against throughput", f"{swept}. Lower and further right is better.", plots)
+    title = f"Latency against {'the request rate' if is_open else 'throughput'}"
+    return Chart("latency", title, f"{swept}. Lower and further right is better.", plots)
 
 
 def _latency_plot(plans: Sequence[Shown], metric: Literal["ttft_ms", "tpot_ms"], title: str) -> Plot:
     targets = plans[0].plan.targets
     limit = targets.limits.get(metric)
     statistic = targets.statistic if limit else "mean"
+    rate = plans[0].plan.load.rate if all(shown.plan.rate_sweep for shown in plans) else None
 
     def point(at: Forecast | SweepPoint | RatePoint, gpus: float) -> Point:
-        return at.output_tok_s.mean / gpus, getattr(getattr(at, metric), statistic)
+        across = at.rate if isinstance(at, RatePoint) else at.output_tok_s.mean / gpus
+        return across, getattr(getattr(at, metric), statistic)
 
     lines, planned = [], []
     for place, shown in enumerate(plans):
         plan, source = shown.plan, shown.plan.calibration.source
         spares = plan.fleet.spare * (plan.layout.gpus + (plan.prefill.layout.gpus if plan.prefill else 0))
         serving = plan.fleet.gpus - spares
-        if plan.rate_sweep:
+        if rate:
             points = [point(at, serving) for at in plan.rate_sweep]
             reach = f"{figure(plan.rate_sweep[-1].rate)} requests/s"
         else:
@@ -192,10 +201,25 @@ def _latency_plot(plans: Sequence[Shown], metric: Literal["ttft_ms", "tpot_ms"],
         is_repeat = any(earlier.card is shown.card for earlier in plans[:place])
         label = f"{shown.replica} ({source}), up to {reach}"
         lines.append(Line(label, points, shown.colour, stroke_of(source), shown.colour, is_repeat))
-        planned += [] if plan.overloaded else [point(plan, serving)]
+        planned += (
+            []
+            if plan.overloaded
+            else [(plan.load.rate or 0, point(plan, serving)[1]) if rate else point(plan, serving)]
+        )
     across = [x for line in lines for x, _ in line.points]
     if planned:
-        lines.append(Line("as planned", planned, stroke="none", marker=0, hollow=True))
+        lines.append(
+            Line(
+                f"as planned, at {listed(sorted({figure(x) for x, _ in planned}))} requests/s"
+                if rate
+                else "as planned",
+                planned,
+                stroke="none",
+                marker=0,
+                hollow=True,
+            )
+        )
     if limit:
         lines.append(Line("target", [(min(across), limit), (max(across), limit)], stroke="dashed"))
-    return LinePlot(title, "Output tokens/s for each GPU", f"{statistic}, ms", lines, log_y=True)
+    x_label = "Requests/s on the whole fleet" if rate else "Output tokens/s for each GPU"
+    return LinePlot(title, x_label, f"{statistic}, ms", lines, log_y=True, log_x=not rate)

@@ -14,6 +14,7 @@ from ...roofline.api import (
     Way,
     gpus_of,
     measure_of,
+    rate_of,
     score,
 )
 from ..terminal import figure, gib, percent
@@ -74,6 +75,10 @@ _SERVING: Facts = {
     ("GPUs in all, and their range", ""): lambda plan: Cell(
         whole(plan.fleet.gpus), describe_bounds(gpus_of(plan), whole)
     ),
+    ("Highest rate within the targets, and its range", "requests/s"): lambda plan: (
+        _forecast(rate, plan, describe_bounds(rate_of(plan), figure)) if (rate := plan.fleet.max_rate) else None
+    ),
+    ("Users at that rate", ""): lambda plan: None if plan.fleet.max_users is None else f"{plan.fleet.max_users:,}",
     ("Replicas", ""): lambda plan: f"{plan.fleet.replicas:,} of {describe_layout(plan.layout)}",
     ("Prefill workers", ""): _prefill,
     ("GPUs of a colocated fleet", ""): _colocated_gpus,
@@ -86,6 +91,7 @@ _SERVING: Facts = {
     ("p95 TTFT", "ms"): _latency("ttft_ms", "p95"),
     ("Mean TPOT and its range", "ms"): _latency("tpot_ms", "mean"),
     ("p95 TPOT", "ms"): _latency("tpot_ms", "p95"),
+    ("p99 gap between tokens", "ms"): _latency("itl_ms", "p99"),
     ("Speed-up from speculation", ""): lambda plan: f"{plan.speculation.speed_up:.2f}×" if plan.speculation else None,
     ("Speculation stops helping at", "requests"): _speculation_limit,
     ("Output", "tokens/s"): lambda plan: _forecast(plan.output_tok_s.mean, plan),
@@ -94,6 +100,13 @@ _SERVING: Facts = {
     ),
     ("Utilisation", ""): lambda plan: percent(used) if (used := plan.fleet.utilisation) else None,
     ("Limited by", ""): lambda plan: plan.limit,
+    ("Best change, and the GPUs after it", ""): lambda plan: next(
+        (
+            Cell(f"{each.gpus:,}", f"{each.change} *" if each.affects_quality else each.change)
+            for each in plan.fleet.savings
+        ),
+        None,
+    ),
     ("GPUs with routes", ""): lambda plan: f"{plan.mixed.gpus:,}" if plan.mixed else None,
 }
 
@@ -133,7 +146,10 @@ def _break_even(plan: Plan) -> str | None:
 
 
 def _gpu_hour(plan: Plan) -> Cell | None:
-    return Cell(money(cost.per_hour / plan.fleet.gpus), DOING[cost.hosting]) if (cost := plan.cost) else None
+    if not (cost := plan.cost):
+        return None
+    paid_for = (cost.hosting == "own" and cost.gpus_bought) or plan.fleet.gpus
+    return Cell(money(cost.per_hour / paid_for), DOING[cost.hosting])
 
 
 def _colocated_bill(plan: Plan) -> str | None:
@@ -155,6 +171,7 @@ _COSTS: Facts = {
     ("A month, renting", ""): _monthly("rent"),
     ("A month, owning", ""): _monthly("own"),
     ("A month of the API", ""): _monthly("api"),
+    ("GPUs to buy, in whole machines", ""): _money(lambda cost: cost.gpus_bought, whole),
     ("Purchase", ""): _money(lambda cost: cost.purchase),
     ("Power of a GPU", "W"): _power,
     ("Payback against renting", "months"): _payback("rent"),
@@ -187,7 +204,9 @@ def serving_section(result: SideBySide) -> Section:
         Table("Cost, in the currency of your prices", columns, list(rows(_COSTS)), "A month is 730 hours."),
     ]
     problems = [f"{outcome.name}: {problem.rstrip('.')}." for outcome in outcomes for problem in outcome.problems]
-    return Section("Serving the model", [table for table in tables if table.rows], problems)
+    lossy = any(each.affects_quality for outcome in outcomes if outcome.plan for each in outcome.plan.fleet.savings[:1])
+    notes = [*problems, *(["A change marked * can affect the quality of replies."] if lossy else [])]
+    return Section("Serving the model", [table for table in tables if table.rows], notes)
 
 
 def winners_table(result: SideBySide, job: Job) -> Table:
@@ -196,7 +215,11 @@ def winners_table(result: SideBySide, job: Job) -> Table:
     here = max(place for place, span in enumerate(spans) if not place or span.start <= usual)
     first = max(0, min(here - _MOST_SPANS // 2, len(spans) - _MOST_SPANS))
     rows = [
-        [f"{figure(span.start)} – {figure(span.end)}", listed(span.winners), "your load" if span is spans[here] else ""]
+        [
+            f"{figure(span.start)} – {figure(span.end)}",
+            listed(span.winners) or "none",
+            "your load" if span is spans[here] else "",
+        ]
         for span in spans[first : first + _MOST_SPANS]
     ]
     columns = ["Average requests/s", "Fewest GPUs" if measure_of(job) == "GPUs" else "Cheapest", ""]

@@ -14,15 +14,17 @@ from ...roofline.api import (
     RatePoint,
     SweepPoint,
     gpus_of,
+    rate_of,
 )
 from ..terminal import figure, gib, percent, say
-from .cost_view import cost_section, mixed_section
+from .cost_view import cost_section, is_api_cheaper, mixed_section
 from .document import Section, Table, text_table
 from .observed_view import observed_section
 from .technique_view import frontier_section, techniques
 from .text import print_section
 from .words import (
     counted,
+    describe_bounds,
     describe_engine,
     describe_layout,
     describe_load,
@@ -42,13 +44,13 @@ _DATASHEET_COLUMNS = (
 
 
 def show_plan(plan: Plan) -> None:
-    say(headline(plan), "bold")
+    say(headline(plan) + (", though the API is cheaper" if is_api_cheaper(plan) else ""), "bold")
     for line in (*summary(plan), *basis(plan), *plan.notes):
         say(line)
     for problem in problems(plan):
         say(problem, "bold red")
     say()
-    for section in (*answers(plan), *details(plan)):
+    for section in (*answers(plan), *details(plan), launch_section(plan), benchmarks_section(plan)):
         print_section(section)
 
 
@@ -72,8 +74,6 @@ def details(plan: Plan) -> Iterator[Section]:
         yield frontier_section(plan, plan.optimized)
     if plan.sweep:
         yield _sweep(plan)
-    yield launch_section(plan)
-    yield _benchmarks(plan)
 
 
 def headline(plan: Plan) -> str:
@@ -89,9 +89,21 @@ def summary(plan: Plan) -> Iterator[str]:
         f" {describe_layout(plan.layout)}{router}; {plan.layout.weights} weights, {plan.memory.kv_dtype} KV;"
         f" {describe_engine(plan)}"
     )
+    if fleet.max_rate:
+        bounds = describe_bounds(rate_of(plan), figure)
+        pause = (
+            f"pause for {fleet.think_time:g} s between requests" if fleet.think_time else "never pause (--think-time)"
+        )
+        yield (
+            f"It carries up to {figure(fleet.max_rate)} requests/s{f' ({bounds})' if bounds else ''} within the"
+            f" targets, with no headroom. That is {counted(fleet.max_users or 0, 'user')} who {pause}."
+        )
     if fleet.minimum_gpus and (fleet.sized_for_rate or fleet.sized_by):
         cause = f" The recommended size is set by {fleet.sized_by}." if fleet.sized_by else ""
         yield f"Minimum, with no headroom or spares: {counted(fleet.minimum_gpus, 'GPU')}.{cause}"
+    for saving in fleet.savings:
+        quality = " It can affect the quality of replies." if saving.affects_quality else ""
+        yield f"With {saving.change}, about {counted(saving.gpus, 'GPU')} would do.{quality}"
     if fleet.gpus_low and not fleet.gpus_high:
         yield "At the slow end of the forecast's range, no number of these GPUs would meet the targets."
     elif (gpus := gpus_of(plan)).low < gpus.high:
@@ -135,10 +147,11 @@ def _forecast(plan: Plan) -> Section:
         )
         legend = _CALIBRATED_COLUMNS
     energy = f" The GPUs use {figure(plan.joules_per_token)} J per output token." if plan.joules_per_token else ""
+    at_sizing = " at the load that sets the fleet's size" if plan.fleet.sized_by else ""
     hits = f" {percent(plan.cache_hit_share)} of prompt tokens were cached." if plan.cache_hit_share else ""
     limit = (
-        f"Limited by {plan.limit}. The mean batch size is {max(1, plan.mean_batch):,.0f}, and the KV pool is"
-        f" {percent(plan.pool_use)} full ({percent(plan.peak_pool_use)} at peak).{hits}{energy}"
+        f"Limited by {plan.limit}{at_sizing}. The mean batch size here is {max(1, plan.mean_batch):,.0f}, and the"
+        f" KV pool is {percent(plan.pool_use)} full ({percent(plan.peak_pool_use)} at peak).{hits}{energy}"
     )
     return Section("Latency and throughput", [table], [legend, limit])
 
@@ -155,10 +168,12 @@ def _memory(plan: Plan) -> Section:
         "Total": memory.total_bytes,
     }
     rows = [[name, gib(size), percent(size / memory.total_bytes)] for name, size in lines.items()]
+    most = memory.max_num_seqs * memory.ranks
+    capped = f" At most {most:,} run together, since that is --max-num-seqs." if most < plan.requests_that_fit else ""
     pool = (
         f"A replica's KV pool (its KV cache) holds {memory.kv_pool_tokens:,} tokens. That is enough for"
         f" {counted(plan.requests_that_fit, 'request')} of {plan.load.input_len + plan.load.output_len:,} tokens at"
-        f" once, or {plan.requests_that_fit_at_max_len:,} at --max-model-len {plan.max_model_len:,}."
+        f" once, or {plan.requests_that_fit_at_max_len:,} at --max-model-len {plan.max_model_len:,}.{capped}"
     )
     return Section("What fits", [text_table("", ["Memory per GPU", "Size", "Share"], rows)], [pool])
 
@@ -204,12 +219,15 @@ def _fleet(fleet: Fleet, load: Load) -> Section:
 def _headroom(fleet: Fleet, load: Load) -> Iterator[str]:
     if fleet.replica_capacity and load.rate:
         overload = ", so one alone would be overloaded" if load.rate >= fleet.replica_capacity else ""
-        yield f"One replica saturates at {figure(fleet.replica_capacity)} requests/s{overload}."
+        yield f"One replica saturates at {figure(fleet.replica_capacity)} requests/s, whatever the latency{overload}."
+    if fleet.replica_capacity and fleet.max_rate:
+        whole = (fleet.replicas - fleet.spare) * fleet.replica_capacity
+        yield f"The fleet saturates at {figure(whole)} requests/s, and any lower highest rate is set by the targets."
     if fleet.sized_for_rate and load.rate:
         planned = percent(load.rate / fleet.sized_for_rate)
         yield (
-            f"Sized for at most {planned} utilisation, so the fleet can take {figure(fleet.sized_for_rate)} requests/s"
-            " and still meet any targets."
+            f"To keep utilisation to {planned}, this is the smallest fleet that holds at {figure(fleet.sized_for_rate)}"
+            " requests/s. That is the load it was tested at, and not its capacity, since replicas come whole."
         )
     for outage in fleet.outages:
         used = f" at {percent(outage.utilisation)} utilisation" if outage.utilisation else ""
@@ -254,11 +272,11 @@ def launch_section(plan: Plan) -> Section:
     return Section("Launch", command="\n".join([*files, *prefill, launch.command, *advice]))
 
 
-def _benchmarks(plan: Plan) -> Section:
+def benchmarks_section(plan: Plan) -> Section:
     launch, tool = plan.launch, plan.launch.benchmark_tool
     runs = [f"{command.replace(tool, 'bench')}  # {purpose}" for purpose, command in launch.benchmarks.items()]
     script = "\n".join([f'bench() {{ {tool} "$@"; }}', *runs])
     return Section(
-        "To check this forecast, run these benchmarks and give their result files to `roofcast validate`",
+        "To check this forecast, use `roofcast bench URL`, or give these benchmarks' results to `roofcast validate`",
         command=script,
     )

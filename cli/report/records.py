@@ -71,6 +71,9 @@ def _forecasts(plan: Plan) -> Iterator[tuple[str, str, float]]:
     optional = {
         "gpus.low": plan.fleet.gpus_low,
         "gpus.high": plan.fleet.gpus_high,
+        "max_rate": plan.fleet.max_rate,
+        "max_users": plan.fleet.max_users,
+        "gpus_bought": cost.gpus_bought if cost else None,
         "purchase": cost.purchase if cost else None,
         "break_even_rate": cost.break_even_rate if cost else None,
         **{

@@ -21,7 +21,7 @@ from ...roofline.api import (
 )
 from ..terminal import figure
 from . import card_tables, cost_view, diagnosis_view, plan_tables, plan_view
-from .assumed import FORECAST, assumed_sections
+from .assumed import FORECAST, assumed_sections, deciding
 from .card_charts import card_charts, roofline_chart, rooflines
 from .document import Chart, Report, Section, Tile
 from .plan_charts import Shown, load_chart, operations_on_roofline, plan_charts, roof_dtypes
@@ -41,11 +41,13 @@ def comparison_report(result: SideBySide) -> Report:
         cautions=comparison.unlike,
         sections=[
             card_tables.main_figures(comparison),
+            card_tables.spread_section(comparison.spreads),
             card_tables.relative_figures(comparison),
             card_tables.basis(comparison),
         ],
         appendix=[card_tables.other_figures(comparison), Section("Credits", notes=comparison.credits)],
         warnings=[*result.warnings, *_warnings(comparison, outcomes)],
+        open_sections=2 if comparison.spreads and not job else 1,
     )
     if job is None:
         return report
@@ -61,7 +63,9 @@ def comparison_report(result: SideBySide) -> Report:
         notice=FORECAST,
         assumed=assumed,
         sections=[plan_tables.serving_section(result), *report.sections],
-        appendix=[*launches, defaults, *report.appendix],
+        provided=deciding(job) if result.ranked else "",
+        launch=next(iter(launches), None),
+        appendix=[*launches[1:], defaults, *report.appendix],
         open_chart="load" if result.curves else "latency",
     )
 
@@ -112,14 +116,16 @@ def plan_report(job: Job, solution: Solution) -> tuple[Report, list[Chart]]:
     assumed, defaults = assumed_sections(job, [*plan_view.basis(plan), *plan.notes])
     report = Report(
         subject=f"Plan for {plan.model}",
-        answer=plan_view.headline(plan) + (" falls short" if plan.problems else ""),
+        answer=_plan_answer(plan),
+        provided=deciding(job),
+        launch=plan_view.launch_section(plan),
         reasons=[*plan_view.summary(plan), *_money_verdicts(plan)],
         tiles=list(_plan_tiles(plan)),
         notice=FORECAST,
         cautions=plan_view.problems(plan),
         assumed=assumed,
         warnings=plan.warnings,
-        sections=[*leading, *plan_view.details(plan)],
+        sections=[*leading, *plan_view.details(plan), plan_view.benchmarks_section(plan)],
         appendix=[
             defaults,
             card_tables.main_figures(hardware),
@@ -130,6 +136,15 @@ def plan_report(job: Job, solution: Solution) -> tuple[Report, list[Chart]]:
         open_chart="frontier" if plan.optimized else "latency",
     )
     return report, [*plan_charts([shown]), roofline_chart([operations_on_roofline(shown)]), *card_charts([card])]
+
+
+def _plan_answer(plan: Plan) -> str:
+    headline = plan_view.headline(plan)
+    if plan.problems:
+        return f"{headline} falls short"
+    if plan.fleet.max_rate:
+        return f"{headline} carries {figure(plan.fleet.max_rate)} requests/s"
+    return f"The API is cheaper than {headline}" if cost_view.is_api_cheaper(plan) else headline
 
 
 def server_report(

@@ -18,7 +18,7 @@ _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|~#&!$@]|:(?=\S)|(?<=www)\.|^[-+=]|(
 
 
 def print_report(report: Report) -> None:
-    say(report.answer, "bold")
+    say(report.sentence, "bold")
     for reason in report.reasons:
         say(reason)
     for caution in report.cautions:
@@ -79,7 +79,7 @@ def _parts(names: Sequence[str], columns: Sequence[Sequence[Text]]) -> list[list
 
 def markdown(report: Report) -> str:
     blocks = [
-        f"# {_escaped(report.answer)}",
+        f"# {_escaped(report.sentence)}",
         *map(_escaped, (*report.reasons, report.notice, *report.cautions, _LEGEND)),
     ]
     assumed = [report.assumed] if report.assumed else []

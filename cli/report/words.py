@@ -1,6 +1,7 @@
 """Phrases and figures that the views of a plan share."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 
 from ...roofline.api import METRIC_NAMES, Latency, Layout, Load, Plan, Score, Throughput, find_engine, in_words
@@ -13,6 +14,11 @@ def counted(count: int, noun: str) -> str:
 
 def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def library(provider: str) -> str:
+    """The library in a kernel provider's name: `torch` for `torch._scaled_mm rowwise`."""
+    return re.split("[ .,]", provider)[0]
 
 
 def money(amount: float) -> str:
@@ -37,13 +43,13 @@ def describe_engine(plan: Plan) -> str:
 def describe_load(load: Load) -> str:
     arrivals = f"{load.rate:,.4g} requests/s" if load.rate else counted(load.concurrency or 1, "user")
     run = f", {counted(load.requests, 'request')} in all" if load.requests else ""
-    return f"{arrivals}, {_lengths(load)}{run}"
+    return f"{arrivals}, {describe_lengths(load)}{run}"
 
 
 def describe_work(plan: Plan) -> str:
     if run := plan.batch:
         deadline = f", within {in_words(3600 * run.deadline_hours)}" if run.deadline_hours else ""
-        return f"a batch of {counted(run.requests, 'request')}, {_lengths(plan.load)}{deadline}"
+        return f"a batch of {counted(run.requests, 'request')}, {describe_lengths(plan.load)}{deadline}"
     return describe_load(plan.load)
 
 
@@ -61,5 +67,5 @@ def describe_bounds(score: Score, show: Callable[[float], str]) -> str:
     return f"{show(score.low)} – {show(score.high)}" if score.low < score.high else ""
 
 
-def _lengths(load: Load) -> str:
+def describe_lengths(load: Load) -> str:
     return f"{load.input_len:,} tokens in and {load.output_len:,} out"

@@ -34,6 +34,7 @@ class Evidence:
         self.gpu = hardware_of(profile)
         self._rows = grouped(filter(_engine_could_use, profile.measurements), lambda row: (row.op.name, row.op.dtype))
         self._fits: dict[tuple[str, Dtype], FittedSurface | None] = {}
+        self._cold: dict[tuple[str, Dtype], list[Measurement]] = {}
 
     def fit(self, name: str, dtype: Dtype) -> FittedSurface | None:
         if (name, dtype) not in self._fits:
@@ -51,6 +52,11 @@ class Evidence:
 
     def cold(self, name: str, dtype: Dtype) -> list[Measurement]:
         """Every timing whose operands came from memory."""
+        if (name, dtype) not in self._cold:
+            self._cold[name, dtype] = self._sifted(name, dtype)
+        return self._cold[name, dtype]
+
+    def _sifted(self, name: str, dtype: Dtype) -> list[Measurement]:
         rows = [row for own in by_provider(self._rows.get((name, dtype), ())) for row in self._without_cache_hits(own)]
         if rows and (name, dtype) == ("moe", "fp8"):  # a kernel for block scales serves a single scale too
             blocked = self.cold(name, "fp8-block")
@@ -75,6 +81,8 @@ class Evidence:
         """One provider's timings, less its cache hits and any equally small ones that L2 may also have served."""
         pins = pin_bandwidth(self.profile.device) or float("inf")
         cold = [row for row in rows if not is_cache_hit(row.op, row.seconds, pins)]
+        if len(cold) == len(rows):
+            return cold
         hits = [row.op.traffic for row in rows if is_cache_hit(row.op, row.seconds, pins) and not row.timing]
         cached = max((traffic for traffic in hits if traffic <= (self.gpu.l2_bytes or 0)), default=0)
         if not cached:

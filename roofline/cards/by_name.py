@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...catalog.errors import InputError
 from ..arguments import FilePath, checked
 from ..calibration import can_plan
 from ..profiles.datasheet import hardware_of
@@ -9,6 +10,7 @@ from ..profiles.profile import Profile
 from .card import Card
 from .health import Health, check_health
 from .lookup import GpuName, calibrate, find_profile, own_profile, reference_profile
+from .outliers import Status
 from .summary import Figure, card_figures, efficiency_curves
 
 
@@ -27,6 +29,14 @@ def check(
     """Whether the card is as fast as what ships for its kind, or as `against`. `tolerance` replaces every allowance."""
     own = profile if isinstance(profile, Profile) else own_profile(profile)
     return check_health(own, reference_profile(against) if isinstance(against, FilePath) else against, tolerance)
+
+
+def status_of(profile: Profile) -> Status:
+    """What `check` makes of the profile alone."""
+    try:
+        return "ok" if check_health(profile).healthy else "fails"
+    except InputError:
+        return "not judged"
 
 
 @checked

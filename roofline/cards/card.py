@@ -13,6 +13,7 @@ from ..profiles.profile import Device, Profile
 from .summary import Figure, as_planned, card_figures, summarize
 
 _READERS = ("read", "decode_attention", "thin_matmul")
+_WEIGHTS = "thin_matmul.bf16"
 
 
 class Card(Struct, frozen=True, dict=True):
@@ -58,8 +59,10 @@ class Card(Struct, frozen=True, dict=True):
     def figures(self) -> dict[str, Figure]:
         """The headline figures by key, starting with "bandwidth"."""
         figures = _as_planned(self.calibration) if self.calibration else summarize(self.profile) if self.profile else []
-        reader = self.reader or "read"
-        readers = [f for f in figures if f.key == reader and (self.reader or f.source != "borrowed")] or figures
+        has_read = any(each.key == "read" and each.source != "borrowed" for each in figures)
+        readers = [
+            each for each in figures if each.key == (self.reader or ("read" if has_read else _WEIGHTS))
+        ] or figures
         return {figure.key: figure for figure in (*_bandwidth(readers), *figures)}
 
 
@@ -80,11 +83,12 @@ def common_reader(cards: Sequence[Card]) -> str | None:
     """The figure that stands for these cards' bandwidth. None means a plain read, if every card was timed on one."""
     # A plain read is faster than any real kernel, so it would flatter the cards that have one.
     reads = (card.figures.get("read") for card in cards)
-    return None if all(read and read.source != "borrowed" for read in reads) else "thin_matmul.bf16"
+    return None if all(read and read.source != "borrowed" for read in reads) else _WEIGHTS
 
 
 def _bandwidth(figures: Sequence[Figure]) -> list[Figure]:
     """The fastest that any kernel read memory. Published timings seldom include one that does nothing else."""
     readers = [figure for figure in figures if figure.key.partition(".")[0] in _READERS]
     readers.sort(key=lambda figure: (figure.source == "probed", figure.source == "published", figure.measured))
-    return [replace(best, key="bandwidth", label="Memory bandwidth") for best in readers[-1:]]
+    labels = {"read": "Memory bandwidth", _WEIGHTS: "Weight bandwidth"}  # each of which means only that
+    return [replace(best, key="bandwidth", label=labels.get(best.key, best.label)) for best in readers[-1:]]

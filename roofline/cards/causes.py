@@ -1,5 +1,6 @@
 """What a profile's device facts and telemetry say might be slowing a card."""
 
+from collections import Counter
 from collections.abc import Iterator
 from statistics import median
 from typing import Literal
@@ -16,7 +17,7 @@ _CARD: tuple[Resource, ...] = ("compute", "memory")
 _NOTICEABLY_LESS = 0.97
 _HOT_C = 87  # about where data-centre cards begin to slow themselves
 _UNSTEADY_SPREAD = 0.1
-_HBM_CARDS = ((8, 0), (9, 0), (10, 0), (10, 3))  # by compute capability. HBM has spare bits for ECC, and GDDR none
+_GDDR6_CARDS = ((7, 5), (8, 6), (8, 9))  # by compute capability. HBM and GDDR7 have spare bits for ECC
 
 
 class Suspect(msgspec.Struct, frozen=True):
@@ -25,6 +26,7 @@ class Suspect(msgspec.Struct, frozen=True):
     advice: str
     slows: tuple[Resource, ...]
     is_fault: bool = True  # worth a remark even where nothing falls short
+    is_selective: bool = False  # it can slow some kernels and leave others that use the same resource
 
 
 def suspects(profile: Profile, reference: Profile | None) -> list[Suspect]:
@@ -35,7 +37,7 @@ def suspects(profile: Profile, reference: Profile | None) -> list[Suspect]:
     found = [*faults, *_ecc(device, theirs), *_software(device, theirs)]
     if reference and is_tuned_otherwise(profile, reference):
         evidence, advice = "Its kernels lacked the reference's tuned settings.", "Run `roofcast tune`, and probe again."
-        found.append(Suspect("tuning", evidence, advice, _CARD, is_fault=False))
+        found.append(Suspect("tuning", evidence, advice, _CARD, is_fault=False, is_selective=True))
     # A healthy card meets its power cap too, so that explains a shortfall only when no fault does.
     if not any("compute" in suspect.slows for suspect in faults) and (capped := _throttled(profile, "power cap")):
         advice = "If a second probe agrees, this chip needs more power than most: check its cooling, or exchange it."
@@ -48,9 +50,9 @@ def is_tuned_otherwise(profile: Profile, reference: Profile) -> bool:
 
 
 def _throttled(profile: Profile, *reasons: Throttle) -> str | None:
-    states = [row.telemetry for row in profile.measurements if row.telemetry]
-    held = sum(any(reason in state.throttle for reason in reasons) for state in states)
-    return f"{held:,} of {len(states):,} timings" if held else None
+    states = Counter([row.telemetry.throttle for row in profile.measurements if row.telemetry])
+    held = sum(timings for throttle, timings in states.items() if set(throttle).intersection(reasons))
+    return f"{held:,} of {states.total():,} timings" if held else None
 
 
 def _is_less(value: float | None, usual: float | None) -> bool:
@@ -62,10 +64,10 @@ def _sharing(profile: Profile) -> Iterator[Suspect]:
     advice = "Stop whatever else is running, and probe again."
     if others := profile.device.other_processes:
         evidence = f"{others:,} other {'process was' if others == 1 else 'processes were'} using the card."
-        yield Suspect("another process", evidence, advice, (*_CARD, "link"))
+        yield Suspect("another process", evidence, advice, (*_CARD, "link"), is_selective=True)
     elif spreads and median(spreads) > _UNSTEADY_SPREAD:  # a container may hide its neighbours
         evidence = f"Timings were unsteady, varying by {median(spreads):.0%}, as when the device is shared."
-        yield Suspect("another process", evidence, advice, (*_CARD, "link"))
+        yield Suspect("another process", evidence, advice, (*_CARD, "link"), is_selective=True)
 
 
 def _power(profile: Profile, reference: Device) -> Iterator[Suspect]:
@@ -122,10 +124,10 @@ def _link(device: Device) -> Iterator[Suspect]:
 
 def _ecc(device: Device, reference: Device) -> Iterator[Suspect]:
     card = datasheet_of(device)
-    is_hbm = (card.compute_capability if card else device.compute_capability) in _HBM_CARDS
-    if device.ecc and (reference.ecc is False or (reference.ecc is None and not is_hbm)):
+    has_a_cost = card.ecc is not None if card else device.compute_capability in _GDDR6_CARDS
+    if has_a_cost and device.ecc and not reference.ecc:
         evidence = f"ECC is on, and for the reference it {'was' if reference.ecc is False else 'may have been'} off."
-        advice = "ECC costs GDDR memory some bandwidth. Check against a profile made with it on."
+        advice = "ECC costs GDDR6 memory some bandwidth. Check against a profile made with it on."
         yield Suspect("ECC", evidence, advice, ("memory",), is_fault=False)
 
 
@@ -136,4 +138,11 @@ def _software(device: Device, reference: Device) -> Iterator[Suspect]:
     ]
     if changed:
         advice = "Probe with the reference's versions, to tell the software from the card."
-        yield Suspect("software", f"It ran with {', '.join(changed)}.", advice, (*_CARD, "link"), is_fault=False)
+        yield Suspect(
+            "software",
+            f"It ran with {', '.join(changed)}.",
+            advice,
+            (*_CARD, "link"),
+            is_fault=False,
+            is_selective=True,
+        )

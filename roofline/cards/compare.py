@@ -9,6 +9,7 @@ from ..calibration import Provenance, least_sure
 from .card import Card
 from .causes import suspects
 from .conditions import conditions, differences, usual_power_limit
+from .lab import Spread
 from .summary import Figure, Unit
 
 _RIDGE_DTYPES = ("bf16", "fp8", "nvfp4")
@@ -22,6 +23,7 @@ class Value(msgspec.Struct, frozen=True, kw_only=True):
     source: Provenance
     provider: str = ""
     derated: bool = False  # a sustained rate inferred from bursts
+    adjusted: bool = False  # to the standard shape at which plans are compared
     efficiency: float | None = None
     ratio: float | None = None  # to the baseline card
     per_watt: float | None = None  # of the power limit
@@ -53,6 +55,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     unlike: list[str]  # conditions that make the comparison less than fair
     warnings: list[str]
     credits: list[str]
+    spreads: list[Spread] = []  # within each kind, where one card stands for many
 
 
 def compare_figures(
@@ -113,6 +116,7 @@ def _value(figure: Figure, entry: Entry) -> Value:
         source=figure.source,
         provider=figure.provider,
         derated=figure.derated,
+        adjusted=figure.adjusted,
         efficiency=figure.efficiency,
         per_watt=per(entry.watts),
         per_dollar=per(entry.price),
@@ -130,7 +134,9 @@ def _ridge_row(dtype: str, cards: Sequence[Card]) -> FigureRow:
                 source=least_sure(compute.source, memory.source),
                 derated=compute.derated,
             )
-    return FigureRow(key=f"ridge.{dtype}", label=f"Ridge point {dtype}", unit="FLOP/B", values=values)
+    is_plain = all(card.figures["bandwidth"].label == "Memory bandwidth" for card in cards if card.name in values)
+    label = f"Ridge point {dtype}{'' if is_plain else ', on weights'}"
+    return FigureRow(key=f"ridge.{dtype}", label=label, unit="FLOP/B", values=values)
 
 
 def _with_ratios(row: FigureRow, baseline: str) -> FigureRow:

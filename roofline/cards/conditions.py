@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ...catalog.gpus import slug
+from ...catalog.gpus import load_gpus, slug
 from ..profiles.datasheet import datasheet_of
 from ..profiles.profile import Device
 
@@ -28,6 +28,12 @@ def same_kind(one: Device, other: Device) -> bool:
     if one.gpu_id and other.gpu_id:
         return one.gpu_id == other.gpu_id
     return slug(one.name) == slug(other.name)
+
+
+def kind_of(device: Device) -> str:
+    """The catalog's name for the card, or else the driver's."""
+    known = load_gpus().get(device.gpu_id or "")
+    return known.name if known else device.name
 
 
 def usual_power_limit(device: Device) -> float | None:

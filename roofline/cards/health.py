@@ -1,8 +1,7 @@
 """Whether a card is as fast as it should be, by its profile and a reference."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
-from statistics import median
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
@@ -10,15 +9,15 @@ from msgspec.structs import replace
 
 from ...catalog.errors import InputError
 from ...catalog.providers import traits_of
-from ..calibration import Calibration, Provenance
-from ..calibration.providers import Rows, grouped, probed_first
+from ..calibration import Provenance
 from ..frames import frame
-from ..profiles.datasheet import datasheet_of, hardware_of
-from ..profiles.profile import FAILURES, Measurement, Profile, Timing
+from ..profiles.datasheet import datasheet_of
+from ..profiles.profile import FAILURES, Profile, Timing
 from .card import Card
 from .causes import Resource, Suspect, is_tuned_otherwise, suspects
 from .conditions import differences, same_kind
 from .peers import weak_links
+from .reference import Reference
 from .summary import Figure, Unit, summarize
 
 if TYPE_CHECKING:
@@ -75,25 +74,35 @@ def check_health(profile: Profile, against: Profile | None = None, tolerance: fl
 
     `tolerance` replaces every allowance: 0.02 fails whatever is more than 2% slower.
     """
-    if not (against or datasheet_of(profile.device)) and (broken := _broken(profile, None, False)):
+    return judge(profile, Reference.of(against) if against else None, tolerance)
+
+
+def judge(
+    profile: Profile, against: Reference | None, tolerance: float | None, summary: list[Figure] | None = None
+) -> Health:
+    """The same, where a lab's cards share their references. `summary` is that of `own_timings(profile)`."""
+    device = profile.device
+    if not (against or datasheet_of(device)) and (broken := _broken(profile, None, False)):
         return Health(healthy=False, findings=[], broken=broken, causes=[], remarks=[], not_compared=[])
-    standard = _reference_card(profile, against)
+    if against and against.profile and not same_kind(device, other := against.profile.device):
+        raise InputError(f"{device.name} is not the same card as {other.name}. Use `roofcast compare`.")
+    standard, own = against or Reference.shipped_for(device), own_timings(profile)
     reference = standard.profile
-    broken = _broken(profile, reference, same_tools=against is not None)
-    probed = [row for row in profile.measurements if row.source == "probed"]
-    own = replace(profile, measurements=probed or profile.measurements)
-    figures = [figure for figure in summarize(own) if figure.unit != "s"]  # launch time is mostly the host's
-    judge = _Judge(profile, tolerance)
-    findings = list(judge.by_same_kernel(own, reference)) if reference else []
+    broken = _broken(profile, standard, same_tools=against is not None)
+    figures = [each for each in summary or summarize(own) if each.unit != "s"]  # launch time is mostly the host's
+    rules = _Judge(profile, tolerance)
+    findings = list(rules.by_same_kernel(own, standard))
     matched = {finding.key for finding in findings}
-    findings += filter(None, (judge.by_other_kernel(each, standard) for each in figures if each.key not in matched))
+    findings += filter(
+        None, (rules.by_other_kernel(each, standard.card) for each in figures if each.key not in matched)
+    )
     order = {figure.key: place for place, figure in enumerate(figures)}
     findings.sort(key=lambda finding: order.get(finding.key, len(order)))
     if not findings and not broken:
         raise InputError("The profile and its reference have no figure in common. Probe again without --only.")
-    short = {finding.resource for finding in findings if finding.short}
+    short = any(finding.short for finding in findings)
     found = suspects(profile, reference)
-    causes = [suspect for suspect in found if short.intersection(suspect.slows)]
+    causes = [suspect for suspect in found if short and _explains(suspect, findings)]
     judged = {finding.key for finding in findings}
     return Health(
         healthy=not short and not broken,
@@ -105,20 +114,24 @@ def check_health(profile: Profile, against: Profile | None = None, tolerance: fl
     )
 
 
-def case_of(row: Measurement) -> Hashable:
-    """The key that two timings must share to be comparable."""
-    return row.op, row.impl, row.timing, row.method
+def own_timings(profile: Profile) -> Profile:
+    """The profile without published timings, unless it has no others."""
+    probed = [row for row in profile.measurements if row.source == "probed"]
+    return replace(profile, measurements=probed or profile.measurements)
 
 
-def _reference_card(profile: Profile, against: Profile | None) -> Card:
-    device = profile.device
-    if against:
-        if not same_kind(device, against.device):
-            raise InputError(f"{device.name} is not the same card as {against.device.name}. Use `roofcast compare`.")
-        return Card(device.name, hardware_of(against), against, None)
-    if (datasheet := datasheet_of(device)) is None:
-        raise InputError(f"No reference ships for {device.name}. Give an earlier profile of it with --against.")
-    return Card.calibrated(Calibration(datasheet))
+def _explains(suspect: Suspect, findings: list[Finding]) -> bool:
+    """Whether the suspect fits the pattern. A fault of the hardware slows most of what uses the same resource."""
+    for resource in suspect.slows:
+        own = [each for each in findings if each.resource == resource]
+        if not (short := [each for each in own if each.short]):
+            continue
+        if suspect.name == "tuning" and not any(traits_of(each.provider).ours for each in short):
+            continue
+        slowed = {each.key for each in own if each.change < -each.allowed / 2}
+        if suspect.is_selective or resource == "link" or 2 * len(slowed) > len({each.key for each in own}):
+            return True
+    return False
 
 
 class _Judge:
@@ -126,22 +139,13 @@ class _Judge:
         self.device = profile.device
         self.tolerance = tolerance
 
-    def by_same_kernel(self, profile: Profile, reference: Profile) -> Iterator[Finding]:
-        """A finding for each headline figure of each kernel, over just the shapes that both profiles timed."""
-        theirs = {case_of(row): row for row in probed_first(reference.measurements)}
-        shared = [row for row in profile.measurements if case_of(row) in theirs]
-        for rows in grouped(shared, lambda row: (row.op.name, row.op.dtype, row.impl, row.timing)).values():
-            peers = [theirs[case_of(row)] for row in rows]
-            # With the same sources on both sides, the same shapes make up each figure.
-            rows = [replace(row, source=peer.source) for row, peer in zip(rows, peers, strict=True)]
-            expected = {figure.key: figure for figure in _as_timed(reference, peers)}
-            retuned = traits_of(rows[0].impl).ours and is_tuned_otherwise(profile, reference)
-            timing = rows[0].timing
-            noise = min(_MOST_NOISE, max(_spread(rows), _spread(peers)))
-            for figure in _as_timed(profile, rows):
-                if (peer := expected.get(figure.key)) and figure.unit != "s":
-                    slack = _OTHER_KERNEL_SLACK if retuned else _SLACK[peer.source] + noise
-                    yield self._finding(figure, peer, "other kernel" if retuned else "same kernel", slack, timing)
+    def by_same_kernel(self, profile: Profile, reference: Reference) -> Iterator[Finding]:
+        is_retuned = reference.profile and is_tuned_otherwise(profile, reference.profile)
+        for figure, peer, timing, spread in reference.pairs(profile.measurements):
+            if is_retuned and traits_of(figure.provider).ours:
+                yield self._finding(figure, peer, "other kernel", _OTHER_KERNEL_SLACK, timing)
+            else:
+                yield self._finding(figure, peer, "same kernel", _SLACK[peer.source] + min(_MOST_NOISE, spread), timing)
 
     def by_other_kernel(self, figure: Figure, standard: Card) -> Finding | None:
         """A looser finding, for a figure that the two profiles did not time with the same kernel."""
@@ -177,28 +181,18 @@ class _Judge:
         )
 
 
-def _as_timed(profile: Profile, rows: list[Measurement]) -> list[Figure]:
-    """The figures of `rows`, with bursts left as they were rather than turned into sustained rates."""
-    figures = summarize(replace(profile, measurements=rows))
-    return [replace(figure, measured=figure.burst or figure.measured) for figure in figures]
-
-
-def _spread(rows: Rows) -> float:
-    return median(row.spread or 0.0 for row in rows)
-
-
 def _resource(key: str, unit: Unit) -> Resource:
     if key.startswith((*_HOST_COPIES, "peer_copy", "all_")):
         return "link"
     return "compute" if unit == "FLOP/s" or key == "l2_read" else "memory"  # the cache runs on the cores' clock
 
 
-def _broken(profile: Profile, reference: Profile | None, same_tools: bool) -> list[str]:
+def _broken(profile: Profile, reference: Reference | None, same_tools: bool) -> list[str]:
     """The broken kernels: any that gave a wrong answer, and crashes or hangs that are new or many.
 
     A plain failure may be for want of a tool that only the reference's host had.
     """
-    ran = {(row.op, row.impl) for row in reference.measurements} if reference else set()
+    ran = reference.ran if reference else set()
     lost = [skip for skip in profile.skips if skip.cause in ("crashed", "hung")]
     many_lost = len(lost) > _MOST_LOST * (len(lost) + sum(row.source == "probed" for row in profile.measurements))
     skips = [skip for skip in profile.skips if skip.cause == "wrong result"]

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import product
 from statistics import linear_regression
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -40,6 +41,7 @@ class Figure(msgspec.Struct, frozen=True, kw_only=True):
     provider: str  # or, if borrowed, from where
     burst: float | None = None  # where `measured` is a slower, sustained rate
     derated: bool = False  # only bursts were timed, so the sustained rate is inferred
+    adjusted: bool = False  # it is the rate that plans use at one standard shape, and no timing itself
 
     @property
     def efficiency(self) -> float | None:
@@ -88,10 +90,29 @@ class _Headline(msgspec.Struct, frozen=True):
         )
 
 
+class Recipe(NamedTuple):
+    """The shapes that make up a headline figure, so that two profiles can be compared on the very same ones."""
+
+    headline: _Headline
+    rows: Rows
+
+    def as_timed(self, rows: Rows) -> Figure | None:
+        """The figure over one kernel's `rows`, with bursts left as they were and not turned into sustained rates."""
+        if isinstance(self.headline.typical, ops.L2Read):
+            return _from_slope(self.headline, rows)
+        middle = _median(self.headline, rows)
+        return self.headline.figure(None, self.headline.value(middle.op, middle.seconds), middle.source, middle.impl)
+
+
+def recipes(profile: Profile) -> list[Recipe]:
+    evidence = Evidence(profile)
+    return [Recipe(each, rows) for each in _headlines_of(profile) if (rows := _largest(each, evidence))]
+
+
 def summarize(profile: Profile) -> list[Figure]:
     """The figures that a profile measured. Each is the median over the largest shapes, by their fastest kernels."""
     evidence = Evidence(profile)
-    return [figure for headline in _headlines() if (figure := _measured(headline, evidence))]
+    return [figure for headline in _headlines_of(profile) if (figure := _measured(headline, evidence))]
 
 
 def why_probe_failed(profile: Profile) -> str | None:
@@ -120,11 +141,18 @@ def as_planned(figure: Figure, calibration: Calibration) -> Figure:
     op, profile = headline.typical, calibration.profile
     if not (op.flops or isinstance(op, ops.AllReduce)) or (profile and profile.device.kind == "cpu"):
         return figure
-    if calibration.source_of(op) == "borrowed":
-        return _inferred(headline, calibration)
-    measured = headline.value(op, calibration.seconds(op))
-    burst = figure.burst if figure.burst and figure.burst > measured else None
-    return replace(figure, measured=measured, burst=burst, provider=calibration.provider_of(op))
+    label = f"{figure.label}, as planned"
+    if (source := calibration.source_of(op)) == "borrowed":
+        return replace(_inferred(headline, calibration), label=label, adjusted=True)
+    measured, provider = headline.value(op, calibration.seconds(op)), calibration.provider_of(op)
+    burst = (
+        figure.burst
+        if (figure.burst or 0) > measured and (provider, source) == (figure.provider, figure.source)
+        else None
+    )
+    if source == "probed" and calibration.origin_of(op) != source:
+        source, provider = "borrowed", f"{provider}, from another profile of this card"
+    return replace(figure, label=label, measured=measured, burst=burst, source=source, provider=provider, adjusted=True)
 
 
 def efficiency_curves(calibration: Calibration) -> list[dict[str, Any]]:
@@ -137,7 +165,22 @@ def efficiency_curves(calibration: Calibration) -> list[dict[str, Any]]:
     return curves
 
 
-def _headlines() -> Iterator[_Headline]:
+def _headlines_of(profile: Profile) -> list[_Headline]:
+    kinds = {type(row.op) for row in profile.measurements}
+    return [headline for headline in _headlines() if type(headline.typical) in kinds]
+
+
+@cache
+def _headlines() -> list[_Headline]:
+    return list(_every_headline())
+
+
+@cache
+def _dtypes_of(headline: _Headline) -> list[Dtype]:
+    return [dtype for dtype in get_args(Dtype) if headline.is_of(replace(headline.typical, dtype=dtype))]
+
+
+def _every_headline() -> Iterator[_Headline]:
     for kind, label in ((ops.Read, "read"), (ops.Write, "write"), (ops.Copy, "copy (in + out)"), (ops.Triad, "triad")):
         stream = kind("fp32", 4 * GIB)
         yield _Headline(stream.name, f"Memory {label}", "B/s", stream, span=1.5, essential=kind is ops.Read)
@@ -217,12 +260,12 @@ def _from_slope(headline: _Headline, rows: Rows) -> Figure | None:
 
 
 def _largest(headline: _Headline, evidence: Evidence) -> Rows:
-    typical = headline.typical
-    dtypes = [dtype for dtype in get_args(Dtype) if headline.is_of(replace(typical, dtype=dtype))]
-    rows = [row for dtype in dtypes for row in evidence.cold(typical.name, dtype) if headline.is_of(row.op)]
+    name = headline.typical.name
+    rows = [row for dtype in _dtypes_of(headline) for row in evidence.cold(name, dtype) if headline.accepts(row.op)]
     rows = [row for row in rows if row.source == "probed"] or rows
-    least = max((headline.work(row.op) for row in rows), default=0) / headline.span
-    return [row for row in rows if headline.work(row.op) >= least]
+    work = [headline.work(row.op) for row in rows]
+    least = max(work, default=0) / headline.span
+    return [row for row, own in zip(rows, work, strict=True) if own >= least]
 
 
 def _median(headline: _Headline, rows: Rows) -> Measurement:

@@ -47,7 +47,7 @@ def typical_card(newest_first: Iterable[Stored], in_catalog: bool) -> Choice:
             else:
                 healthy[card] = {stored.name: profile}
     if healthy:
-        history = _of_median_speed(list(healthy.values()))
+        history = of_median_speed(list(healthy.values()))
         (name, newest), *earlier = history.items()
         choice.profiles = {name: newest} | {name: each for name, each in earlier if not _fails_check(each)}
         choice.healthy_cards = len(healthy)
@@ -83,10 +83,10 @@ def _fails_check(profile: Profile) -> bool:
     return bool(health.broken) or any(f.short and (f.source != "borrowed" or health.causes) for f in health.findings)
 
 
-def _of_median_speed(cards: list[History]) -> History:
+def of_median_speed(cards: list[History]) -> History:
     """The profiles of the card of median speed. Of the middle two it is the slower, since a fleet is sized on it."""
-    from .health import case_of
     from .outliers import typical
+    from .reference import case_of
 
     newest = [next(iter(history.values())) for history in cards]
     usual = {case_of(row): row.seconds for row in typical(newest).measurements} if cards[1:] else {}

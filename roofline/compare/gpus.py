@@ -31,6 +31,7 @@ from ..schema.job import OPTIONS, Job
 from ..schema.plan import Plan
 from ..schema.prices import Prices
 from ..schema.unused_options import refuse_unused_options
+from .kinds import one_of_each_kind
 from .scores import LoadRange, Score, cost_by_load, measure_of, ratio, score, winning_ranges
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ class Offer(Struct, frozen=True):
     card: Card
     count: int | None = None  # exactly so many; otherwise as many as the work needs
     prices: Prices | None = None  # of this card
+
+    @property
+    def name(self) -> str:
+        return f"{self.count:,} × {self.card.name}" if self.count else self.card.name
 
 
 class Outcome(Struct, frozen=True, eq=False):
@@ -73,7 +78,7 @@ class Outcome(Struct, frozen=True, eq=False):
     def name(self) -> str:
         if self.plan:
             return self.plan.hardware(self.offer.card.name)
-        return f"{self.offer.count:,} × {self.offer.card.name}" if self.offer.count else self.offer.card.name
+        return self.offer.name
 
 
 class SideBySide(Struct, frozen=True):
@@ -108,7 +113,10 @@ class SideBySide(Struct, frozen=True):
 
     def compares_replies(self, one: Outcome, other: Outcome) -> bool:
         assert one.plan
-        return not (one.plan.cost or one.plan.batch) and len({*self.score(one), *self.score(other)}) == 1
+        return (
+            not (one.plan.cost or one.plan.batch or one.plan.fleet.max_rate)
+            and len({*self.score(one), *self.score(other)}) == 1
+        )
 
     @property
     def tied(self) -> list[Outcome]:
@@ -117,8 +125,8 @@ class SideBySide(Struct, frozen=True):
 
     @property
     def curves(self) -> dict[str, list[tuple[float, float]]]:
-        """Each card's cost at other rates, for a job with a rate and a sweep."""
-        plans = {each.offer.card.name: each.plan for each in self.outcomes if each.plan and not each.offer.count}
+        """Each offer's cost at other rates, for a job with a rate and a sweep."""
+        plans = {each.offer.name: each.plan for each in self.outcomes if each.plan}
         return {name: curve for name, plan in plans.items() if self.job and (curve := cost_by_load(self.job, plan))}
 
     @property
@@ -166,27 +174,36 @@ def compare_cards(
     gpus: Sequence[FilePath], job: Job | None = None, *, prices: Prices | None = None, baseline: FilePath | None = None
 ) -> SideBySide:
     """The cards' figures as ratios to `baseline`, and each one's plan for the job. `2xl40s` means exactly two."""
-    given = list(map(str, gpus))
-    if not 0 < len(gpus) <= MOST_CARDS:
-        raise InputError(f"That is {len(gpus):,} cards, and a comparison holds from 1 to at most {MOST_CARDS}.")
+    given, sizes, spreads, left_out = one_of_each_kind(list(map(str, gpus)), MOST_CARDS)
+    if not 0 < len(given) <= MOST_CARDS:
+        raise InputError(
+            f"That is {len(given):,} kinds of card, and a comparison holds from 1 to at most {MOST_CARDS}."
+        )
     counts, names = zip(*map(count_and_name, given), strict=True)
     by_name = _told_apart({name: card_named(name) for name in names})
+    for name, size in sizes.items():
+        by_name[name] = replace(
+            by_name[name], name=f"{by_name[name].name} (median of {size:,})" if size > 1 else by_name[name].name
+        )
     reader = common_reader(list(by_name.values()))
     by_name = {name: replace(card, reader=reader) for name, card in by_name.items()}
     prices = prices or (job.prices if job else Prices())
-    offers = list(map(Offer, (by_name[name] for name in names), counts, prices.of_each(len(gpus))))
+    offers = list(map(Offer, (by_name[name] for name in names), counts, prices.of_each(len(given))))
     if job is None and any(counts):
         raise InputError("A count such as 2xl40s needs a model: add --model.")
     distinct = {offer.card.name: offer for offer in offers}.values()
     cards = [offer.card for offer in distinct]
     base = _baseline(str(baseline), given, offers) if baseline else None
     figures = compare_figures(cards, list(map(_hourly, distinct)), base)
+    figures = replace(figures, warnings=[*left_out, *figures.warnings], spreads=spreads)
     if job is None:
         return SideBySide(cards, figures)
     if job.split.is_asked and any(counts):
         raise InputError("A count such as 2xl40s does not say how many of the cards prefill. Leave it out.")
-    job = replace(job, prices=prices, ranges=True)
-    refuse_unused_options(replace(job, exact_gpus=max(filter(None, counts)) if all(counts) else None))
+    job = replace(job, prices=prices, ranges=True, exact_gpus=max(filter(None, counts)) if all(counts) else None)
+    if any(counts) and not all(counts) and replace(job, exact_gpus=1).asks_capacity:  # these must have the same load
+        job = replace(job, scenarios=[replace(each, concurrency=1) for each in job.scenarios])
+    refuse_unused_options(job)
     outcomes = [outcome_of(job, offer) for offer in offers]
     return SideBySide(cards, figures, job, outcomes, ranked(job, outcomes))
 
@@ -209,6 +226,8 @@ def ranked(job: Job, outcomes: Sequence[Outcome]) -> list[Outcome]:
     def merit(outcome: Outcome) -> tuple[float, ...]:
         plan, priced = outcome.plan, replace(job.with_sizing(objective=None), prices=outcome.offer.prices or job.prices)
         assert plan
+        if plan.fleet.max_rate:
+            return (-plan.fleet.max_rate,)
         cost = score(plan, measure_of(priced)).value if plan.cost else 0
         return *job.sizing.ordered(cost, plan.fleet.gpus), plan.batch.hours if plan.batch else plan.latency_ms.mean
 

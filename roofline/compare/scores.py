@@ -11,7 +11,7 @@ from ..frames import Rows
 from ..schema.job import Job
 from ..schema.plan import FleetOption, Plan
 
-Measure = Literal["cost of the job", "cost of an hour", "cost of a token", "GPUs"]
+Measure = Literal["cost of the job", "cost of an hour", "cost of a token", "GPUs", "time for a request"]
 
 _DOUBLINGS, _STEPS_A_DOUBLING = 2, 48  # either way from the planned load
 _DIGITS = 9  # so that rounding does not break a tie
@@ -27,6 +27,9 @@ class Score(NamedTuple):
     def times(self, factor: float) -> "Score":
         return Score(*(round(factor * each, _DIGITS) for each in self))
 
+    def inverted(self) -> "Score":
+        return Score(*(1 / each if each else math.inf for each in (self.value, self.high, self.low)))
+
 
 class LoadRange(msgspec.Struct, frozen=True):
     """A range of rates over which the same cards win."""
@@ -37,6 +40,8 @@ class LoadRange(msgspec.Struct, frozen=True):
 
 
 def measure_of(job: Job) -> Measure:
+    if job.asks_capacity:
+        return "time for a request"
     if not job.prices.has_gpus or job.sizing.objective == "gpus":
         return "GPUs"
     if job.batch.batch_requests:
@@ -50,13 +55,22 @@ def gpus_of(plan: Plan) -> Score:
     return Score(fleet.gpus, low, high)
 
 
+def rate_of(plan: Plan) -> Score:
+    """The highest rate that the fleet carries, for a plan that has found one."""
+    fleet, rate = plan.fleet, plan.fleet.max_rate or 0
+    return Score(rate, rate if fleet.max_rate_low is None else fleet.max_rate_low, fleet.max_rate_high or rate)
+
+
 def score(plan: Plan, measure: Measure) -> Score:
+    """The less, the better."""
+    if measure == "time for a request":
+        return rate_of(plan).inverted()
     if measure == "GPUs" or not plan.cost:
         return gpus_of(plan)
     if measure == "cost of the job" and (run := plan.batch):
         return Score(run.hours, run.hours_low, run.hours_high).times(plan.cost.per_hour)
     if measure == "cost of an hour":
-        return gpus_of(plan).times(plan.cost.per_hour / plan.fleet.gpus)
+        return Score(*(plan.cost.per_hour_of(gpus, plan.fleet.gpus) for gpus in gpus_of(plan))).times(1)
     speed = plan.output_tok_s
     return Score(1, speed.mean / speed.high, speed.mean / speed.low).times(plan.cost.per_million_output_tokens)
 
@@ -81,7 +95,10 @@ def ratio(one: Score, other: Score, own_errors: tuple[float, float]) -> Score:
 
 
 def cost_by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:
-    """The cost of an hour, or the GPUs, at each usual rate. A replica is taken to carry what it does in the plan."""
+    """The cost of an hour, or the GPUs, at each usual rate. A replica is taken to carry what it does in the plan.
+
+    A fleet of a given size costs the same up to the rate that it can carry, and infinitely much beyond that.
+    """
     layout, usual = plan.layout, job.scenarios[0].usual_rate
     options = [
         option
@@ -92,10 +109,17 @@ def cost_by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:
         return []
 
     def needed(option: FleetOption, growth: float) -> float:
-        spare = plan.fleet.spare
-        replicas = math.ceil(round((option.replicas - spare) * growth / (option.room or 1), _DIGITS)) + spare
-        whole = option.gpus if measure_of(job) == "GPUs" else option.cost_per_hour or 0
-        return round(whole * replicas / option.replicas, _DIGITS)
+        replicas = (
+            math.ceil(round((option.replicas - option.spare) * growth / (option.room or 1), _DIGITS)) + option.spare
+        )
+        gpus: float = math.ceil(round(option.gpus * replicas / option.replicas, _DIGITS))
+        if plan.fleet.minimum_gpus is None:
+            gpus = option.gpus if growth <= (option.room or 0) else math.inf
+        return (
+            round(plan.cost.per_hour_of(gpus, plan.fleet.gpus), _DIGITS)
+            if plan.cost and measure_of(job) != "GPUs"
+            else gpus
+        )
 
     steps = _DOUBLINGS * _STEPS_A_DOUBLING
     growths = (2 ** (step / _STEPS_A_DOUBLING) for step in range(-steps, steps + 1))
@@ -107,7 +131,7 @@ def winning_ranges(curves: Mapping[str, list[tuple[float, float]]]) -> Rows[Load
     winners = []
     for points in zip(*curves.values(), strict=True):
         least = min(amount for _, amount in points)
-        names = tuple(name for name, (_, amount) in zip(curves, points, strict=True) if amount == least)
+        names = tuple(name for name, (_, amount) in zip(curves, points, strict=True) if amount == least < math.inf)
         winners.append((points[0][0], names))
     starts = [next(group) for _, group in groupby(winners, key=lambda each: each[1])]
     ends = [rate for rate, _ in (*starts[1:], *winners[-1:])]

@@ -12,6 +12,7 @@ from ..schema.cost import Cost, price_fleet
 from ..schema.job import Job
 from ..schema.plan import Fleet, FleetOption, Forecast, Layout, Outage
 from ..search.break_even import break_even
+from ..search.capacity import max_growth
 from ..search.fleet_search import Candidate, close_call, problems, sizer
 from ..search.sensitivity import gpu_range, minimum_gpus, spare_capacity
 
@@ -27,7 +28,6 @@ def describe_fleet(job: Job, ranked: Sequence[Candidate]) -> Fleet:
         low, high = gpu_range(job, best.alike(ranked)) if job.searches else (best.gpus, best.gpus)
     return Fleet(
         **asdict(_option(job, best, is_chosen=True)),
-        spare=best.spare,
         router=job.router,
         minimum_gpus=None if is_given else minimum_gpus(job, best.alike(ranked)),
         gpus_low=low,
@@ -89,16 +89,19 @@ def _option(job: Job, fleet: Candidate, is_chosen: bool = False) -> FleetOption:
     else:
         fast, slow = (replica.at_end(end, workload, count).step_model.slowdown for end in (FAST, SLOW))
         ttft, tpot = (fast.prefill, slow.prefill), (fast.decode, slow.decode)
-    has_curve = job.sweep and job.searches and not replica.upstream and all(each.design_rate for each in job.scenarios)
+    room = None
+    if job.sweep and all(each.design_rate for each in job.scenarios):
+        room = spare_capacity(job, fleet) if job.searches else max_growth(job, fleet) if job.exact_gpus else None
     return FleetOption(
         layout=Layout.of(replica.deployment),
         source=replica.source,
         replicas=count + fleet.spare,
+        spare=fleet.spare,
         gpus=fleet.gpus,
         cost_per_hour=fleet.cost_per_hour if job.prices.has_gpus else None,
         replica_capacity=replica.simulator.max_throughput(workload, count) if workload.design_rate else None,
         utilisation=replica.utilisation(workload, count),
-        room=spare_capacity(job, fleet) if has_curve else None,
+        room=room,
         ttft_ms=result.latency("ttft_ms", ttft),
         tpot_ms=result.latency("tpot_ms", tpot),
     )

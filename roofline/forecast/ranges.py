@@ -31,7 +31,14 @@ def datasheet_ranges(ceiling: Metrics) -> Ranges:
     error, share = datasheet_error(), ceiling.statistic("ttft_ms", "mean") / ceiling.statistic("latency_ms", "mean")
     reply = 1.0, share * error.ttft[1] + (1 - share) * error.tpot[1]
     return Ranges(
-        {"ttft_ms": error.ttft, "tpot_ms": error.tpot, "queue_ms": error.ttft, "latency_ms": reply}, error.throughput
+        {
+            "ttft_ms": error.ttft,
+            "tpot_ms": error.tpot,
+            "itl_ms": error.tpot,
+            "queue_ms": error.ttft,
+            "latency_ms": reply,
+        },
+        error.throughput,
     )
 
 

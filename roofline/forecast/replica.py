@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from copy import copy
 from typing import NamedTuple, Self
 
+from msgspec.structs import replace
+
 from ...catalog.errors import InputError
 from ...catalog.overheads import Overheads, datasheet_error
 from ..calibration import Calibration, Provenance
@@ -13,7 +15,7 @@ from ..engines.memory_budget import memory_budget
 from ..engines.setup import Deployment
 from ..engines.step_time import EngineStepModel, Slowdown
 from ..schema.cost import PricedGpus
-from ..schema.plan import Forecast
+from ..schema.plan import Forecast, Limit
 from ..schema.prices import GpuPrice
 from ..simulation.router import RouterName
 from ..step.stepper import Batch, Chunk
@@ -23,10 +25,11 @@ from .bottleneck import TypicalSteps, joules_per_token, limiting_resource, typic
 from .estimate import SteadyState
 from .ranges import Ranges, datasheet_ranges, simulated_ranges
 from .scheduler_config import scheduler_config
-from .simulator import FleetSimulator
+from .simulator import FleetSimulator, SimulationResult
 from .uncertainty import FAST, SLOW, Exposure, exposure, exposure_of_fit
 
 _USUAL_STEP = Batch(16, 1024, (Chunk(1024),))
+_WORTH_MORE_ROOM = 1.1  # the gain in capacity from a batch twice as large
 _ROUNDS_OF_EVICTION = 3  # misses slow a replica, so that more requests run, and leave less room for the cache
 
 
@@ -122,12 +125,13 @@ class ReplicaModel:
         prompts = _USUAL_STEP.decodes * (1 - workload.reusable_share) * workload.mean_input / workload.mean_output
         chunk = Chunk(max(1, min(round(prompts), self.memory.max_num_batched_tokens)))
         step, gpu = Batch(_USUAL_STEP.decodes, round(workload.mean_input), (chunk,)), self.deployment.gpu
+        price = price._replace(sold_in=price.sold_in or gpu.sold_in)
         if price.purchase and (joules := self.forward_pass.joules(step)):
             watts = joules / self.forward_pass.seconds(step) / self.parallelism.width
-            return PricedGpus(self.gpus, price, watts, "probed")
+            return PricedGpus(self.gpus, price, watts, "probed", gpu.id)
         if price.electricity and not gpu.tdp_w:
             raise InputError(f"The power of {gpu.name} is not known. Leave out --electricity-price.")
-        return PricedGpus(self.gpus, price, gpu.tdp_w or 0, "datasheet")
+        return PricedGpus(self.gpus, price, gpu.tdp_w or 0, "datasheet", gpu.id)
 
     def estimate(self, workload: Workload, rate: float = 0) -> SteadyState:
         """The analytic estimate. At a `rate`, a chat is found again only if the cache outlasts its pause."""
@@ -166,7 +170,8 @@ class ReplicaModel:
         if self.constants.error and (measured := exposure_of_fit(self.constants.error)):
             return measured
         if (key := (workload, replicas)) not in self._exposures:
-            decode, prefill = map(self.forward_pass.breakdown, self._typical_steps(workload, replicas).passes)
+            steps = self._typical_steps(self.simulator.run(workload, replicas), workload)
+            decode, prefill = map(self.forward_pass.breakdown, steps.passes)
             self._exposures[key] = exposure(self.deployment, decode, prefill)
         return self._exposures[key]
 
@@ -183,9 +188,26 @@ class ReplicaModel:
         """The rate that saturates this replica over the rate that saturates the other, by the analytic estimate."""
         return self.estimate(workload).max_rate / other.estimate(workload).max_rate
 
-    def _typical_steps(self, workload: Workload, replicas: int) -> TypicalSteps:
-        lanes = self.deployment.microbatches * self.memory.ranks
-        return typical_steps(self.simulator.run(workload, replicas).stats, workload, lanes)
+    def limit_in(self, result: SimulationResult, workload: Workload) -> Limit:
+        limit = limiting_resource(result.stats, self._typical_steps(result, workload), self.step_model)
+        return "KV pool" if limit == "sequence limit" and self.memory_limits_sequences else limit
+
+    def limit_at_saturation(self, workload: Workload) -> Limit:
+        """What holds the batch down, if a larger one would serve more, or else what takes most of a full one's time."""
+        steady, config = self.estimate(workload), self.config
+        pool = replace(config.pool, capacity=2 * config.pool.capacity)
+        roomy = steady._replace(config=replace(config, pool=pool, max_sequences=2 * config.max_sequences))
+        if roomy.max_rate > _WORTH_MORE_ROOM * steady.max_rate:
+            return self.limit_on_the_batch(workload)
+        full = workload.as_closed_loop(self.most_running(workload), think_time=0)
+        return self.limit_in(self.simulator.run(full, 1), full)
+
+    def limit_on_the_batch(self, workload: Workload) -> Limit:
+        by_pool = self.estimate(workload).max_batch < self.config.max_sequences or self.memory_limits_sequences
+        return "KV pool" if by_pool else "sequence limit"
+
+    def _typical_steps(self, result: SimulationResult, workload: Workload) -> TypicalSteps:
+        return typical_steps(result.stats, workload, self.deployment.microbatches * self.memory.ranks)
 
     def ceiling(self, workload: Workload, replicas: int) -> Forecast:
         """The forecast at datasheet peaks. A load that the real fleet keeps up with is scaled, not measured again."""
@@ -204,11 +226,11 @@ class ReplicaModel:
         tokens = rate * result.mean_reply
         # Short of saturation, an open loop delivers what is asked of it, whatever the error in step times.
         low, high = (min(1, ratio / load) * max(load, 1) if load else ratio for ratio in ranges.throughput)
-        steps = self._typical_steps(workload, replicas)
+        steps = self._typical_steps(result, workload)
         always_busy = 0 if workload.think_time else math.ceil((result.clients or 0) / result.replicas)
         decodes = min(always_busy or steps.batch, self.most_running(workload))
         decode_seconds = self.step_model.seconds(decodes, steps.context, ())
-        pool, limit = self.config.pool.capacity, limiting_resource(stats, steps, self.step_model)
+        pool = self.config.pool.capacity
         return Forecast(
             **{metric: result.latency(metric, ratios) for metric, ratios in ranges.latencies.items()},
             output_tok_s=Throughput(tokens, tokens * low, tokens * high),
@@ -222,6 +244,6 @@ class ReplicaModel:
             preemptions_per_request=stats.preemptions * result.mean_reply / stats.output_tokens,
             cache_hit_share=result.cache_hit_share,
             overloaded=load >= 1,
-            limit="KV pool" if limit == "sequence limit" and self.memory_limits_sequences else limit,
+            limit=self.limit_in(result, workload),
             joules_per_token=joules_per_token(stats, steps, self.step_model),
         )

@@ -10,6 +10,7 @@ from ..engines.fits import uneven_fits
 from ..explain.fleet import describe_fleet, fleet_cost
 from ..explain.notes import server_notes
 from ..explain.observed import about_the_scraped_server, measured_server
+from ..explain.savings import savings, sizing_limit
 from ..explain.serve_command import instructions
 from ..explain.techniques import describe_prefill, describe_speculation
 from ..explain.warnings import plan_warnings
@@ -54,7 +55,8 @@ def assemble(ranking: Ranking) -> Plan:
     deployment, constants, memory = replica.deployment, replica.constants, replica.memory
     scenarios = Rows(_scenario(job, best, each, seed) for each, seed in zip(job.scenarios, seeds, strict=True))
     limiting, fleet = scenarios[job.scenarios.index(workload)], describe_fleet(job, ranked)
-    forecast = limiting.forecast
+    forecast = replace(limiting.forecast, limit=sizing_limit(job, best, limiting.forecast))
+    fleet = replace(fleet, savings=savings(job, best, forecast.limit))
     measured = measured_server(replica, job.scenarios[0])
     warnings = [
         *(about_the_scraped_server(measured, replica) if measured else ()),

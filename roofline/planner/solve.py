@@ -27,6 +27,7 @@ from ..workload.slo import Targets
 from ..workload.workload import Workload
 from . import multi_model, offline
 from .assemble import Ranking, Solution, assemble, with_clients_as_rates
+from .capacity import at_max_rate
 
 Cards = GpuName | Sequence[GpuName]
 
@@ -79,6 +80,8 @@ def solve_on(job: Job, cards: Sequence[Calibration], notes: Sequence[str] = ()) 
     """The same for a job that was derived from the user's, in which some options may have nothing left to do."""
     if job.batch.batch_requests:
         return _solve_offline(job, cards, notes)
+    if job.asks_capacity and not job.routes:
+        return at_max_rate(job, cards, lambda at_rate: _solution(*_search(at_rate, cards, notes)))
     return _solve_routes(job, cards, notes) if job.routes else _solution(*_search(job, cards, notes))
 
 

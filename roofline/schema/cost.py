@@ -1,5 +1,6 @@
 """What a fleet costs to own or to rent, beside an API for the same traffic."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -18,6 +19,20 @@ class PricedGpus(NamedTuple):
     price: GpuPrice
     watts: float
     power_source: str  # probed or datasheet
+    card: str = ""
+
+    @property
+    def bought(self) -> int:
+        return _in_whole_machines(self.gpus, self.price.sold_in or 1)
+
+    @property
+    def purchase(self) -> float:
+        return self.bought * (self.price.purchase or 0)
+
+    @property
+    def owning(self) -> float:
+        """The cost of an hour. Every card that was bought is paid off, and only those that serve draw power."""
+        return self.purchase and self.purchase / self.price.lifetime_hours + self.gpus * self.price.running(self.watts)
 
 
 class Spending(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,16 +60,43 @@ class Cost(msgspec.Struct, frozen=True, kw_only=True):
     ways: list[Spending] = []
     usual_rate: float = 0.0  # requests a second
     usual_output_tok_s: float = 0.0
-    purchase: float | None = None  # of all the GPUs
+    purchase: float | None = None  # of all the GPUs that are bought
+    gpus_bought: int | None = None  # the fleet's, made up to whole machines
+    sold_in: int | None = None  # GPUs in each
     watts: float | None = None  # of each, if they are owned
     power_source: str | None = None
     payback_months: dict[Way, float | None] = {}  # of the purchase, against each other way; None for never
+
+    def per_hour_of(self, gpus: float, planned: int) -> float:
+        """The cost of an hour for a fleet of so many GPUs, where this is the cost of one of `planned`."""
+        if math.isinf(gpus):
+            return gpus
+        bought = _in_whole_machines(gpus, self.sold_in or 1) if gpus != planned else self.gpus_bought or planned
+        rented = self.rent_per_hour and self.rent_per_hour * gpus / planned
+        return min(filter(None, (rented, self.own_per_hour and self.own_per_hour * bought / (self.gpus_bought or 1))))
+
+
+def _in_whole_machines(gpus: float, each: int) -> int:
+    return each * math.ceil(gpus / each)
+
+
+def _by_card(fleet: Sequence[PricedGpus]) -> list[PricedGpus]:
+    """The fleet, with the pools of one card joined, since they can share machines."""
+    joined: dict[tuple[str, GpuPrice], PricedGpus] = {}
+    for cards in fleet:
+        if other := joined.get(key := (cards.card, cards.price)):
+            gpus = cards.gpus + other.gpus
+            cards = cards._replace(
+                gpus=gpus, watts=(cards.gpus * cards.watts + other.gpus * other.watts) / max(gpus, 1)
+            )
+        joined[key] = cards
+    return list(joined.values())
 
 
 def hourly(fleet: Sequence[PricedGpus]) -> dict[Way, float]:
     """The fleet's cost for an hour, owned and rented, where there is a price for that."""
     bills: dict[Way, float] = {
-        "own": sum(cards.gpus * (cards.price.owning(cards.watts) or 0) for cards in fleet),
+        "own": sum(cards.owning for cards in _by_card(fleet)),
         "rent": sum(cards.gpus * (cards.price.rent or 0) for cards in fleet),
     }
     return {way: bill for way, bill in bills.items() if bill}
@@ -95,11 +137,13 @@ def price_fleet(
 
 
 def _with_payback(cost: Cost, fleet: Sequence[PricedGpus], bills: dict[Way, float]) -> Cost:
-    purchase = sum(cards.gpus * (cards.price.purchase or 0) for cards in fleet)
+    purchase = sum(cards.purchase for cards in _by_card(fleet))
     running = sum(cards.gpus * cards.price.running(cards.watts) for cards in fleet)
     return msgspec.structs.replace(
         cost,
         purchase=purchase,
+        gpus_bought=sum(cards.bought for cards in _by_card(fleet)),
+        sold_in=fleet[0].price.sold_in,
         watts=sum(cards.gpus * cards.watts for cards in fleet) / sum(cards.gpus for cards in fleet),
         power_source=" and ".join(dict.fromkeys(cards.power_source for cards in fleet)),
         payback_months={

@@ -43,6 +43,10 @@ class Sizing(Options, frozen=True, kw_only=True):
         Amount("--utilisation", "--utilization", help="Share of capacity; 0.7 by default.", least=0.01, most=1),
     ] = 0.7
     spare: Annotated[int, Count("--spare", help="Replicas to add as spares.", least=0, most=MAX_REPLICAS)] = 0
+    spare_nodes: Annotated[
+        int,
+        Count("--spare-nodes", help="Whole nodes to add as spares, so that so many can be lost.", least=0, most=1000),
+    ] = 0
     replicas: Annotated[int | None, Count("--replicas", help="Forecast a fleet this size.", most=MAX_REPLICAS)] = None
     router: Annotated[
         RouterName | None,
@@ -154,6 +158,25 @@ class Job(Options, frozen=True):
     def node_size(self, card: Calibration) -> int:
         return min(self.sizing.gpus_per_node, card.gpu.per_host or MAX_GPUS)
 
+    def spare_replicas(self, card: Calibration, gpus_each: int) -> int:
+        return self.sizing.spare + self.sizing.spare_nodes * max(1, self.node_size(card) // gpus_each)
+
+    def at_rate(self, rate: float) -> Self:
+        return replace(
+            self,
+            scenarios=[
+                replace(each, rate=rate, think_time=each.has_chats * each.think_time) for each in self.scenarios
+            ],
+        )
+
+    @property
+    def asks_capacity(self) -> bool:
+        """Whether it has a fleet and targets but no load, so that the highest rate is what is to be found."""
+        has_load = any(
+            each.design_rate or each.concurrency or each.conversations or each.requests for each in self.scenarios
+        )
+        return bool(self.has_fixed_size and self.targets.limits and not (has_load or self.batch.batch_requests))
+
     @property
     def mean_length(self) -> int:
         return max(each.mean_length for each in self.scenarios)
@@ -188,7 +211,7 @@ class Job(Options, frozen=True):
     def most_in_flight(self) -> int | None:
         """A bound on the requests under way at once. None if the plan also runs its servers at loads yet unknown."""
         has_spikes = any(each.trace and each.design_rate for each in self.scenarios)
-        if has_spikes or self.batch.batch_requests or self.prices.has_api or self.sweep:
+        if has_spikes or self.asks_capacity or self.batch.batch_requests or self.prices.has_api or self.sweep:
             return None
         return max(each.most_in_flight(self.headroom) for each in self.scenarios)
 

@@ -23,6 +23,7 @@ class Forecast(Record, frozen=True, kw_only=True):
 
     ttft_ms: Latency
     tpot_ms: Latency
+    itl_ms: Latency  # over tokens, so it shows the pauses that TPOT averages away
     queue_ms: Latency
     latency_ms: Latency
     output_tok_s: Throughput
@@ -109,6 +110,7 @@ class FleetOption(msgspec.Struct, frozen=True, kw_only=True):
     layout: Layout
     source: str
     replicas: int
+    spare: int
     gpus: int
     cost_per_hour: float | None
     replica_capacity: float | None  # requests a second that saturate one replica; None in a closed loop
@@ -118,8 +120,15 @@ class FleetOption(msgspec.Struct, frozen=True, kw_only=True):
     room: float | None = None  # with a sweep: the traffic that it would be enough for, over the traffic given
 
 
+class Saving(msgspec.Struct, frozen=True):
+    """A change of the set-up, and the GPUs that the same layout would then need, by one sample of traffic."""
+
+    change: str
+    gpus: int
+    affects_quality: bool
+
+
 class Fleet(FleetOption, frozen=True, kw_only=True):
-    spare: int
     nodes: int
     router: str
     minimum_gpus: int | None  # on any layout of this card, with no headroom and no spares; None if the size was given
@@ -132,6 +141,13 @@ class Fleet(FleetOption, frozen=True, kw_only=True):
     # With ranges: if steps are as fast, or as slow, as they may be. No high means that a target would be out of reach.
     gpus_low: int | None = None
     gpus_high: int | None = None
+    savings: list[Saving] = []  # the most first
+    # For a fleet that was given with targets and no load. The plan is then for this rate.
+    max_rate: float | None = None
+    max_rate_low: float | None = None  # with ranges
+    max_rate_high: float | None = None
+    max_users: int | None = None  # who would send that rate, if each waited for a reply and then for `think_time`
+    think_time: float = 0.0
 
 
 class LoadPoint(msgspec.Struct, frozen=True, kw_only=True):

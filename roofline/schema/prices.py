@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 from msgspec.structs import replace
 
 from ...catalog.errors import InputError
-from ..options import Amount, Options, Text
+from ..options import Amount, Count, Options, Text
 
 MAX_PRICE = 1_000_000
 HOURS_A_YEAR = 8760
@@ -14,6 +14,7 @@ HOURS_A_MONTH = HOURS_A_YEAR / 12
 USUAL_LIFETIME_YEARS = 3.0
 
 _EACH_CARD = {"gpu_hour": "--price", "purchase_price": "--purchase-price"}
+_GPUS = Count(help="", most=256)
 
 
 def _prices(text: str) -> tuple[float, ...]:
@@ -47,6 +48,7 @@ class GpuPrice(NamedTuple):
     purchase: float | None = None
     lifetime_hours: float = USUAL_LIFETIME_YEARS * HOURS_A_YEAR
     electricity: float = 0.0  # a kWh
+    sold_in: int | None = None  # the multiple in which it is bought, if not the card's usual one
 
     def running(self, watts: float) -> float:
         return self.electricity * watts / 1000
@@ -61,6 +63,13 @@ class Prices(Options, frozen=True, kw_only=True):
         float | Sequence[float] | None,
         _for_each_card("--purchase-price", "A GPU's price, with its share of the host"),
     ] = None
+    sold_in: Annotated[
+        int | Sequence[int] | None,
+        Text(
+            "--sold-in", metavar="N", parse=lambda text: tuple(int(_GPUS.parse(part)) for part in text.split(",")),
+            help="GPUs in each machine that you buy; one figure, or a list. By default, the smallest board.",
+        ),
+    ] = None  # fmt: skip
     lifetime_years: Annotated[
         float,
         Amount("--lifetime-years", help="Years to spread a purchase over; 3 by default.", least=0.01, most=50),
@@ -78,6 +87,10 @@ class Prices(Options, frozen=True, kw_only=True):
         for name, flag in _EACH_CARD.items():
             if not all(0 < price <= MAX_PRICE for price in self._listed(name)):
                 raise InputError(f"The price of a GPU must be above 0, and at most {MAX_PRICE:,}: see {flag}.")
+        for gpus in self._listed("sold_in"):
+            _GPUS.check("sold_in", gpus)
+        if self.sold_in and not self.purchase_price:
+            raise InputError("--sold-in is for GPUs you buy. Add --purchase-price.")
         if self.has_api and not self.has_gpus:
             raise InputError("To compare with an API, give the price of a GPU too: --price or --purchase-price.")
         if not self.purchase_price and (self.electricity_price or self.lifetime_years != USUAL_LIFETIME_YEARS):
@@ -95,7 +108,8 @@ class Prices(Options, frozen=True, kw_only=True):
     def gpu_price(self) -> GpuPrice:
         """The price of the first card."""
         rent, purchase = (next(iter(self._listed(name)), None) for name in _EACH_CARD)
-        return GpuPrice(rent, purchase, self.lifetime_years * HOURS_A_YEAR, self.electricity_price)
+        sold_in = next(map(int, self._listed("sold_in")), None)
+        return GpuPrice(rent, purchase, self.lifetime_years * HOURS_A_YEAR, self.electricity_price, sold_in)
 
     def prefill_gpu_price(self, is_same_card: bool) -> GpuPrice:
         own = self.gpu_price
@@ -105,7 +119,7 @@ class Prices(Options, frozen=True, kw_only=True):
             raise InputError("Give a price for each kind of card: --price, and --prefill-price for --prefill-gpu.")
         if bool(purchase) != bool(own.purchase):
             raise InputError("Give a price for each kind of card: --purchase-price and --prefill-purchase-price.")
-        return own._replace(rent=rent, purchase=purchase)
+        return own._replace(rent=rent, purchase=purchase, sold_in=own.sold_in if is_same_card else None)
 
     def of_a_request(self, input_len: float, output_len: float) -> float:
         """The API's price for one request."""
@@ -119,6 +133,10 @@ class Prices(Options, frozen=True, kw_only=True):
                     f"Give one price for each card, with a decimal point: {cards}, not {len(prices)}, in"
                     f" {_EACH_CARD[name]}."
                 )
+        if len(sizes := self._listed("sold_in")) > 1:
+            if len(sizes) != cards:
+                raise InputError(f"Give --sold-in one figure, or one for each of the {cards} cards.")
+            lists["sold_in"] = sizes
         return [replace(self, **{name: prices[card] for name, prices in lists.items()}) for card in range(cards)]
 
     def _listed(self, name: str) -> tuple[float, ...]:

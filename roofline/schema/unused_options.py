@@ -45,7 +45,13 @@ def _in_the_sizing(job: Job) -> Iterator[str]:
             yield "--utilisation is headroom for a search, and a given fleet is judged at its load. Leave it out."
         elif job.batch.batch_requests or not job.has_rate:
             yield "--utilisation is headroom over a rate, and this plan has none. Leave it out, or add --growth."
-    has_several = job.searches or (sizing.replicas or job.exact_gpus or 1) + sizing.spare > 1 or job.split.is_asked
+    has_several = (
+        job.searches
+        or (sizing.replicas or job.exact_gpus or 1) + sizing.spare + sizing.spare_nodes > 1
+        or job.split.is_asked
+    )
+    if sizing.spare_nodes and job.split.is_asked:
+        yield "--spare-nodes does not say which kind of worker a spare node holds. Give --spare, which adds both."
     if sizing.router and not has_several:
         yield "--router changes nothing for one replica. Add --replicas, a rate or a target."
     if (job.prices.prefill_gpu_hour or job.prices.prefill_purchase_price) and not job.split.is_asked:

@@ -49,13 +49,16 @@ def _on_card(job: Job, model: Model, card: Calibration, prices: Prices) -> list[
     else:
         replicas = [ReplicaModel(each, timings, router=job.router) for each in layouts]
 
-    def count(replica: ReplicaModel) -> int:
-        if job.exact_gpus:
-            return job.exact_gpus // replica.gpus - spare
-        return 0 if job.searches else job.sizing.replicas or 1
+    def fleet(replica: ReplicaModel) -> Candidate:
+        usual, spares = job.scenarios[0], job.spare_replicas(card, replica.gpus)
+        count = job.exact_gpus // replica.gpus - spares if job.exact_gpus else job.sizing.replicas or 1
+        return Candidate(
+            replica, card, replica.priced(prices.gpu_price, usual), usual, 0 if job.searches else count, spares
+        )
 
-    usual = job.scenarios[0]
-    return [Candidate(each, card, each.priced(prices.gpu_price, usual), usual, count(each), spare) for each in replicas]
+    if not (fleets := [each for each in map(fleet, replicas) if job.searches or each.replicas > 0]):
+        raise InputError(f"--spare-nodes takes all {job.exact_gpus} GPUs. Give more, or a smaller --gpus-per-node.")
+    return fleets
 
 
 def _behind_prefill_workers(

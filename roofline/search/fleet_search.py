@@ -1,6 +1,6 @@
 """Ranks candidate layouts by the fleet that each would need for all of a job's scenarios."""
 
-import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -125,9 +125,12 @@ def most_to_win(job: Job, best: Candidate | None, trial: Candidate) -> int:
         return MAX_REPLICAS
     if job.has_fixed_size:
         return trial.replicas if problems(job, best) else 0
-    fleets = best, replace(trial, replicas=0), replace(trial, replicas=1)
-    allowed, empty, one = (job.sizing.ordered(fleet.cost_per_hour, fleet.gpus)[0] for fleet in fleets)
-    return max(0, math.ceil(round((allowed - empty) / (one - empty), 9)) - 1)
+
+    def merit(fleet: Candidate) -> tuple[float, float]:
+        return job.sizing.ordered(round(fleet.cost_per_hour, 9), fleet.gpus)
+
+    # A fleet that costs the same, as within one machine, is still better for leaving more of its cards spare.
+    return bisect_left(range(1, MAX_REPLICAS + 1), merit(best), key=lambda count: merit(replace(trial, replicas=count)))
 
 
 def better_without_affinity(job: Job, best: Candidate) -> bool:

@@ -23,7 +23,7 @@ class EventLoop:
         stats: SchedulerStats | None = None,
     ) -> None:
         self.stats = stats or SchedulerStats()
-        self.replicas = [Replica(config, self.stats, traffic.is_benchmark) for _ in range(replicas)]
+        self.replicas = [Replica(config, self.stats, traffic.is_benchmark, traffic.gaps) for _ in range(replicas)]
         self._engines = self.replicas
         self.traffic, self._router = traffic, ROUTERS[router](replicas, traffic.seed)
         self._order = count()

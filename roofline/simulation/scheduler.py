@@ -70,8 +70,17 @@ class SchedulerStats(msgspec.Struct):
 class Replica:
     """One engine's scheduler. The event loop calls `begin` for a stretch of equal steps, and `finish` when `due`."""
 
-    def __init__(self, config: SchedulerConfig, stats: SchedulerStats, is_benchmark: bool = False) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        stats: SchedulerStats,
+        is_benchmark: bool = False,
+        gaps: list[float] | None = None,
+    ) -> None:
+        """It adds to `gaps` as Traffic describes."""
         self.config, self.stats, policy = config, stats, config.policy
+        self._gaps = [] if gaps is None else gaps
+        self._stalled: list[tuple[float, int]] = []  # since when so many sequences have waited for prompts to end
         self.pool = KvPool(config.pool)
         self.due = math.inf
         self._reserve = policy.reserve and ReplyReserve(policy.reserve, self.pool, fixed_lengths=is_benchmark)
@@ -285,6 +294,9 @@ class Replica:
             grown = pool.grow(steps)
             self._context += steps * decodes
             stats.output_tokens += steps * decodes
+            self._note_gaps(steps * decodes)
+        elif waiting := len(self._decoding) - sum(sequences for _, sequences in self._stalled):
+            self._stalled.append((self._now - seconds, max(0, waiting)))
         stats.busy_seconds += seconds
         stats.batch_integral += seconds * len(self._decoding)
         stats.context_integral += seconds * (self._context - steps * decodes / 2)
@@ -295,6 +307,13 @@ class Replica:
             stats.seconds_short_of_pool += seconds
         elif self._blocked_by:
             stats.seconds_short_of_slots += seconds
+
+    def _note_gaps(self, tokens: int) -> None:
+        for since, sequences in self._stalled:
+            self._gaps += self._now, self._now - (tokens // self._decodes - 1) * self._step_seconds - since, sequences
+        if self._stalled:
+            tokens, self._stalled = max(0, tokens - sum(sequences for _, sequences in self._stalled)), []
+        self._gaps += self._now, self._step_seconds, tokens
 
     def _start_decoding(self, request: Request) -> None:
         """Moves a request to the decode batch, with the token that its last prefill step yielded."""

@@ -60,6 +60,7 @@ class SimulatedLog(Record, frozen=True, kw_only=True):
     requests: int
     ttft_ms: Latency
     tpot_ms: Latency
+    itl_ms: Latency
     queue_ms: Latency
     latency_ms: Latency
     output_tok_s: float

@@ -86,15 +86,16 @@ def diagnose(
     expected = ReplicaModel(deployment, calibration, shipped)
     in_all, in_steps = _Gain.of(best, actual, workload), _Gain.of(expected, actual, workload)
     is_short = max(in_all.speed, *in_steps) >= _WELL_SHORT_IN_SPEED or in_all.capacity >= _WELL_SHORT_IN_CAPACITY
+    is_queueing = bool(seen and seen.is_saturated)
     return Diagnosis(
         setup=f"{deployment.model.name} on {actual}, {deployment.engine.label}",
         input_len=round(workload.mean_input),
         output_len=round(workload.mean_output),
         causes=list(_causes(runs, actual, expected)) if separates else [],
-        limit=_limit(actual, workload),
+        limit=actual.limit_on_the_batch(workload) if is_queueing else actual.limit_at_saturation(workload),
         capacity=actual.simulator.max_throughput_uncached(workload),
         faults=faults,
-        is_short=is_short or bool(seen and seen.is_saturated),
+        is_short=is_short or is_queueing,
     )
 
 
@@ -124,18 +125,6 @@ def _is_real(suspect: Suspect, gain: _Gain) -> bool:
 def _as_fault(suspect: Suspect, gain: _Gain) -> Fault:
     words = {name: getattr(suspect, name) for name in ("name", "evidence", "change", "flag")}
     return Fault(**words, speed_up=gain.speed, capacity_gain=gain.capacity)
-
-
-def _limit(replica: ReplicaModel, workload: Workload) -> Limit:
-    """What holds the batch down, if a larger one would serve more, or else what takes most of a full one's time."""
-    steady, seen = replica.estimate(workload), workload.observed
-    config = steady.config
-    roomy = replace(
-        config, pool=replace(config.pool, capacity=2 * config.pool.capacity), max_sequences=2 * config.max_sequences
-    )
-    if (seen and seen.is_saturated) or steady._replace(config=roomy).max_rate > _WORTH_CHANGING * steady.max_rate:
-        return "KV pool" if steady.max_batch < config.max_sequences else "sequence limit"
-    return replica.forecast(workload.as_closed_loop(replica.most_running(workload), think_time=0), 1).limit
 
 
 def _causes(runs: Sequence[Benchmark], actual: ReplicaModel, expected: ReplicaModel) -> Iterator[Cause]:

@@ -132,7 +132,7 @@ class LeastSquares:
         return min(found, key=lambda each: self._cost(each, runs))
 
     def _no_further_than_helps(self, old: Solution, new: Solution, runs: Runs) -> Solution:
-        """The best point on the way to the new constants, since slopes mislead where a limit starts or stops binding."""
+        """The best point on the way to the new constants, since slopes mislead where a limit starts to bind."""
         between = (old.values + share * (new.values - old.values) for share in (0.5, 0.25))
         tried = [new, *(new._replace(values=values, times=self.times(values, runs)) for values in between)]
         return min(tried, key=lambda each: self._cost(each, runs))

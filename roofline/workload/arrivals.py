@@ -34,6 +34,8 @@ class Traffic(msgspec.Struct, frozen=True):
     common: Content = ()  # in every cache from the start
     is_benchmark: bool = False  # of a new server, which is told how long each reply will be
     seed: int = 0
+    # Whoever serves it notes the gaps between tokens here, in threes: the time, the length and how many had it.
+    gaps: list[float] = msgspec.field(default_factory=list)
 
 
 class ReplicaGroup(msgspec.Struct, frozen=True):

@@ -10,17 +10,19 @@ from numpy.typing import NDArray
 from .arrivals import Traffic
 from .request import Request
 
-Metric = Literal["ttft_ms", "tpot_ms", "queue_ms", "latency_ms"]
+Metric = Literal["ttft_ms", "tpot_ms", "itl_ms", "queue_ms", "latency_ms"]
 Statistic = Literal["mean", "p50", "p95", "p99"]
 
 METRIC_NAMES: dict[Metric, str] = {
     "ttft_ms": "TTFT",
     "tpot_ms": "TPOT",
+    "itl_ms": "gap between tokens",
     "queue_ms": "queue time",
     "latency_ms": "whole-reply time",
 }
 
 _STRETCHES = 6
+_MOST_GAPS = 20_000  # that stand for all those of a sample
 
 
 class Latency(msgspec.Struct, frozen=True):
@@ -57,7 +59,7 @@ class Metrics:
         return np.array(rows).T
 
     @cached_property
-    def milliseconds(self) -> dict[Metric, NDArray[np.float64]]:
+    def _of_requests(self) -> dict[Metric, NDArray[np.float64]]:
         sent, queued, started, first_token, finished, replies = self._columns
         gaps = ((finished - first_token) / np.maximum(replies - 1, 1))[replies > 1]
         return {
@@ -66,6 +68,14 @@ class Metrics:
             "queue_ms": 1e3 * (started - queued),
             "latency_ms": 1e3 * (finished - sent),
         }
+
+    @cached_property
+    def _gaps(self) -> NDArray[np.float64]:
+        return np.concatenate([_gap_milliseconds(sample) for sample in self.samples])
+
+    def milliseconds(self, metric: Metric) -> NDArray[np.float64]:
+        """A value for each request, in order. The gap between tokens has one for each token, evenly thinned."""
+        return self._gaps if metric == "itl_ms" else self._of_requests[metric]
 
     @property
     def mean_reply(self) -> float:
@@ -85,11 +95,11 @@ class Metrics:
         return sum(request.cached for request in self.requests) / sum(request.input_len for request in self.requests)
 
     def statistic(self, metric: Metric, statistic: Statistic) -> float:
-        return _statistic(self.milliseconds[metric], statistic)
+        return _statistic(self.milliseconds(metric), statistic)
 
     def standard_error(self, metric: Metric, statistic: Statistic) -> float:
         """The standard error over stretches of the run, since requests that share a batch are not independent."""
-        values = self.milliseconds[metric]
+        values = self.milliseconds(metric)
         if len(values) < 2 * _STRETCHES:
             return 0.0
         stretches = [_statistic(stretch, statistic) for stretch in np.array_split(values, _STRETCHES)]
@@ -97,8 +107,18 @@ class Metrics:
 
     def latency(self, metric: Metric, error: tuple[float, float]) -> Latency:
         mean = self.statistic(metric, "mean")
-        p50, p95, p99 = _percentiles(self.milliseconds[metric], 50, 95, 99)
+        p50, p95, p99 = _percentiles(self.milliseconds(metric), 50, 95, 99)
         return Latency(mean, p50, p95, p99, mean * error[0], mean * error[1])
+
+
+def _gap_milliseconds(sample: Traffic) -> NDArray[np.float64]:
+    """The gaps from the sending of the first scored request to the end of the last."""
+    scored, (times, seconds, counts) = sample.requests[sample.scored], np.array(sample.gaps).reshape(-1, 3).T
+    within = (times >= min(each.sent for each in scored)) & (times <= max(each.finished for each in scored))
+    if not (tokens := np.cumsum(counts * within)).any():
+        return np.zeros(1)
+    kept = min(int(tokens[-1]), _MOST_GAPS)
+    return np.asarray(1e3 * seconds[np.searchsorted(tokens, (np.arange(kept) + 0.5) * tokens[-1] / kept)])
 
 
 def milliseconds_of(request: Request, metric: Metric) -> float:

@@ -42,6 +42,7 @@ def _target(flag: str, what: str) -> Milliseconds:
 class Targets(Options, frozen=True, kw_only=True):
     ttft_ms: Annotated[float | None, _target("--ttft-slo", "time to first token")] = None
     tpot_ms: Annotated[float | None, _target("--tpot-slo", "time per output token")] = None
+    itl_ms: Annotated[float | None, _target("--itl-slo", "the gap between two tokens of a reply")] = None
     latency_ms: Annotated[float | None, _target("--latency-slo", "the whole reply")] = None
     queue_ms: Annotated[float | None, _target("--queue-slo", "time in the queue")] = None
     statistic: Annotated[
@@ -79,7 +80,8 @@ class Targets(Options, frozen=True, kw_only=True):
 
     def watch(self, requests: Sequence[Request]) -> Callable[[Request], bool]:
         """A callback for each request that ends. It returns True once a target is missed, however fast the rest are."""
-        limits, is_mean = self.limits, self.statistic == "mean"
+        limits = {metric: limit for metric, limit in self.limits.items() if metric != "itl_ms"}  # which no request has
+        is_mean = self.statistic == "mean"
         slack: dict[Metric, float] = {}  # milliseconds in all for a mean; slow requests for a percentile
         for metric, limit in limits.items():
             count = sum(request.output_len > 1 for request in requests) if metric == "tpot_ms" else len(requests)

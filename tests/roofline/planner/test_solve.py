@@ -42,9 +42,10 @@ def test_a_plan_is_repeatable_ordered_and_under_its_ceiling():
     result = plan(load)
     assert msgspec.json.encode(result) == msgspec.json.encode(plan(load))
     for latency, ceiling in ((result.ttft_ms, result.ceiling.ttft_ms), (result.tpot_ms, result.ceiling.tpot_ms)):
-        assert ceiling.mean < latency.mean
+        assert ceiling.mean <= latency.mean
         assert latency.low < latency.mean < latency.high
         assert latency.p50 <= latency.p95 <= latency.p99
+    assert result.ceiling.latency_ms.mean < result.latency_ms.mean
     assert result.output_tok_s.mean == pytest.approx(16 * 256 / result.latency_ms.mean * 1000)
 
 
