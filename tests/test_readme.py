@@ -35,6 +35,8 @@ def test_every_command_succeeds_and_prints_what_is_shown(name, tmp_path, monkeyp
     printed = []
     for language, block in blocks(CHECKOUT / name):
         for arguments in commands(block, "roofcast") if language == "sh" else ():
+            if arguments[0] == "bench":  # which needs a server, and has tests of its own
+                continue
             assert main([*arguments, *ON_A_CPU.get(arguments[0], [])]) == 0, arguments
             printed = [line.split() for line in capsys.readouterr().out.splitlines()]
             if arguments[0] == "probe":  # the commands that follow expect a card's profile

@@ -11,7 +11,7 @@ from .document import Cell, Chart, Line, LinePlot, Report, Section, Table, Tile
 from .words import counted, library, listed
 
 _SCALES = {"B/s": ("GB/s", 1e9), "FLOP/s": ("TFLOP/s", 1e12)}
-_MOST_NAMED = 6  # cards in a sentence, or labels in a plot
+_MOST_NAMED = 5  # in a sentence
 
 
 def answer(verdicts: Sequence[Verdict]) -> str:
@@ -37,7 +37,7 @@ def why(verdict: Verdict) -> str:
         return verdict.not_judged or ""
     standard = "its peers" if verdict.outlier else "its earlier probe" if verdict.previous else "its reference"
     short = dict.fromkeys(finding.label for finding in health.findings if finding.short)
-    sentences = [f"Short of {standard} on: {'; '.join(short)}."] if short else []
+    sentences = [f"Short of {standard} on: {'; '.join(_first_few(list(short)))}."] if short else []
     sentences += [f"Likely cause: {cause.name}. {cause.evidence}" for cause in health.causes[:1]]
     return " ".join([*sentences, *(f"Broken: {kernel}." for kernel in health.broken)])
 
@@ -73,10 +73,11 @@ def _changed(alike: Sequence[Verdict]) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return listed(
-        names if len(names) <= _MOST_NAMED else [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1:,} more"]
-    )
+    return listed(_first_few(list(dict.fromkeys(names))))
+
+
+def _first_few(names: list[str]) -> list[str]:
+    return [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED:,} more"] if names[_MOST_NAMED + 1 :] else names
 
 
 def glance(verdicts: Sequence[Verdict]) -> Section:

@@ -222,7 +222,7 @@ def _headroom(fleet: Fleet, load: Load) -> Iterator[str]:
         yield f"One replica saturates at {figure(fleet.replica_capacity)} requests/s, whatever the latency{overload}."
     if fleet.replica_capacity and fleet.max_rate:
         whole = (fleet.replicas - fleet.spare) * fleet.replica_capacity
-        yield f"The fleet saturates at {figure(whole)} requests/s, and any lower highest rate is set by the targets."
+        yield f"The fleet saturates at {figure(whole)} requests/s, and its highest rate is at most 95% of that."
     if fleet.sized_for_rate and load.rate:
         planned = percent(load.rate / fleet.sized_for_rate)
         yield (

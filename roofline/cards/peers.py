@@ -19,7 +19,8 @@ class Link(msgspec.Struct, kw_only=True):
 
 def links(profile: Profile) -> list[Link]:
     found: dict[tuple[int, int], Link] = {}
-    for row in sorted(profile.measurements, key=lambda row: row.op.traffic):
+    copies = [row for row in profile.measurements if isinstance(row.op, PeerCopy)]
+    for row in sorted(copies, key=lambda row: row.op.traffic):
         if isinstance(op := row.op, PeerCopy):
             link = found.setdefault((op.sender, op.receiver), Link(sender=op.sender, receiver=op.receiver))
             if op.bytes <= LATENCY_BYTES:

@@ -29,7 +29,7 @@ from .simulator import FleetSimulator, SimulationResult
 from .uncertainty import FAST, SLOW, Exposure, exposure, exposure_of_fit
 
 _USUAL_STEP = Batch(16, 1024, (Chunk(1024),))
-_WORTH_MORE_ROOM = 1.1  # the gain in capacity from a batch twice as large
+_WORTH_MORE_ROOM = 1.05  # the gain in capacity from a batch twice as large
 _ROUNDS_OF_EVICTION = 3  # misses slow a replica, so that more requests run, and leave less room for the cache
 
 

@@ -13,6 +13,7 @@ from .replica_count import galloping_search
 
 _STEP = 1.015  # between the rates that are tried
 _ABOVE_THE_ESTIMATE, _BELOW = 3.0, 2000.0  # the bounds of the search, as factors on the estimated capacity
+_BUSIEST = 0.95  # of saturation. Above it, a queue takes longer to build up than a simulated sample lasts
 _FIRST_TRY = 0.7  # of that capacity
 
 
@@ -40,6 +41,8 @@ def _highest(loaded: Callable[[float], Job], fleet: Candidate, estimate: float, 
 
     def holds(steps: int, confirm: bool = False) -> bool:
         job = loaded(load(steps))
+        if any((fleet.replica.utilisation(each, fleet.replicas) or 0) > _BUSIEST for each in job.scenarios):
+            return False
         return not any(problems(job, replace(fleet, scenario=each), confirm=confirm) for each in job.scenarios)
 
     last = steps_down_to(max(estimate / _BELOW, MIN_RATE))

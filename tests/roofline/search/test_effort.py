@@ -19,7 +19,7 @@ def started(monkeypatch):
 
 def test_three_cards_with_prices(started):
     api.compare(["h100-sxm", "l40s", "rtx-pro-6000-server"], "Qwen3-32B", **BOT, rate=14, price=[2.5, 0.9, 1.8])
-    assert 10 < len(started) <= 30
+    assert 10 < len(started) <= 43
 
 
 def test_a_fleet_with_two_targets(started):
@@ -30,7 +30,7 @@ def test_a_fleet_with_two_targets(started):
 def test_a_chat_fleet_with_a_price(started):
     chats = {"rate": 20, "input_p95": 2000, "turns": 6, "think_time": 20, "shared_prefix": 400, "router": "prefix"}
     api.solve(api.Job.of("Qwen3-32B", **BOT, **TARGETS, **chats, price=2.5), "h100-sxm")
-    assert 10 < len(started) <= 42
+    assert 10 < len(started) <= 54
 
 
 def test_optimize_stops_by_the_work_that_it_has_done(monkeypatch):

@@ -139,3 +139,11 @@ def test_a_run_is_put_aside_only_when_it_would_have_missed_and_can_be_taken_up(m
     assert not gave_up or targets.misses(Metrics(whole))
     assert loop.run()
     assert [r.finished for r in watched.requests] == [r.finished for r in whole.requests]
+
+
+@pytest.mark.parametrize(("policy", "gaps"), [(CHUNKED, [1] * 8 + [5]), (PREFILL_FIRST, [1] * 8 + [6])])
+def test_a_prompt_lengthens_one_gap_of_the_reply_that_it_interrupts(policy, gaps):
+    """A step takes 1 s, or 5 s with a prompt. Where prompts run alone, the reply waits for that step and its own."""
+    requests = [Request(16, 10), Request(16, 1, 7.5)]
+    loop = run(server(lambda decodes, context, chunks: 5.0 if chunks else 1.0, policy), requests)
+    assert sorted(Metrics(loop.traffic).milliseconds("itl_ms") / 1e3) == gaps
