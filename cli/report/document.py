@@ -91,6 +91,7 @@ class Chart(Struct, frozen=True):
     caption: str
     plots: Sequence[Plot]
     tables: Sequence[Table] = ()
+    is_printed: bool = True
 
     @property
     def borrows(self) -> bool:
@@ -102,7 +103,7 @@ class Section(Struct, frozen=True):
     tables: Sequence[Table] = ()
     notes: Sequence[str] = ()
     command: str = ""
-    is_printed: bool = True
+    is_printed: bool = True  # even while it is collapsed
 
 
 class Report(Struct, frozen=True):

@@ -162,7 +162,7 @@ def lab_report(
         open_after_chart=1,
     )
     plots = [plot for key in HEADLINES if (plot := _plot(kinds, key))]
-    caption = "Each point is a card, in the order given. A healthy one lies within a few percent of zero."
+    caption = "Each point is a card. A healthy one lies within a few percent of zero."
     return report, [Chart("outliers", "Each card against its kind", caption, plots)]
 
 
@@ -181,7 +181,8 @@ def _plot(kinds: dict[str, list[Verdict]], key: str) -> LinePlot | None:
         if (own := [points[each.name] for each in alike if each.name in points])
     ]
     failed = sorted(
-        (each for each in cards if each.failed and each.name in points), key=lambda each: points[each.name][1]
+        (each for each in cards if (each.outlier or (each.failed and not each.previous)) and each.name in points),
+        key=lambda each: points[each.name][1],
     )
     if failed:
         lines.append(Line("short on some figure", [points[each.name] for each in failed], None, "none", 0, hollow=True))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -27,6 +28,8 @@ from .document import Chart, Report, Section, Tile
 from .plan_charts import Shown, load_chart, operations_on_roofline, plan_charts, roof_dtypes
 from .verdict import serving_verdict
 from .words import counted, describe_bounds, describe_range, listed, money, whole
+
+_Part = TypeVar("_Part", Section, Chart)
 
 
 def comparison_report(result: SideBySide) -> Report:
@@ -65,9 +68,14 @@ def comparison_report(result: SideBySide) -> Report:
         sections=[plan_tables.serving_section(result), *report.sections],
         provided=deciding(job) if result.ranked else "",
         launch=next(iter(launches), None),
-        appendix=[*launches[1:], defaults, *report.appendix],
+        appendix=[*map(_on_screen, [*launches[1:], report.appendix[0]]), defaults, *report.appendix[1:]],
         open_chart="load" if result.curves else "latency",
     )
+
+
+def _on_screen(part: _Part) -> _Part:
+    """A detail that a decision does not rest on, and that is printed only if the reader has opened it."""
+    return replace(part, is_printed=False)
 
 
 def _warnings(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[str]:
@@ -99,7 +107,7 @@ def comparison_charts(result: SideBySide) -> list[Chart]:
         else []
     )
     roofs = roofline_chart([*together, *map(operations_on_roofline, shown)])
-    return [*by_load, *plan_charts(shown), roofs, *card_charts(cards)]
+    return [*by_load, *plan_charts(shown), roofs, *map(_on_screen, card_charts(cards))]
 
 
 def card_report(card: Card, remarks: Sequence[str]) -> tuple[Report, list[Chart]]:
@@ -135,7 +143,11 @@ def plan_report(job: Job, solution: Solution) -> tuple[Report, list[Chart]]:
         open_sections=len(leading),
         open_chart="frontier" if plan.optimized else "latency",
     )
-    return report, [*plan_charts([shown]), roofline_chart([operations_on_roofline(shown)]), *card_charts([card])]
+    return report, [
+        *plan_charts([shown]),
+        roofline_chart([operations_on_roofline(shown)]),
+        *map(_on_screen, card_charts([card])),
+    ]
 
 
 def _plan_answer(plan: Plan) -> str:

@@ -32,7 +32,7 @@ from ..schema.plan import Plan
 from ..schema.prices import Prices
 from ..schema.unused_options import refuse_unused_options
 from .kinds import one_of_each_kind
-from .scores import LoadRange, Score, cost_by_load, measure_of, ratio, score, winning_ranges
+from .scores import LoadRange, Score, cost_by_load, measure_of, own_range, ratio, score, winning_ranges
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,13 +103,15 @@ class SideBySide(Struct, frozen=True):
 
     def ratio(self, one: Outcome, other: Outcome) -> Score:
         """One's score over the other's. Of equal numbers of GPUs with no price or range, it compares reply times."""
+        assert self.job
         assert one.plan
         assert other.plan
         ours, theirs = self.score(one), self.score(other)
         if self.compares_replies(one, other):
             replies = one.plan.latency_ms, other.plan.latency_ms
             ours, theirs = (Score(reply.mean, reply.low, reply.high) for reply in replies)
-        return ratio(ours, theirs, (one.plan.fleet.own_error, other.plan.fleet.own_error))
+        measure = "time for a request" if self.compares_replies(one, other) else measure_of(self.job)
+        return ratio((ours, theirs), (own_range(one.plan, ours, measure), own_range(other.plan, theirs, measure)))
 
     def compares_replies(self, one: Outcome, other: Outcome) -> bool:
         assert one.plan

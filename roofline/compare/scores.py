@@ -14,6 +14,7 @@ from ..schema.plan import FleetOption, Plan
 Measure = Literal["cost of the job", "cost of an hour", "cost of a token", "GPUs", "time for a request"]
 
 _DOUBLINGS, _STEPS_A_DOUBLING = 2, 48  # either way from the planned load
+_OF_TWO = 0.5**0.5  # two independent errors, each of this share, are as likely as one whole
 _DIGITS = 9  # so that rounding does not break a tie
 
 
@@ -75,23 +76,37 @@ def score(plan: Plan, measure: Measure) -> Score:
     return Score(1, speed.mean / speed.high, speed.mean / speed.low).times(plan.cost.per_million_output_tokens)
 
 
-def ratio(one: Score, other: Score, own_errors: tuple[float, float]) -> Score:
-    """One card's score over another's, with the ratio's own range.
+def own_range(plan: Plan, whole: Score, measure: Measure) -> Score:
+    """The score within just that part of its card's error which another card does not share."""
+    fleet, error = plan.fleet, plan.fleet.own_error**_OF_TWO
+    low, high = whole.value / error, whole.value * error
+    if measure in ("GPUs", "cost of an hour") and fleet.minimum_gpus and whole.low < whole.high:
+        # A fleet grows in steps. If a target sets its size, the need may be anywhere within the last replica.
+        serving, load = (
+            fleet.replicas - fleet.spare,
+            (fleet.utilisation or 0) * (fleet.sized_for_rate or 0) / (plan.load.rate or 1),
+        )
+        least, most = (
+            (serving * load,) * 2 if fleet.sized_by == "capacity" else (max(serving - 1, serving * load), serving)
+        )
+        counts = max(1, math.ceil(least / error)), max(serving, math.ceil(most * error))
+        low, high = (fleet.gpus * (count + fleet.spare) / fleet.replicas for count in counts)
+        if plan.cost and measure != "GPUs":
+            low, high = (plan.cost.per_hour_of(gpus, fleet.gpus) for gpus in (low, high))
+    return Score(whole.value, min(max(low, whole.low), whole.value), min(high, whole.high))
+
+
+def ratio(whole: tuple[Score, Score], own: tuple[Score, Score]) -> Score:
+    """One card's score over another's, from their `whole` ranges and their `own` ones.
 
     Most of the error is in the model, the engine and the host, so it takes both cards to the same end of their ranges.
-    Only what `own_errors` allow each of them is independent, and that cannot take a score outside its range.
+    Only their own parts can take them in opposite directions.
     """
-    value, (ours, theirs) = one.value / other.value, own_errors
-    together = [one.low / other.low]
+    one, other = whole
+    ends = [one.low / other.low, own[0].low / own[1].high, own[0].high / own[1].low]
     if min(one.high, other.high) < math.inf:
-        together.append(one.high / other.high)
-
-    def apart(rising: Score, rise: float, falling: Score, fall: float) -> float:
-        moves = min(rise, rising.high / rising.value), min(fall, falling.value / falling.low)
-        return math.exp(math.hypot(*map(math.log, moves)))
-
-    low, high = value / apart(other, theirs, one, ours), value * apart(one, ours, other, theirs)
-    return Score(value, min(low, *together), max(high, *together)).times(1)
+        ends.append(one.high / other.high)
+    return Score(one.value / other.value, min(ends), max(ends)).times(1)
 
 
 def cost_by_load(job: Job, plan: Plan) -> list[tuple[float, float]]:

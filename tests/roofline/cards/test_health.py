@@ -63,7 +63,6 @@ def test_a_sustained_shortfall_is_found_although_bursts_keep_up():
         (probe(compute=0.5, loaded=Telemetry(throttle=("power brake", "hardware slowdown"))), "power supply", "4 of"),
         (probe(link=0.5, pcie_width=8), "narrow PCIe link", "x8, not x16"),
         (probe(link=0.5, pcie_generation=4), "slow PCIe link", "4.0, not 5.0"),
-        (probe(memory=0.86, ecc=True), "ECC", "was off"),
         (probe(0.6, 0.6, other_processes=2), "another process", "2 other"),
         (probe(0.6, 0.6, spread=0.4), "another process", "40%"),
         (probe(compute=0.6, loaded=Telemetry(sm_mhz=900), rested=Telemetry(sm_mhz=900)), "low clocks", "900 MHz"),

@@ -27,7 +27,7 @@ def test_owning_by_hand():
 def test_probed_power_replaces_the_rated(monkeypatch):
     monkeypatch.setattr(api.Calibration, "watts", lambda self, op: 400.0)
     cost = plan("h100-sxm", tp=2, **OWNED).cost
-    assert (cost.power_source, cost.own_per_hour) == ("probed", pytest.approx(2 * (0.5 + 0.08)))
+    assert (cost.power_source, cost.own_per_hour) == ("probed", pytest.approx(4 * 0.5 + 2 * 0.08))  # a board of four
 
 
 def test_a_purchase_never_pays_back_if_its_power_costs_more_than_the_api():

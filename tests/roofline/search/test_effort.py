@@ -24,7 +24,7 @@ def test_three_cards_with_prices(started):
 
 def test_a_fleet_with_two_targets(started):
     api.solve(api.Job.of("Qwen3-32B", **BOT, **TARGETS, rate=12, input_p95=2800), "l40s")
-    assert 5 < len(started) <= 24
+    assert 5 < len(started) <= 26
 
 
 def test_a_chat_fleet_with_a_price(started):

@@ -45,7 +45,7 @@ def test_a_planted_fault_is_named_alone(planted, server, fault, flag):
 
 
 def test_a_server_within_the_forecasts_error_has_no_fault():
-    diagnosis = api.diagnose(runs({"kernel_factor": 1.1, "delay_ms": 8}))
+    diagnosis = api.diagnose(runs({"kernel_factor": 1.1, "delay_ms": 14}))
     assert (diagnosis.faults, diagnosis.is_short) == ([], False)
     ratios = {cause.name: cause.measured_ms / cause.expected_ms for cause in diagnosis.causes}
     assert ratios == pytest.approx({"weights": 1.1, "batch": 1.1, "attention": 1.1, "prefill": 1.1, "host": 2}, rel=0.2)
