@@ -37,6 +37,7 @@ IDLE_SECONDS = 1.0  # between the two looks that show whether a server has other
 FIRST_REPLY_SECONDS = 60.0  # in which a new server may compile its kernels
 _PATIENCE, _GRACE_SECONDS = 4, 15.0  # a load may take so many times its planned time, and so much more
 _REPLAY_SHARE = 1 / 3  # of the time for the standard loads, which a replay takes on top
+_ENOUGH_TO_JUDGE = {"mean": 10, "p50": 10, "p95": 40, "p99": 200}  # requests
 _ROOMY_POOL = 0.8  # in use, below which a queue is for places in the batch
 
 
@@ -95,7 +96,11 @@ class Bench:
         if targets.limits and not workloads:
             raise InputError("A target needs a load to be met under. Add --rate, --concurrency or --trace.")
         if context and (longest := max((each.longest for each in workloads), default=0)) > context:
-            raise InputError(f"Your requests reach {longest:,} tokens, and the server takes {context:,}. Shorten them.")
+            share = max(each.share_longer_than(context) for each in workloads)
+            raise InputError(
+                f"Your requests reach {longest:,} tokens, and the server takes {context:,}. Shorten or leave out the"
+                f" {100 * share:.3g}% that are longer."
+            )
 
     async def _require_idle(self, even_if_busy: bool) -> None:
         before = await self._server.dialect.activity()
@@ -133,6 +138,11 @@ class Bench:
     def _judged(self, outcome: Outcome) -> Replay:
         targets = self._server.job.targets
         statistics = {metric: outcome.served.statistic(metric, targets.statistic) for metric in targets.limits}
+        if targets.limits and (served := len(outcome.served.requests)) < _ENOUGH_TO_JUDGE[targets.statistic]:
+            self._warnings.append(
+                f"{outcome.workload.name.capitalize()} had {served:,} requests, which is too few to judge"
+                f" {targets.statistic}. Give more as --requests, or a longer --duration."
+            )
         problems = [*map(str, targets.misses(outcome.served)), *(outcome.flaws if outcome.failed else ())]
         return Replay(outcome.workload.name, statistics, problems)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import PurePosixPath
+from pathlib import Path
 from typing import Any, Literal
 
 from packaging.version import InvalidVersion, Version
@@ -48,7 +48,12 @@ class ServerFacts:
 def served_model(checkpoint: str, given: str | None) -> str:
     """The name by which to load the served model. The server's name is looked up on this machine, never on the Hub."""
     found = next(
-        ((name, model) for name in (checkpoint, PurePosixPath(checkpoint).name) if (model := local_model(name))), None
+        (
+            (name, model)
+            for name in (checkpoint, str(Path(checkpoint).absolute()), Path(checkpoint).name)
+            if (model := local_model(name))
+        ),
+        None,
     )
     if given and found and not found[1].has_shape_of(load_model(given)):
         raise InputError(f"The server runs {checkpoint}, which is not {given}. Leave out --model.")
@@ -56,7 +61,7 @@ def served_model(checkpoint: str, given: str | None) -> str:
         return name
     raise InputError(
         f"The server runs {checkpoint!r}, which is neither in the catalog nor on this machine. Give its Hub id, its"
-        " folder or its config.json as --model."
+        " folder, its config.json or its GGUF file as --model."
     )
 
 

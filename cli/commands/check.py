@@ -108,10 +108,18 @@ def _check_one(profiles: dict[str, Profile], against: str | None, tolerance: flo
 
 def _check_lab(lab: Lab, against: str | None, tolerance: float | None, as_json: bool, output: Path | None) -> bool:
     with working(f"Checking {len(lab.profiles):,} cards"):
-        earlier = read_lab(against) if against and is_folder(against) else Lab({}, [], [])
+        earlier = read_lab(against) if against and is_folder(against) else Lab({}, [], {})
         verdicts = check_many(
-            lab.profiles, earlier.profiles or (reference_profile(against) if against else None), tolerance
+            lab.profiles,
+            (earlier.profiles | earlier.superseded) or (reference_profile(against) if against else None),
+            tolerance,
         )
+    known = {each for verdict in verdicts for each in (verdict.uuid, verdict.previous) if each}
+    gone = (
+        [name for name, each in earlier.profiles.items() if not known & {name, each.device.uuid}]
+        if earlier.profiles
+        else None
+    )
     warnings = [f"Left out: {problem}" for problem in (*lab.unreadable, *earlier.unreadable)]
     warnings += [
         f"The probe of {name} did not finish."
@@ -123,7 +131,7 @@ def _check_lab(lab: Lab, against: str | None, tolerance: float | None, as_json: 
     if output and output.suffix.casefold() == ".csv":
         save(output, lab_view.lab_csv(verdicts))
     elif output:
-        write_report(output, "outliers", *lab_view.lab_report(verdicts, list(earlier.profiles), warnings))
+        write_report(output, "outliers", *lab_view.lab_report(verdicts, gone, warnings))
     healthy = all(verdict.healthy for verdict in verdicts) and not lab.unreadable
     if as_json:
         outliers = [verdict.name for verdict in verdicts if verdict.outlier]
@@ -132,7 +140,7 @@ def _check_lab(lab: Lab, against: str | None, tolerance: float | None, as_json: 
         say(f"{lab_view.answer(verdicts)}.", "bold green" if healthy else "bold red")
         for line in (*lab_view.findings(verdicts), ""):
             say(line)
-        print_section(lab_view.history(verdicts, list(earlier.profiles)))
+        print_section(lab_view.history(verdicts, gone))
         print_section(lab_view.glance(verdicts))
     warn(*warnings)
     if not (healthy or any(verdict.failed for verdict in verdicts)):

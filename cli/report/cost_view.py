@@ -40,6 +40,8 @@ def cost_section(plan: Plan, cost: Cost) -> Section:
 
 
 def cheapest_way(plan: Plan, cost: Cost) -> str:
+    if plan.overloaded:  # then it does not do the job that the API would
+        return ""
     if run := plan.batch:
         if not (run.cost and run.api_cost):
             return ""
@@ -59,7 +61,7 @@ def cheapest_way(plan: Plan, cost: Cost) -> str:
 def is_api_cheaper(plan: Plan) -> bool:
     if run := plan.batch:
         return bool(run.cost and run.api_cost and run.api_cost < run.cost)
-    return plan.cost is not None and plan.cost.cheapest == "api"
+    return plan.cost is not None and not plan.overloaded and plan.cost.cheapest == "api"
 
 
 def paybacks(cost: Cost) -> Iterator[str]:
@@ -94,7 +96,7 @@ def _ownership(plan: Plan, cost: Cost) -> Iterator[str]:
             else ""
         )
         yield (
-            f"These cards are sold {cost.sold_in:,} at a time (--sold-in), so owning means buying {cost.gpus_bought:,}."
+            f"GPUs are sold in whole machines (--sold-in), so owning means buying {cost.gpus_bought:,}."
             f" That leaves {counted(spare, 'GPU')} of headroom{room}."
         )
     if cost.purchase:

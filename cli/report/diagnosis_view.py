@@ -12,11 +12,17 @@ from .words import counted, listed
 
 METRICS = {"ttft_ms": "TTFT, ms", "tpot_ms": "TPOT, ms", "output_tok_s": "Output tokens/s"}
 
+_ABOUT_A_FIT = (
+    "by_batch holds factors on a decode step of 1, 4, 16, 64, 256 and 1,024 sequences, and by_prompt on 64 to 16,384"
+    " prompt tokens, in steps of four times. In the errors, a run counts as at most 100% wrong."
+)
 _NOTICEABLE = 1.05
 
 
 def verdict(diagnosis: Diagnosis) -> str:
     faults = listed([fault.name for fault in diagnosis.faults])
+    if diagnosis.is_too_fast:
+        return "This server is far faster than its card allows: check --gpu, the set-up and the units of the times"
     if diagnosis.is_short:
         return f"This server is well short of what it should do: {faults or 'it has more load than it can serve'}"
     return f"This server could do better: {faults}" if faults else "No fault was found in this server"
@@ -123,7 +129,7 @@ def fit_section(fit: Fit, name: str) -> Section:
         text_table("", ["Mean error", "Shipped", "Fitted", "Left out of the fit"], rows),
     ]
     use = "Plans for this card, engine, model and layout now use it. --use-fit none turns it off."
-    return Section("The fit", tables, [f"Stored as {name}.", *([use] if fit.generalises else [])])
+    return Section("The fit", tables, [_ABOUT_A_FIT, f"Stored as {name}.", *([use] if fit.generalises else [])])
 
 
 def unused_fit(fit: Fit, name: str) -> Iterator[str]:

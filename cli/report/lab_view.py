@@ -42,8 +42,8 @@ def why(verdict: Verdict) -> str:
     return " ".join([*sentences, *(f"Broken: {kernel}." for kernel in health.broken)])
 
 
-def history(verdicts: Sequence[Verdict], earlier: Sequence[str]) -> Section:
-    """What changed, for each group of cards that changed alike."""
+def history(verdicts: Sequence[Verdict], gone: Sequence[str] | None) -> Section:
+    """What changed, for each group of cards that changed alike. `gone` were not probed again; None means no history."""
     groups: dict[object, list[Verdict]] = defaultdict(list)
     for each in verdicts:
         if each.previous:
@@ -53,9 +53,9 @@ def history(verdicts: Sequence[Verdict], earlier: Sequence[str]) -> Section:
     notes = [_changed(alike) for alike in groups.values()]
     if new := [each.name for each in verdicts if not each.previous]:
         notes.append(f"No earlier profile has the UUID or host of {_some(new)}, so the shipped reference is used.")
-    if gone := sorted(set(earlier) - {each.previous for each in verdicts}):
+    if gone:
         notes.append(f"Not probed again: {_some(gone)}.")
-    return Section("Since the earlier probes", notes=notes if earlier else [])
+    return Section("Since the earlier probes", notes=[] if gone is None else notes)
 
 
 def _changed(alike: Sequence[Verdict]) -> str:
@@ -69,7 +69,7 @@ def _changed(alike: Sequence[Verdict]) -> str:
         f"What differs: {'; '.join(first.differences)}." if first.differences else "Nothing that was recorded differs."
     )
     cards = f"{len(alike):,} × {first.kind} ({_some([each.host or each.name for each in alike])})"
-    return f"{cards}: {'; '.join(moves) or 'no rate has changed'}. {differs}"
+    return f"{cards}: {'; '.join(_first_few(moves)) or 'no rate has changed'}. {differs}"
 
 
 def _some(names: Sequence[str]) -> str:
@@ -100,7 +100,7 @@ def glance(verdicts: Sequence[Verdict]) -> Section:
     kernels = [f"{rate.label} by {listed(_kernels(verdicts, key))}" for key, rate in known.items()]
     notes = [
         "Each percentage is against the median of the cards of that kind, or against its reference for a card that is"
-        " alone. `roofcast check PROFILE` shows all of one card's figures.",
+        " alone. It is not a change over time. `roofcast check PROFILE` shows all of one card's figures.",
         *([f"Kernels: {'; '.join(kernels)}."] if kernels else []),
     ]
     table = Table("", ["Profile", "Host", "Kind", "Driver", "Probed", "Health", *rates], rows, left=6)
@@ -136,7 +136,7 @@ def lab_csv(verdicts: Sequence[Verdict]) -> str:
 
 
 def lab_report(
-    verdicts: Sequence[Verdict], earlier: Sequence[str], warnings: Sequence[str]
+    verdicts: Sequence[Verdict], gone: Sequence[str] | None, warnings: Sequence[str]
 ) -> tuple[Report, list[Chart]]:
     kinds: dict[str, list[Verdict]] = defaultdict(list)
     for each in verdicts:
@@ -157,7 +157,7 @@ def lab_report(
         tiles=tiles,
         cautions=list(findings(verdicts)),
         warnings=warnings,
-        sections=[history(verdicts, earlier), glance(verdicts)],
+        sections=[history(verdicts, gone), glance(verdicts)],
         open_chart="outliers",
         open_after_chart=1,
     )

@@ -98,6 +98,8 @@ def summary(plan: Plan) -> Iterator[str]:
             f"It carries up to {figure(fleet.max_rate)} requests/s{f' ({bounds})' if bounds else ''} within the"
             f" targets, with no headroom. That is {counted(fleet.max_users or 0, 'user')} who {pause}."
         )
+    if fleet.max_rate and plan.load.rate != fleet.max_rate:
+        yield "That rate is before --growth and --retries, which the load below includes."
     if fleet.minimum_gpus and (fleet.sized_for_rate or fleet.sized_by):
         cause = f" The recommended size is set by {fleet.sized_by}." if fleet.sized_by else ""
         yield f"Minimum, with no headroom or spares: {counted(fleet.minimum_gpus, 'GPU')}.{cause}"

@@ -67,7 +67,7 @@ def _merit(result: SideBySide, best: Plan, job: Job) -> str:
     rivals = [each.plan for each in result.ranked[1:] if each.plan]
     if not rivals:
         return f"{'can serve' if len(result.outcomes) == 1 else 'is the only choice that serves'} {best.model}"
-    if best.fleet.max_rate:
+    if measure_of(job) == "time for a request":
         return f"carries the most traffic for {best.model}"
     if measure_of(job) != "GPUs":
         return f"serves {best.model} at the lowest cost"
@@ -84,11 +84,11 @@ def _margin(result: SideBySide, job: Job) -> Iterator[str]:
     best, *rivals = result.ranked
     if not rivals:
         return
-    rival = rivals[0]
+    rival, by_rate = rivals[0], measure_of(job) == "time for a request"
     if best.plan and rival.plan and result.compares_replies(best, rival):
         ours, theirs = (figure(plan.latency_ms.mean / 1e3) for plan in (best.plan, rival.plan))
         yield f"{best.name} finishes a reply in {ours} s, against {theirs} s for {rival.name}."
-    elif job.asks_capacity:
+    elif by_rate:
         yield f"{best.name} carries {with_range(best)}, against {with_range(rival)} for {rival.name}."
     else:
         lead = 1 - result.score(best).value / result.score(rival).value
@@ -96,9 +96,11 @@ def _margin(result: SideBySide, job: Job) -> Iterator[str]:
         than = f"{percent(lead)} less than" if round(lead, 2) else "about the same as"
         yield f"{best.name} {verb} {with_range(best)}: {than} {rival.name}, at {with_range(rival)}."
     for other in dict.fromkeys([rival, *(each for each in result.tied if each is not best)]):
-        ratio = result.ratio(other, best) if job.asks_capacity else result.ratio(best, other)
+        ratio = result.ratio(other, best) if by_rate else result.ratio(best, other)
         holds = ratio.low <= 1 <= ratio.high
-        meaning = "holds 1, so the forecast cannot choose between them" if holds else "does not hold 1"
+        meaning = (
+            "includes 1, so the forecast cannot choose between them" if holds else "excludes 1, so the lead is clear"
+        )
         subject = "The ratio of the two" if other is rival else f"Its ratio to {other.name}, at {with_range(other)},"
         if bounds := describe_bounds(ratio, "{:.2f}".format):
             yield f"{subject} is {ratio.value:.2f}, with a range of {bounds}. That range {meaning}."

@@ -29,7 +29,7 @@ MOST_FILES = 10_000
 class Lab(NamedTuple):
     profiles: dict[str, Profile]  # by name
     unreadable: list[str]  # why each other JSON file in a folder could not be read
-    superseded: list[str]  # the names of earlier profiles of the same cards
+    superseded: dict[str, Profile]  # earlier profiles of the same cards
 
 
 class Spread(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,20 +55,22 @@ def is_folder(name: FilePath) -> bool:
 @checked
 def read_lab(names: FilePath | Sequence[FilePath]) -> Lab:
     """The profiles that are named, and the newest of each card in any folder or below it."""
-    lab = Lab({}, [], [])
+    lab = Lab({}, [], {})
     for name in map(str, [names] if isinstance(names, FilePath) else names):
         if not is_folder(name):
             lab.profiles[name] = own_profile(name)
             continue
         found = _in_folder(Path(name), lab.unreadable)
-        newest = {
-            each.device.uuid or path: path
-            for path, each in sorted(found.items(), key=lambda item: (item[1].is_complete, item[1].created))
-        }
-        kept = set(newest.values())
-        lab.profiles.update({path: profile for path, profile in found.items() if path in kept})
-        lab.superseded.extend(path for path in found if path not in kept)
+        lab.profiles.update(kept := newest_of_each(found))
+        lab.superseded.update({path: profile for path, profile in found.items() if path not in kept})
     return lab
+
+
+def newest_of_each(profiles: Mapping[str, Profile]) -> dict[str, Profile]:
+    """Each card's newest finished profile. Profiles with no UUID all count, since a host may have several cards."""
+    by_age = sorted(profiles, key=lambda name: (profiles[name].is_complete, profiles[name].created))
+    kept = set({profiles[name].device.uuid or name: name for name in by_age}.values())
+    return {name: profile for name, profile in profiles.items() if name in kept}
 
 
 def by_kind(profiles: Mapping[str, Profile]) -> dict[str, dict[str, Profile]]:

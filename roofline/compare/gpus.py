@@ -229,7 +229,7 @@ def ranked(job: Job, outcomes: Sequence[Outcome]) -> list[Outcome]:
         plan, priced = outcome.plan, replace(job.with_sizing(objective=None), prices=outcome.offer.prices or job.prices)
         assert plan
         if plan.fleet.max_rate:
-            return (-plan.fleet.max_rate,)
+            return (score(plan, measure_of(job)).value,)
         cost = score(plan, measure_of(priced)).value if plan.cost else 0
         return *job.sizing.ordered(cost, plan.fleet.gpus), plan.batch.hours if plan.batch else plan.latency_ms.mean
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...catalog.files import is_file
-from ..cards.lab import Spread, by_kind, is_folder, read_lab, spreads
+from ..cards.lab import Spread, by_kind, is_folder, newest_of_each, read_lab, spreads
 from ..cards.typical import of_median_speed
 from ..profiles.store import store_folder
 
@@ -30,7 +30,7 @@ def one_of_each_kind(given: Sequence[str], most: int) -> Named:
         return Named(names, {}, [], warnings)
     profiles = {name: profile for _, lab in labs if lab for name, profile in lab.profiles.items()}
     sizes, stands_for, found = {}, {}, []
-    for kind, kin in by_kind(profiles).items():
+    for kind, kin in by_kind(newest_of_each(profiles)).items():
         complete = [{name: profile} for name, profile in kin.items() if profile.is_complete]
         [middle] = of_median_speed(complete or [{name: profile} for name, profile in kin.items()])
         sizes[middle], stands_for[next(iter(kin))] = len(kin), middle

@@ -42,7 +42,7 @@ class LoadRange(msgspec.Struct, frozen=True):
 
 def measure_of(job: Job) -> Measure:
     if job.asks_capacity:
-        return "time for a request"
+        return "cost of a token" if job.sizing.objective == "cost" else "time for a request"
     if not job.prices.has_gpus or job.sizing.objective == "gpus":
         return "GPUs"
     if job.batch.batch_requests:
@@ -72,8 +72,8 @@ def score(plan: Plan, measure: Measure) -> Score:
         return Score(run.hours, run.hours_low, run.hours_high).times(plan.cost.per_hour)
     if measure == "cost of an hour":
         return Score(*(plan.cost.per_hour_of(gpus, plan.fleet.gpus) for gpus in gpus_of(plan))).times(1)
-    speed = plan.output_tok_s
-    return Score(1, speed.mean / speed.high, speed.mean / speed.low).times(plan.cost.per_million_output_tokens)
+    speed = rate_of(plan) if plan.fleet.max_rate else Score(*msgspec.structs.astuple(plan.output_tok_s))
+    return speed.inverted().times(speed.value * plan.cost.per_million_output_tokens)
 
 
 def own_range(plan: Plan, whole: Score, measure: Measure) -> Score:

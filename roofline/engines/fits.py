@@ -82,8 +82,12 @@ def as_benchmarked(deployment: Deployment) -> Deployment:
     settings = {name: value for name, value in fit.settings.items() if not getattr(setup, name, True)}
     if any(getattr(setup, name) and getattr(setup, name) != fit.settings.get(name) for name in _SETS_THE_POOL):
         settings.pop("kv_pool_tokens", None)
+    if (context := int(settings.pop("max_model_len", 0))) >= deployment.max_model_len:  # so it holds the traffic
+        settings["max_model_len"] = context
+    else:
+        context = deployment.max_model_len
     with suppress(InputError):  # such as a step that is smaller than the user's --max-num-seqs
-        if will_start(as_run := deployment.with_settings(**settings)):
+        if will_start(as_run := replace(deployment, max_model_len=context).with_settings(**settings)):
             return as_run
     return deployment.with_settings(engine_version=setup.engine_version or fit.engine_version)
 

@@ -119,7 +119,7 @@ class Prices(Options, frozen=True, kw_only=True):
             raise InputError("Give a price for each kind of card: --price, and --prefill-price for --prefill-gpu.")
         if bool(purchase) != bool(own.purchase):
             raise InputError("Give a price for each kind of card: --purchase-price and --prefill-purchase-price.")
-        return own._replace(rent=rent, purchase=purchase, sold_in=own.sold_in if is_same_card else None)
+        return own._replace(rent=rent, purchase=purchase)
 
     def of_a_request(self, input_len: float, output_len: float) -> float:
         """The API's price for one request."""

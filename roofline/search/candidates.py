@@ -78,7 +78,7 @@ def _behind_prefill_workers(
 
 def _with_context(job: Job, layout: Deployment) -> Deployment:
     """The layout with the longest context that suits the job. It was chosen for one that just holds the traffic."""
-    match job.setup.max_model_len:
+    match layout.setup.max_model_len:
         case "auto":
             return replace(layout, max_model_len=max(layout.max_model_len, longest_context(layout)))
         case None:

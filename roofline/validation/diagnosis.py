@@ -23,6 +23,7 @@ _LOADS_TO_SEPARATE = 3
 # A gain that is worth naming: of a setting, and of a measured cause, which must exceed a forecast's own error.
 _WORTH_CHANGING, _BEYOND_ERROR = 1.1, 1.25
 _WELL_SHORT_IN_SPEED, _WELL_SHORT_IN_CAPACITY = 1.5, 2.5
+_TOO_FAST = 0.5  # of the time that a reply should take
 _SHORT_CONTEXT = 128
 
 
@@ -46,6 +47,7 @@ class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
     capacity: float  # requests a second
     faults: list[Fault]  # the most costly first
     is_short: bool  # whether it is well short of what the card should do
+    is_too_fast: bool  # for the card that was named, so that something about the set-up must be wrong
 
 
 class _Gain(NamedTuple):
@@ -96,6 +98,7 @@ def diagnose(
         capacity=actual.simulator.max_throughput_uncached(workload),
         faults=faults,
         is_short=is_short or is_queueing,
+        is_too_fast=in_steps.speed < _TOO_FAST,
     )
 
 
@@ -150,4 +153,4 @@ def _causes(runs: Sequence[Benchmark], actual: ReplicaModel, expected: ReplicaMo
     prompt = min(int(contexts.max()), actual.memory.max_num_batched_tokens)
     yield step("prefill", f"a step with a prompt of {prompt:,} tokens", 0, 0, prompt)
     waits = (each.overheads.request_ms + each.overheads.delay_ms for each in (actual, expected))
-    yield Cause("host", "the way of a request in and out", *waits)
+    yield Cause("host", "taking in a request and passing it on", *waits)

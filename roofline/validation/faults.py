@@ -87,7 +87,7 @@ class Evidence(NamedTuple):
             yield Suspect(
                 "slow steps",
                 "Steps take longer than they should, and so few loads cannot show why.",
-                "Check that --gpu and the set-up are right. To find the cause, let `roofcast bench` load the server.",
+                "Check that --gpu and the set-up are right. Finding the cause takes three different loads.",
                 constants=FITTED,
             )
 

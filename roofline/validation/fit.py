@@ -16,6 +16,7 @@ from ...catalog.overheads import Overheads
 from ..arguments import checked
 from ..engines.fit_store import FittedRun, Means, StoredFit, new_fit_path, save_fit
 from ..engines.fits import subject_of
+from ..engines.memory_budget import memory_budget
 from ..engines.setup import Deployment
 from .benchmark import Benchmark
 from .least_squares import FITTED, Array, LeastSquares
@@ -25,9 +26,10 @@ _AS_A_WHOLE = "kernel_factor", "delay_ms"
 _MOST_FAILED = 0.05  # of a run's requests
 _SAME_TPOT = 0.03  # two errors within this are no different
 _SERVER_SETTINGS = (
-    "engine_version", "kv_pool_tokens", "kv_dtype", "memory_fraction", "max_num_seqs", "max_num_batched_tokens",
-    "state_ratio", "language_model_only", "link", "ecc", "p2p", "enforce_eager", "no_async_scheduling",
-    "no_prefix_caching", "api_server_count", "stream_interval", "speculative", "draft_model", "draft_tokens",
+    "engine_version", "kv_pool_tokens", "kv_dtype", "memory_fraction", "max_model_len", "max_num_seqs",
+    "max_num_batched_tokens", "state_ratio", "language_model_only", "link", "ecc", "p2p", "enforce_eager",
+    "no_async_scheduling", "no_prefix_caching", "api_server_count", "stream_interval", "speculative", "draft_model",
+    "draft_tokens",
 )  # fmt: skip
 
 
@@ -84,6 +86,8 @@ def fit_and_store(benchmarks: Sequence[Benchmark]) -> tuple[Fit, Path]:
 
 def _settings(deployment: Deployment) -> dict[str, Any]:
     settings = {name: value for name in _SERVER_SETTINGS if (value := getattr(deployment.setup, name))}
+    if memory_budget(deployment).has_slots:  # whose pool follows from the limits
+        settings.pop("kv_pool_tokens", None)
     return settings | {"engine_version": str(deployment.engine.version)}
 
 

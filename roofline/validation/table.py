@@ -34,11 +34,19 @@ def read_table_of_runs(path: Path, most: int) -> list[MeasuredRun]:
         for column in columns
         if column not in _COLUMNS
     )
-    return [replace(_run(path, row, [each for each in columns if row.text(each)]), assumed=ignored) for row in rows]
+    return [
+        replace(_run(path, row, [each for each in columns if _is_given(row, each)]), assumed=ignored) for row in rows
+    ]
+
+
+def _is_given(row: CsvRow, column: str) -> bool:
+    """vLLM's benchmark writes a rate of `inf` for a closed loop."""
+    text = row.text(column).casefold()
+    return text not in ("", "n/a", "na", "nan", "-", "–") and (_NAMES.get(column), text) != ("rate", "inf")
 
 
 def _run(path: Path, row: CsvRow, columns: list[str]) -> MeasuredRun:
-    measured = [row.number(column) for column in _MEASURED]
+    measured = [row.number(column) if column in columns else None for column in _MEASURED]
     if not any(measured) or min(filter(None, measured)) < 0:
         raise row.error("it needs a measurement, and each must be above zero.")
     cells = {_NAMES.get(column, column): _cell(path, row, column) for column in columns if column in (*_NAMES, *_FILES)}

@@ -4,6 +4,8 @@ import csv
 import json
 import re
 import shlex
+import shutil
+from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -91,9 +93,17 @@ def test_the_table_has_a_row_for_each_cards_newest_profile(run):
 
 @pytest.mark.usefixtures("lab")
 def test_a_damaged_file_does_not_hide_the_others_or_pass(run):
+    shutil.copytree("lab/after", "same")
     Path("lab/after/cut.json").write_text('{"format_version": 1, "dev')
-    code, out, err = run("check", "lab/after", "--against", "lab/after", "--json")
+    code, out, err = run("check", "lab/after", "--against", "same", "--json")
     assert (code, len(json.loads(out)["cards"]), "cut.json" in err) == (2, 20, True)
+
+
+@pytest.mark.usefixtures("lab")
+def test_in_one_folder_a_card_is_held_against_its_earlier_probe_and_never_itself(run):
+    probe("lab/after", 20)
+    cards = json.loads(run("check", "lab", "--against", "lab", "--json")[1])["cards"]
+    assert Counter(each["previous"] and Path(each["previous"]).parent.name for each in cards) == {"before": 20, None: 1}
 
 
 def test_cards_pair_by_uuid_and_else_by_host(tmp_path):

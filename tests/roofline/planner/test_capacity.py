@@ -103,3 +103,8 @@ def test_the_winner_at_other_loads_can_be_a_given_or_a_disaggregated_fleet():
     result = api.compare(["l40s", "1xh100-sxm"], "Qwen3-8B", **LOAD, rate=20, sweep=True)
     assert ("1 × H100 SXM" in result.winners[0].winners, result.winners[-1].winners) == (True, ("L40S",))
     assert api.compare(["l40s"], "Qwen3-8B", **LOAD, rate=20, sweep=True, disaggregate=True).curves.keys() == {"L40S"}
+
+
+def test_given_fleets_can_be_ranked_by_the_cost_of_a_token_at_their_highest_rates():
+    result = api.compare(["1xh100-sxm", "1xl40s"], "Qwen3-8B", **LOAD, ttft_ms=400, price=[9, 1], objective="cost")
+    assert comparison_report(result).answer == "1 × L40S serves Qwen/Qwen3-8B at the lowest cost"

@@ -79,6 +79,7 @@ def test_a_bench_fit_gives_plans_the_servers_settings_and_its_own_range():
         for each in ({}, {"use_fit": "none"}, {"kv_dtype": "fp8"})
     )
     assert (fitted.memory.kv_pool_tokens, fitted.memory.max_num_seqs, fitted.engine_version) == (96_000, 80, "0.36.0")
+    assert fitted.max_model_len == 8192 < api.plan("Qwen3-8B", "l40s", api.Workload(input_len=9000)).max_model_len
     assert fitted.tpot_ms.mean / shipped.tpot_ms.mean == pytest.approx(1.3, rel=0.03)
     assert fitted.tpot_ms.high / fitted.tpot_ms.low < 1.1 < shipped.tpot_ms.high / shipped.tpot_ms.low
     assert changed.memory.kv_pool_tokens > 2 * 96_000
@@ -87,12 +88,13 @@ def test_a_bench_fit_gives_plans_the_servers_settings_and_its_own_range():
 
 def test_validate_diagnoses_a_table_of_runs(tmp_path, capsys):
     rows = [
-        f"Qwen3-8B;{users};{users};{prompt};{reply};{run.run.measured.ttft_ms:.1f};{run.run.measured.tpot_ms:.1f}".replace(
-            ".", ","
-        )
+        f"Qwen3-8B;{users};{users};{prompt};{reply};{ttft:.1f};{tpot:.1f};inf;N/A".replace(".", ",")
         for (users, prompt, reply), run in zip(LOADS, runs({"kernel_factor": 2.6}), strict=True)
+        for ttft, tpot in [(run.run.measured.ttft_ms, run.run.measured.tpot_ms)]
     ]
-    header = "Model;concurrency;requests;input-len;output_len;measured_ttft_ms;measured_tpot_ms"
+    header = (
+        "Model;concurrency;requests;input-len;output_len;measured_ttft_ms;measured_tpot_ms;rate;measured_output_tok_s"
+    )
     (table := tmp_path / "runs.csv").write_text("\r\n".join([header, *rows]), encoding="utf-8-sig")
     command = "vllm serve Qwen/Qwen3-8B -tp 1 --api-key secret"
     assert (
@@ -101,3 +103,7 @@ def test_validate_diagnoses_a_table_of_runs(tmp_path, capsys):
     out, err = capsys.readouterr()
     assert "well short of what it should do: throttled card" in out
     assert ("ignored: --api-key." in err, "secret" in out + err + (tmp_path / "a.html").read_text()) == (True, False)
+
+
+def test_a_server_that_is_faster_than_its_card_allows_is_not_called_sound():
+    assert api.diagnose(runs({"kernel_factor": 0.25})).is_too_fast
