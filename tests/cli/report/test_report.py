@@ -151,7 +151,7 @@ def test_charts_export_as_png_and_svg(tmp_path):
     assert imread(tmp_path / "roof.PNG").shape[1] > 1000
     assert main(["show", str(stored(profile_of(gemms()))), "--chart", "all", "-o", str(tmp_path / "x.svg")]) == 0
     assert {path.stem for path in tmp_path.glob("x-*.svg")} == {f"x-{name}" for name in CHARTS[:5]}
-    assert "H100 SXM (probed: torch)" in ElementTree.parse(tmp_path / "x-matmul.svg").getroot().itertext()
+    assert "H100 SXM (probed: library)" in ElementTree.parse(tmp_path / "x-matmul.svg").getroot().itertext()
 
 
 def test_one_page_is_refused_for_many_cases(tmp_path, capsys):
