@@ -99,7 +99,9 @@ from .tools.step_breakdown import Phase as Phase
 from .traces.export import BLOCK_SIZE as BLOCK_SIZE, load_facts as load_facts, prompt_blocks as prompt_blocks
 from .traces.log_options import LogFormat as LogFormat
 from .traces.options import TrafficFiles as TrafficFiles
-from .traces.prometheus import parse_scrape as parse_scrape, scraped_fields as scraped_fields
+from .traces.prometheus import (
+    parse_scrape as parse_scrape, scraped_fields as scraped_fields, vllm_pool_tokens as vllm_pool_tokens,
+)
 from .validation.benchmark import (
     Benchmark as Benchmark, Validation as Validation, deployment_of as deployment_of,
     with_own_command as with_own_command,

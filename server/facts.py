@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Literal
 
 from packaging.version import InvalidVersion, Version
@@ -47,17 +46,10 @@ class ServerFacts:
 
 def served_model(checkpoint: str, given: str | None) -> str:
     """The name by which to load the served model. The server's name is looked up on this machine, never on the Hub."""
-    found = next(
-        (
-            (name, model)
-            for name in (checkpoint, str(Path(checkpoint).absolute()), Path(checkpoint).name)
-            if (model := local_model(name))
-        ),
-        None,
-    )
-    if given and found and not found[1].has_shape_of(load_model(given)):
+    served = local_model(checkpoint)
+    if given and served and not served.has_shape_of(load_model(given)):
         raise InputError(f"The server runs {checkpoint}, which is not {given}. Leave out --model.")
-    if name := given or (found and found[0]):
+    if name := given or (served and served.name):
         return name
     raise InputError(
         f"The server runs {checkpoint!r}, which is neither in the catalog nor on this machine. Give its Hub id, its"

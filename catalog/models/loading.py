@@ -27,8 +27,12 @@ def load_model(name: str | Path, weights: str | None = None) -> Model:
     return with_weights(model, weights) if weights else model
 
 
-def local_model(name: str) -> Model | None:
-    """The model in the catalog, in a file or folder, or in the Hub's cache on this machine. Nothing is downloaded."""
+def local_model(served: str) -> Model | None:
+    """The model that a server names, if it is in the catalog, on disk or in the Hub's cache. Nothing is fetched."""
+    return next(filter(None, map(_local, (served, str(Path(served).absolute()), Path(served).name))), None)
+
+
+def _local(name: str) -> Model | None:
     with suppress(InputError, OSError, ValueError):
         if (path := Path(name)).is_absolute() and (is_file(path) or is_file(path / "config.json")):
             return load_checkpoint(path)

@@ -25,11 +25,12 @@ from ...roofline.api import (
     calibrate,
     options_of,
 )
-from ...server.bench import Bench, Measurements, Replay, observe
+from ...server.bench import Bench, Measurements, Replay
 from ...server.client import KEY_VARIABLE, base_url, connect
 from ...server.describe import Server
 from ...server.dialects import recognise
 from ...server.findings import Findings, findings
+from ...server.observe import observe
 from ..options.command import Positional, command
 from ..options.common import GPU_HELP, MODEL_HELP, Json
 from ..report import diagnosis_view

@@ -6,14 +6,13 @@ from typing import Literal
 from ...roofline.api import Comparison, Entry, FigureRow, Spread, Value, least_sure
 from ..terminal import figure, gib, percent
 from .document import Cell, Section, Table, Tile, estimate_mark, labelled, text_table
-from .words import library, listed
+from .words import SCALES, library, listed
 
 Measure = Literal["measured", "per_watt", "per_dollar"]
 
 _MAIN_KINDS = ("bandwidth", "matmul", "decode_attention", "prefill_attention", "ridge")
 _VALUED = ("bandwidth", "matmul.bf16", "matmul.fp8", "decode_attention.bf16")
 _LEADING = {"bandwidth": "memory bandwidth", "matmul.bf16": "bf16 matmul rate"}
-_SCALES = {"B/s": ("GB/s", 1e9), "FLOP/s": ("TFLOP/s", 1e12), "s": ("us", 1e-6), "FLOP/B": ("FLOP/B", 1)}
 _LEVEL = 1.03  # two healthy cards of a kind differ by this much
 
 
@@ -79,7 +78,7 @@ def _kernels(comparison: Comparison, rows: Sequence[FigureRow]) -> list[Table]:
 
 def spread_section(spreads: Sequence[Spread]) -> Section:
     def row(each: Spread) -> list[str]:
-        unit, scale = _SCALES[each.unit]
+        unit, scale = SCALES[each.unit]
         rates = (figure(rate / scale) for rate in (each.least, each.median, each.most))
         return [
             each.kind,
@@ -207,7 +206,7 @@ def _table(
             is_best = name in leaders and len(leaders) < len(row.values)
             return Cell(_amount(row, value, scale * amount), detail, value.source, "best" if is_best else "")
 
-        return labelled(row.label, _cells(comparison, row, cell), _SCALES[row.unit][0])
+        return labelled(row.label, _cells(comparison, row, cell), SCALES[row.unit][0])
 
     filled = [row for row in rows if any(getattr(value, measure) for value in row.values.values())]
     return Table(title, _columns(comparison), list(map(cells, filled)), note)
@@ -225,15 +224,15 @@ def _ratios(comparison: Comparison, rows: Sequence[FigureRow]) -> Table:
 
 
 def _rate(row: FigureRow, value: Value) -> str:
-    return f"{_amount(row, value, value.measured)} {_SCALES[row.unit][0]}"
+    return f"{_amount(row, value, value.measured)} {SCALES[row.unit][0]}"
 
 
 def _amount(row: FigureRow, value: Value, amount: float) -> str:
-    return estimate_mark(value) + figure(amount / _SCALES[row.unit][1])
+    return estimate_mark(value) + figure(amount / SCALES[row.unit][1])
 
 
 def _against_datasheet(row: FigureRow, value: Value) -> str:
     if value.datasheet is None:
         return ""
-    datasheet = figure(value.datasheet / _SCALES[row.unit][1])
+    datasheet = figure(value.datasheet / SCALES[row.unit][1])
     return f"{percent(value.efficiency)} of {datasheet}" if value.efficiency else f"rated {datasheet}"

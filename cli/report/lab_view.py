@@ -8,9 +8,8 @@ from ...catalog.tables import to_csv
 from ...roofline.api import HEADLINES, Verdict
 from ..terminal import figure
 from .document import Cell, Chart, Line, LinePlot, Report, Section, Table, Tile
-from .words import counted, library, listed
+from .words import SCALES, counted, library, listed
 
-_SCALES = {"B/s": ("GB/s", 1e9), "FLOP/s": ("TFLOP/s", 1e12)}
 _MOST_NAMED = 5  # in a sentence
 
 
@@ -88,14 +87,14 @@ def glance(verdicts: Sequence[Verdict]) -> Section:
         if not (rate := verdict.rates.get(key)):
             return Cell("–")
         detail = "" if rate.against_kind is None else f"{rate.against_kind:+.1%}"
-        return Cell(("~" if rate.derated else "") + figure(rate.measured / _SCALES[rate.unit][1]), detail, rate.source)
+        return Cell(("~" if rate.derated else "") + figure(rate.measured / SCALES[rate.unit][1]), detail, rate.source)
 
     def row(each: Verdict) -> list[Cell]:
         facts = each.name, each.host or "", each.kind, each.driver or "", f"{each.date:%Y-%m-%d}"
         health = Cell(each.status, tone="fails" if each.failed else "")
         return [*map(Cell, facts), health, *(cell(each, key) for key in known)]
 
-    rates = [f"{rate.label}, {_SCALES[rate.unit][0]}" for rate in known.values()]
+    rates = [f"{rate.label}, {SCALES[rate.unit][0]}" for rate in known.values()]
     rows = list(map(row, sorted(verdicts, key=lambda each: (each.kind, each.healthy))))
     kernels = [f"{rate.label} by {listed(_kernels(verdicts, key))}" for key, rate in known.items()]
     notes = [

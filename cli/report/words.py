@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from ...roofline.api import METRIC_NAMES, Latency, Layout, Load, Plan, Score, Throughput, find_engine, in_words
 from ..terminal import figure
 
+SCALES = {"B/s": ("GB/s", 1e9), "FLOP/s": ("TFLOP/s", 1e12), "s": ("us", 1e-6), "FLOP/B": ("FLOP/B", 1)}
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,7 +1,6 @@
 """Sets what a scraped server measured beside the forecast of one replica under the same load."""
 
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 
 from ...catalog.models import Model, local_model
 from ..engines.memory_budget import will_start
@@ -23,7 +22,7 @@ def measured_server(replica: ReplicaModel, workload: Workload) -> MeasuredServer
 
 
 def is_another_model(seen: Observed, planned: Model) -> bool:
-    served = seen.model and (local_model(seen.model) or local_model(PurePosixPath(seen.model).name))
+    served = seen.model and local_model(seen.model)
     return isinstance(served, Model) and not served.has_shape_of(planned)
 
 

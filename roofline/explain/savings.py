@@ -18,8 +18,8 @@ from ..schema.plan import Forecast, Limit, Saving
 from ..search.fleet_search import Candidate, sized, sizer
 
 _MOST_SHOWN = 2
-_MUCH_LOST = 0.15  # of prompt tokens, to eviction
-_OFFLOAD_OVER_POOL = 4
+MUCH_LOST = 0.15  # of prompt tokens that could have been found in a cache
+_OFFLOAD_OVER_POOL, _MOST_HOST_GIB = 4, 128  # the second is for each GPU
 
 
 class _Change(NamedTuple):
@@ -39,7 +39,7 @@ def sizing_limit(job: Job, fleet: Candidate, forecast: Forecast) -> Limit:
     if violated == "capacity" and not workload.has_chats:
         return replica.limit_at_saturation(workload)
     result = replica.simulator.run(workload, fewer, job.headroom if workload.design_rate else 1.0)
-    evicts = job.router == "prefix" and workload.reusable_share - result.cache_hit_share > _MUCH_LOST
+    evicts = job.router == "prefix" and workload.reusable_share - result.cache_hit_share > MUCH_LOST
     return "KV pool" if evicts else replica.limit_in(result, workload)
 
 
@@ -72,7 +72,7 @@ def _changes(job: Job, fleet: Candidate, limit: Limit) -> Iterator[_Change]:
             model = usual.engine.as_loaded(load_model(job.model, "fp8"), setup)
             yield _Change("--weights fp8", replace(deployment, model=model), affects_quality=True)
     if limit == "KV pool" and fleet.scenario.has_chats and not setup.kv_offload:
-        gib = _OFFLOAD_OVER_POOL * math.ceil(memory.kv_pool_bytes * fleet.replica.gpus / GIB)
+        gib = fleet.replica.gpus * min(_OFFLOAD_OVER_POOL * math.ceil(memory.kv_pool_bytes / GIB), _MOST_HOST_GIB)
         yield _Change(f"--kv-offload {gib}GiB", usual.with_settings(kv_offload=gib))
     if limit == "sequence limit" and 4 * memory.max_num_seqs <= memory.max_num_batched_tokens:
         yield _Change(

@@ -10,13 +10,13 @@ from ..schema.plan import Fleet, Forecast
 from ..search.fleet_search import Candidate, close_call, sizer
 from ..workload.slo import Targets
 from ..workload.workload import Workload
+from .savings import MUCH_LOST
 
 _FREQUENT_PREEMPTION = 0.05  # a request
 _NEARLY_IDLE = 0.15
 _FEW_REPLICAS = 2
 _FAR_FASTER = 3
 _MUCH_FASTER = 1.5
-_MUCH_LOST = 0.15  # of prompt tokens
 
 
 def plan_warnings(job: Job, chosen: Candidate, fleet: Fleet, forecast: Forecast) -> Iterator[str]:
@@ -95,7 +95,7 @@ def _about_the_cache(chosen: Candidate, fleet: Fleet, forecast: Forecast) -> Ite
     offloaded = replica.config.pool.host_capacity
     if 0 < offloaded <= replica.config.pool.capacity:
         yield "--kv-offload is no larger than the KV pool, whose blocks it copies, so it adds little or nothing."
-    if workload.reusable_share - forecast.cache_hit_share > _MUCH_LOST:
+    if workload.reusable_share - forecast.cache_hit_share > MUCH_LOST:
         scattered = chosen.pools[-1].workers > 1 and fleet.router != "prefix"
         cure = "--router prefix keeps a chat in place" if scattered else "--kv-offload or --kv-dtype fp8 keeps more"
         yield (

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -115,7 +115,7 @@ def parse_scrape(text: str, path: Path) -> Scrape:
     """`path` names the scrape in messages."""
     counters: dict[_Counter, float] = defaultdict(float)
     gauges: dict[str, dict[object, float]] = defaultdict(dict)  # by data-parallel rank, which TP ranks repeat
-    stamp, started, models = None, None, set()
+    stamp, started, models, caches = None, None, set(), []
     try:
         text = "\n".join(line.strip() for line in text.splitlines())
         samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
@@ -127,7 +127,7 @@ def parse_scrape(text: str, path: Path) -> Scrape:
             elif sample.name in _GAUGES:
                 gauges[_GAUGES[sample.name]][rank] = sample.value
             elif sample.name == "vllm:cache_config_info":
-                gauges["kv_pool_tokens"][rank] = _pool_tokens(sample.labels)
+                caches.append(sample.labels)
             elif name in _METRICS and part in ("total", "sum", "count", "bucket"):
                 counters[_METRICS[name], part, float(sample.labels.get("le", 0))] += sample.value
                 stamp = float(sample.timestamp) if sample.timestamp else stamp
@@ -141,15 +141,19 @@ def parse_scrape(text: str, path: Path) -> Scrape:
     if stamp and stamp < _EARLIEST_STAMP:  # OpenMetrics counts seconds, where the parser expects milliseconds
         stamp *= 1000
     totals = {name: fmean(each.values()) if name == "pool_use" else sum(each.values()) for name, each in gauges.items()}
+    if caches:
+        totals["kv_pool_tokens"] = vllm_pool_tokens(caches)
     return Scrape(path, dict(counters), totals, next(iter(names), None), stamp, started)
 
 
-def _pool_tokens(labels: dict[str, str]) -> float:
-    """vLLM's KV pool. Older versions give only its blocks, which overstate the pool of a hybrid model."""
-    tokens, blocks, size = (
-        number(labels.get(key, "")) for key in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size")
-    )
-    return next((each for each in (tokens, blocks * size) if 0 < each < math.inf), 0)
+def vllm_pool_tokens(engines: Sequence[Mapping[str, str]]) -> int:
+    """vLLM's KV pool, from the cache's labels on each data-parallel engine. It is 0 if they do not give it.
+
+    Older versions give only the blocks, summed over the engines. Those overstate the pool of a hybrid model.
+    """
+    tokens = sum(number(labels.get("kv_cache_size_tokens", "")) for labels in engines)
+    blocks = math.prod(number(engines[0].get(key, "")) for key in ("num_gpu_blocks", "block_size"))
+    return round(next((each for each in (tokens, blocks) if 0 < each < math.inf), 0))
 
 
 def _in_order(scrapes: list[Scrape], interval: float | None) -> list[Scrape]:

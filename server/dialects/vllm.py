@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ...roofline.api import find, find_number
+from ...roofline.api import find, vllm_pool_tokens
 from .dialect import Dialect, Facts
 
 _DEGREES = {"tp": "tp", "pp": "pp", "data_parallel_size": "dp"}
@@ -72,11 +72,8 @@ class Vllm(Dialect):
 def _about_the_cache(engines: list[dict[str, str]]) -> Facts:
     """The facts in the cache's labels, of which each data-parallel engine has a set."""
     first: Mapping[str, Any] = engines[0]
-    tokens = sum(find_number(labels, "kv_cache_size_tokens") or 0 for labels in engines)
-    # Older versions give only the blocks, summed over the engines. That overstates a hybrid model's pool.
-    blocks = (find_number(first, "num_gpu_blocks") or 0) * (find_number(first, "block_size") or 0)
     return {
-        "kv_pool_tokens": round(tokens or blocks),
+        "kv_pool_tokens": vllm_pool_tokens(engines),
         "kv_dtype": first.get("cache_dtype"),
         "memory_fraction": first.get("gpu_memory_utilization"),
         "no_prefix_caching": first.get("enable_prefix_caching") == "False",

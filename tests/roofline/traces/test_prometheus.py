@@ -1,5 +1,6 @@
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,7 +52,7 @@ def scrape(tmp_path):
             f"{queries}{{{label}}} {PROMPTS[:served].sum()}",
         ]
         suffix = f" {1000 * (1_790_000_000 + at)}" if stamped else ""
-        (path := tmp_path / f"{served}-{model}.txt").write_text(
+        (path := tmp_path / f"{served}-{Path(model).name}.txt").write_text(
             "".join(f"{line}{suffix * (line[0] != '#')}\r\n" for line in lines)
         )
         os.utime(path, (0, 1_790_000_000 + at * (not stamped)))
@@ -113,3 +114,24 @@ def test_openmetrics_stamps_are_seconds(scrape):
     for path in paths:
         path.write_text(path.read_text().replace("000\n", ".0\n"))
     assert read_scrapes(paths)["rate"] == pytest.approx(5)
+
+
+@pytest.mark.parametrize(("served", "is_forecast"), [("Qwen/Qwen3-8B", True), ("/models/Qwen3-32B", False)])
+def test_a_plan_sets_what_was_measured_beside_the_forecast_of_that_model(scrape, capsys, served, is_forecast):
+    paths = [scrape(count, at, model=served) for count, at in ((1000, 0), (4000, 600))]
+    for reads, path in enumerate(paths, start=1):
+        lines = {
+            "time_to_first_token_seconds_sum": 18_000 * reads,
+            "time_to_first_token_seconds_count": 3000 * reads,
+            "num_preemptions_total": 360 * reads,
+            "kv_cache_usage_perc": 0.99,
+            'cache_config_info{kv_cache_size_tokens="None",num_gpu_blocks="4000",block_size="16"}': 1,
+        }
+        with Path(path).open("a") as file:
+            file.writelines(f"\nvllm:{name} {value}" for name, value in lines.items())
+    options = ["--gpu", "l40s", "--replicas", "4", "--metrics-interval", "600s", "--json"]
+    assert main(["plan", "Qwen3-8B", *options, "--metrics", *map(str, paths)]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    seen = [plan["measured"]["observed"][name] for name in ("ttft_ms", "preemptions", "pool_use", "kv_pool_tokens")]
+    assert (seen, bool(plan["measured"]["forecast"])) == ([6000, 360, 0.99, 64_000], is_forecast)
+    assert any("no check on this plan" in warning for warning in plan["warnings"]) != is_forecast
